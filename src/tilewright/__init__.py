@@ -1,0 +1,1 @@
+"""Run transformer models at the hardware's limit, from pure Python."""

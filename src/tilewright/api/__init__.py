@@ -1,0 +1,1 @@
+"""`tw.load` and the `Model` that it returns."""

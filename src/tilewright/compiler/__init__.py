@@ -1,0 +1,1 @@
+"""From a graph to a plan: fuse operations into kernels, then place their buffers."""

@@ -1,0 +1,21 @@
+"""The errors that Tilewright raises on purpose. Each message is one line that names the cause."""
+
+
+class TilewrightError(Exception):
+    """Base class: the command line prints these without a traceback."""
+
+
+class ModelError(TilewrightError):
+    """A checkpoint is missing, damaged, unsupported or too large."""
+
+
+class InputError(TilewrightError, ValueError):
+    """An argument, a prompt or a setting is not valid."""
+
+
+class ShapeError(InputError):
+    """The operands of a tensor operation do not fit together."""
+
+
+class OutOfRangeError(InputError, IndexError):
+    """An index lies outside the array that it selects from."""

@@ -1,0 +1,1 @@
+"""Operations, their shapes, the verifier, and a NumPy evaluator."""

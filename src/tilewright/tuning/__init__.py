@@ -1,0 +1,1 @@
+"""Whatever times kernels."""
