@@ -1,0 +1,26 @@
+"""Memory that costs nothing until it is touched."""
+
+import mmap
+import sys
+from contextlib import suppress
+
+import numpy as np
+
+HUGE_PAGE = 2 << 20
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names it only from 3.13
+
+
+def lazy_zeros(nbytes: int, huge_pages: bool = True) -> np.ndarray:
+    """Page-aligned zero bytes, private to this process after a fork, unmapped with their last view.
+
+    Huge pages spare the TLB, but one touch then costs 2 MiB: turn them off for sparse use.
+    """
+    huge = huge_pages and nbytes >= HUGE_PAGE
+    alignment = HUGE_PAGE if huge else mmap.PAGESIZE
+    mapping = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # a kernel built without huge pages refuses either advice
+            mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    whole = np.frombuffer(mapping, np.uint8)
+    start = -whole.__array_interface__["data"][0] % alignment
+    return whole[start : start + nbytes]

@@ -1,0 +1,69 @@
+"""Typed access to a checkpoint's config.json."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tilewright.errors import ModelError
+
+Default = TypeVar("Default")
+REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class Config:
+    """The settings in `values`. A null counts as absent; a default is returned as it was given."""
+
+    values: dict[str, Any]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """A setting of any type."""
+        value = self.values.get(name)
+        return default if value is None else value
+
+    def integer(self, name: str, default: Default = REQUIRED) -> int | Default:
+        """A whole number above zero."""
+        value = self._checked(
+            name, default, "a positive integer", lambda v: _is_number(v) and v == int(v) > 0
+        )
+        return default if value is None else int(value)
+
+    def number(self, name: str, default: Default = REQUIRED) -> float | Default:
+        """A finite number."""
+        value = self._checked(name, default, "a number", _is_number)
+        return default if value is None else float(value)
+
+    def flag(self, name: str, default: Default = REQUIRED) -> bool | Default:
+        """True or false, which some checkpoints write as 1 or 0."""
+        value = self._checked(name, default, "true or false", lambda v: v in (True, False))
+        return default if value is None else bool(value)
+
+    def text(self, name: str, default: Default = REQUIRED) -> str | Default:
+        """A string."""
+        value = self._checked(name, default, "a string", lambda v: isinstance(v, str))
+        return default if value is None else str(value)
+
+    def require(self, name: str, *allowed: object) -> None:
+        """Refuse a setting that is present and not allowed: ignoring it would change results."""
+        value = self.get(name)
+        if value is not None and value not in allowed:
+            raise ModelError(f"{_sets(name, value)}, which Tilewright does not implement")
+
+    def _checked(self, name: str, default: object, kind: str, valid: Callable[[Any], bool]) -> Any:
+        value = self.get(name)
+        if value is None and default is REQUIRED:
+            raise ModelError(f"config.json does not set {name}")
+        if value is not None and not valid(value):
+            raise ModelError(f"{_sets(name, value)}, which is not {kind}")
+        return value
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def _sets(name: str, value: object) -> str:
+    shown = json.dumps(value)
+    return f"config.json sets {name}={shown if len(shown) <= 80 else shown[:77] + '...'}"

@@ -1,0 +1,239 @@
+"""The disposable cache: named arrays on disk, under a hash of everything that shaped them.
+
+An entry is one file: the header's length, a JSON header, the arrays, zeros up to a whole block,
+and a checksum of all that. Nothing is synced to disk: the checksum catches what a crash tears.
+"""
+
+import fcntl
+import functools
+import hashlib
+import json
+import mmap
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+
+from tilewright.errors import InputError
+from tilewright.sizes import parse_size
+
+# The folder may be one that the user keeps other things in. Only these suffixes are ours.
+_ENTRY, _PARTIAL = ".twentry", ".twpartial"
+_ALIGNMENT = 64
+_BLOCK = 4096
+_CHUNK = 8 << 20  # whole huge pages, so that the page cache can keep the file in them
+_CHECKSUM_SIZE = 32
+_HASHED_WHOLE = 1 << 20
+
+# By folder and size limit: the bytes that this process may add before it looks at the folder again.
+_allowance: dict[tuple[Path, int], int] = {}
+_warned = False
+
+
+def key(*parts: object) -> str:
+    """A key for these parts. Their reprs must be complete and the same in every process."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def source_digest() -> str:
+    """A hash of the code that makes entries, so that no edit or upgrade meets a stale one."""
+    package = os.path.dirname(__file__)
+    digest = hashlib.sha256()
+    for parent, folders, files in os.walk(package):
+        folders[:] = sorted(set(folders) - {"cli", "__pycache__"})
+        for name in sorted(name for name in files if name.endswith(".py")):
+            with open(os.path.join(parent, name), "rb", buffering=0) as file:
+                digest.update(f"\0{parent.removeprefix(package)}/{name}\0".encode() + file.read())
+    return digest.hexdigest()[:32]
+
+
+def folder() -> Path:
+    """Where the entries live. Raises OSError for a user who has no home."""
+    chosen = os.environ.get("TILEWRIGHT_CACHE")
+    if chosen:
+        return Path(os.path.expanduser(chosen))
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    for caches in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser(usual)):
+        if os.path.isabs(caches):
+            return Path(caches, "tilewright")
+    raise OSError("this user has no home folder")
+
+
+def read(key: str) -> dict[str, np.ndarray] | None:
+    """An entry's arrays, read-only over one memory map; None if it is missing or damaged."""
+    try:
+        path = folder() / (key + _ENTRY)
+        with path.open("rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size - _CHECKSUM_SIZE
+            if size <= 0 or size % _BLOCK:
+                return None
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError:
+        return None
+    if sys.platform == "linux":
+        with suppress(OSError):  # a kernel built without huge pages refuses the advice
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    if _checksum(key, size, _mapped_chunks(mapping, size)) != mapping[size:]:
+        return None
+    with suppress(OSError):  # the cache may be read-only
+        os.utime(path)
+    offset = 8 + int.from_bytes(mapping[:8], "little")
+    arrays = {}
+    for name, dtype, shape in json.loads(mapping[8:offset]):
+        offset = _round_up(offset, _ALIGNMENT)
+        arrays[name] = np.ndarray(shape, dtype, mapping, offset)
+        offset += arrays[name].nbytes
+    return arrays
+
+
+def write(key: str, arrays: Mapping[str, np.ndarray]) -> bool:
+    """Store an entry whole or not at all. After False, callers go on with their own arrays."""
+    global _warned
+    header = json.dumps([(name, str(a.dtype), a.shape) for name, a in arrays.items()]).encode()
+    parts = [np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8), *arrays.values()]
+    size = _round_up(sum(_round_up(part.nbytes, _ALIGNMENT) for part in parts), _BLOCK)
+    try:
+        path = folder() / (key + _ENTRY)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that we run
+        _make_room(path, size + _CHECKSUM_SIZE)
+        _publish(path, key, size, _packed_chunks(parts, size))
+    except OSError as error:
+        if not _warned:
+            _warned = True
+            warnings.warn(
+                f"cannot write to the cache ({error}), so each start repeats its preparation: "
+                "set TILEWRIGHT_CACHE to a writable folder with free space",
+                stacklevel=2,
+            )
+        return False
+    return True
+
+
+def _round_up(value: int, step: int) -> int:
+    return value + -value % step
+
+
+def _checksum(key: str, size: int, chunks: Iterable[np.ndarray]) -> bytes:
+    """Hash every byte of a small entry, such as code, and the sum of each block of a large one.
+
+    Summing runs at the speed of memory, ten times that of hashing. It sees any change within one
+    word, and lost or misplaced blocks; it misses only changes that cancel within a block.
+    """
+    digest = hashlib.sha256(key.encode())
+    for chunk in chunks:
+        blocks = chunk.view(np.uint64).reshape(-1, _BLOCK // 8)
+        digest.update(chunk.data if size <= _HASHED_WHOLE else blocks.sum(axis=1).data)
+    return digest.digest()
+
+
+def _mapped_chunks(mapping: mmap.mmap, size: int) -> Iterator[np.ndarray]:
+    """Each chunk leaves the resident set after its turn: most embeddings are never read again."""
+    for start in range(0, size, _CHUNK):
+        count = min(_CHUNK, size - start)
+        yield np.frombuffer(mapping, np.uint8, count, start)
+        with suppress(OSError):  # refused in a process that locks its memory
+            mapping.madvise(mmap.MADV_DONTNEED, start, count)
+
+
+def _packed_chunks(parts: list[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """The parts end to end, each aligned, through one buffer that is reused for every chunk."""
+    chunk = np.empty(min(size, _CHUNK), np.uint8)
+    filled = 0
+    for piece in _pieces(parts):
+        while piece.size:
+            count = min(piece.size, chunk.size - filled)
+            chunk[filled : filled + count] = piece[:count]
+            piece, filled = piece[count:], (filled + count) % chunk.size
+            if not filled:
+                yield chunk
+    if filled:
+        chunk[filled:] = 0
+        yield chunk[: _round_up(filled, _BLOCK)]
+
+
+def _pieces(parts: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """The bytes of each part in C order, whatever its strides, and then its padding."""
+    for part in parts:
+        for run in np.nditer(
+            part,
+            flags=["external_loop", "buffered", "zerosize_ok"],
+            order="C",
+            buffersize=_CHUNK // 8,
+        ):
+            yield np.ascontiguousarray(run).view(np.uint8)
+        yield np.zeros(-part.nbytes % _ALIGNMENT, np.uint8)
+
+
+def _publish(path: Path, key: str, size: int, chunks: Iterable[np.ndarray]) -> None:
+    """Write beside the entry and rename, so that readers and rival writers see only whole files."""
+
+    def written() -> Iterator[np.ndarray]:
+        for chunk in chunks:
+            file.write(chunk.data)
+            yield chunk
+
+    partial = path.with_name(f"{key}.{os.urandom(8).hex()}{_PARTIAL}")
+    try:
+        with partial.open("xb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # held until the rename, or until this process dies
+            file.write(_checksum(key, size, written()))
+            file.flush()
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _size_limit() -> int:
+    try:
+        return parse_size(os.environ.get("TILEWRIGHT_CACHE_SIZE") or "32GiB")
+    except InputError as error:
+        raise InputError(f"TILEWRIGHT_CACHE_SIZE: {error}") from None
+
+
+def _make_room(path: Path, incoming: int) -> None:
+    """Remove the least recently used entries until `incoming` bytes fit under the size limit.
+
+    Looking costs a stat of every entry, so a process looks on its first write, and then only when
+    it has used the room that it saw, or a sixteenth of the limit, as others may be writing too.
+    """
+    limit = _size_limit()
+    place, slack = (path.parent, limit), limit // 16
+    _allowance[place] = _allowance.get(place, 0) - incoming
+    if _allowance[place] >= 0:
+        return
+    entries = []
+    with os.scandir(path.parent) as files:
+        for file in files:
+            with suppress(OSError):  # another process removed it, or is still writing it
+                if file.name.endswith(_PARTIAL):
+                    _remove_if_abandoned(file.path)
+                elif file.name.endswith(_ENTRY) and file.name != path.name:
+                    status = file.stat()
+                    entries.append((status.st_mtime_ns, status.st_size, file.path))
+    room = limit - incoming - sum(size for _, size, _ in entries)
+    if room < 0:
+        for _, size, oldest in sorted(entries):
+            # Free some slack too, or a full cache is scanned on every write; but not at the price
+            # of a large entry.
+            if room >= slack or (room >= 0 and size > slack):
+                break
+            with suppress(OSError):
+                os.unlink(oldest)
+            room += size
+    _allowance[place] = min(room, slack)
+
+
+def _remove_if_abandoned(partial: str) -> None:
+    with open(partial, "rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # raises while its writer lives
+        status = os.fstat(file.fileno())
+        # A new empty file may belong to a writer that is about to lock it.
+        if status.st_size or time.time() - status.st_mtime > 60:
+            os.unlink(partial)
