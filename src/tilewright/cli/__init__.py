@@ -1,1 +1,17 @@
 """The command line."""
+
+import io
+import sys
+
+
+def main() -> None:
+    """Run the command in `sys.argv`, and exit."""
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # models write characters that locales lack
+    try:
+        from tilewright.cli.app import run  # in here, so that Ctrl-C during imports is quiet too
+
+        sys.exit(run(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,168 @@
+"""Generation options: the caller's, laid over the checkpoint's defaults, and checked."""
+
+import difflib
+import math
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, TypedDict
+
+from tilewright.engine.sampling import Sampling
+from tilewright.errors import InputError, ModelError
+from tilewright.models.checkpoint import read_json
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `generate`, `stream` and `chat`. None means the checkpoint's default."""
+
+    max_new_tokens: int | None
+    do_sample: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    eos_token_id: int | Sequence[int] | None
+    logit_bias: Mapping[int, float] | None
+    repetition_penalty: float | None
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_number(value: Any) -> bool:
+    """Whether `value` is a number that stays finite in float32."""
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    return is_real and bool(-1e38 < value < 1e38)
+
+
+def _is_bias(value: object) -> bool:
+    return isinstance(value, Mapping) and all(
+        is_integer(token) and (_is_number(bias) or bias == -math.inf)
+        for token, bias in value.items()
+    )
+
+
+def _several(value: Any) -> list[Any]:
+    """An option that takes one value or several, as a list."""
+    return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+
+
+_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "max_new_tokens": ("an integer of 1 or more", lambda v: is_integer(v) and v >= 1),
+    "do_sample": ("True or False", lambda v: isinstance(v, bool)),
+    "temperature": ("a finite number of 0 or more", lambda v: _is_number(v) and v >= 0),
+    "top_k": ("an integer of 0 or more", lambda v: is_integer(v) and v >= 0),
+    "top_p": ("a number from 0 to 1", lambda v: _is_number(v) and 0 <= v <= 1),
+    "seed": ("an integer", is_integer),
+    "stop": (
+        "a non-empty string or a list of them",
+        lambda v: all(isinstance(stop, str) and stop for stop in _several(v)),
+    ),
+    "ignore_eos": ("True or False", lambda v: isinstance(v, bool)),
+    "eos_token_id": ("a token id or a list of them", lambda v: all(map(is_integer, _several(v)))),
+    "logit_bias": ("a dict from token ids to finite numbers or -inf", _is_bias),
+    "repetition_penalty": ("a finite number above 0", lambda v: _is_number(v) and v > 0),
+}
+
+# Settings of transformers that we do not implement, each with the value that turns it off.
+_UNSUPPORTED_FILTERS: dict[str, object] = {  # these matter only when sampling
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "min_p": 0,
+    "top_h": 1,
+    "typical_p": 1,
+}
+_UNSUPPORTED: dict[str, object] = _UNSUPPORTED_FILTERS | {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "constraints": [],
+    "dola_layers": [],
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": [],
+    "force_words_ids": [],
+    "forced_bos_token_id": [],
+    "forced_eos_token_id": [],
+    "guidance_scale": 1,
+    "max_time": math.inf,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": [],
+    "suppress_tokens": [],
+    "token_healing": False,
+    "watermarking_config": {},
+}
+
+
+def read_defaults(folder: Path) -> dict[str, Any]:
+    """The generation settings of a checkpoint, under our names."""
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        if path.is_file():
+            config = read_json(path)
+            config["stop"] = config.get("stop_strings")
+            config["seed"] = None  # in a checkpoint, this is left over from training
+            return {name: config[name] for name in config.keys() & (_RULES | _UNSUPPORTED)}
+    return {}
+
+
+def resolve(
+    options: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> tuple[Sampling, tuple[str, ...]]:
+    """The engine's settings and the stop strings for one call."""
+    for name in options:
+        if name not in _RULES and name not in _UNSUPPORTED:
+            close = difflib.get_close_matches(name, _RULES, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(_RULES)}"
+            raise InputError(f"unknown generation option {name!r}: {hint}")
+    given = {name: value for name, value in options.items() if value is not None}
+    chosen = {name: value for name, value in defaults.items() if value is not None}
+
+    if not given.get("do_sample", chosen.get("do_sample")):
+        # A greedy checkpoint's sampling settings were never in effect, so they are no defaults.
+        for name in ("temperature", "top_k", "top_p", *_UNSUPPORTED_FILTERS):
+            chosen.pop(name, None)
+        chosen["do_sample"] = not given.keys().isdisjoint(("temperature", "top_k", "top_p"))
+    chosen |= given
+    samples = chosen["do_sample"] and chosen.get("temperature") != 0
+
+    for name, value in chosen.items():
+        if samples or name not in _UNSUPPORTED_FILTERS:
+            _check(name, value, from_checkpoint=name not in given)
+
+    end_tokens = [] if chosen.get("ignore_eos") else _several(chosen.get("eos_token_id", []))
+    sampling = Sampling(
+        max_new_tokens=chosen.get("max_new_tokens"),
+        temperature=float(chosen.get("temperature", 1)) if samples else 0.0,
+        top_k=int(chosen.get("top_k", 0)),
+        top_p=float(chosen.get("top_p", 1)),
+        seed=chosen.get("seed"),
+        end_tokens=frozenset(map(int, end_tokens)),
+        logit_bias={int(k): float(v) for k, v in chosen.get("logit_bias", {}).items()},
+        repetition_penalty=float(chosen.get("repetition_penalty", 1)),
+    )
+    return sampling, tuple(_several(chosen.get("stop", [])))
+
+
+def _check(name: str, value: object, from_checkpoint: bool) -> None:
+    if name in _RULES:
+        expected, accepts = _RULES[name]
+        if accepts(value):
+            return
+        problem = f"{name} must be {expected}, not {reprlib.repr(value)}"
+    elif value == _UNSUPPORTED[name]:
+        return
+    else:
+        problem = f"{name}={reprlib.repr(value)} is not supported"
+        if from_checkpoint:
+            problem += f"; pass {name}={_UNSUPPORTED[name]} to go without it"
+    if from_checkpoint:
+        raise ModelError(f"in the checkpoint's generation config, {problem}")
+    raise InputError(problem)

@@ -1,0 +1,45 @@
+"""The table of commands, and how their failures are reported."""
+
+from typing import Annotated
+
+import typer
+
+from tilewright.cli.chat import chat
+from tilewright.cli.generate import generate
+from tilewright.cli.output import report_error
+from tilewright.errors import TilewrightError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(generate)
+app.command()(chat)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"tilewright {version('tilewright')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Run transformer models at the hardware's limit."""
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command and return its exit status. Typer handles Ctrl-C and closed pipes."""
+    try:
+        status = app(arguments or ["--help"], prog_name="tilewright", standalone_mode=False)
+    except typer.TyperException as error:
+        report_error(error.format_message())
+        return error.exit_code
+    except (TilewrightError, OSError) as error:
+        report_error(str(error))
+        return 1
+    return int(status or 0)

@@ -1,0 +1,94 @@
+"""`tilewright chat`."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import typer
+
+from tilewright.cli import arguments as arg
+from tilewright.cli.loading import generation_options, load_model
+from tilewright.cli.output import counted, notify, report_error, report_speed, show
+from tilewright.errors import InputError
+
+if TYPE_CHECKING:
+    from tilewright.api.conversation import Conversation
+    from tilewright.api.model import Model
+    from tilewright.api.options import Options
+
+
+def chat(
+    context: typer.Context,
+    model: arg.ModelName,
+    system: arg.System = None,
+    max_new_tokens: arg.MaxNewTokens = None,
+    do_sample: arg.DoSample = None,
+    temperature: arg.Temperature = None,
+    top_k: arg.TopK = None,
+    top_p: arg.TopP = None,
+    seed: arg.Seed = None,
+    stop: arg.Stop = None,
+    ignore_eos: arg.IgnoreEos = False,
+    eos_token_id: arg.EosTokenId = None,
+    logit_bias: arg.LogitBias = None,
+    repetition_penalty: arg.RepetitionPenalty = None,
+    precision: arg.Precision = None,
+    device: arg.Device = "cpu",
+    max_context: arg.MaxContext = None,
+    kv_memory: arg.KvMemory = None,
+) -> None:
+    """Talk with a model, one line a message. Ctrl-C stops an answer and Ctrl-D leaves."""
+    from tilewright.api.conversation import Conversation
+
+    options = generation_options(context.params)
+    loaded = load_model(context.params)
+    if not loaded.has_chat_template:
+        raise InputError(f"{model} has no chat template: use `tilewright generate` instead")
+    conversation = Conversation(loaded, system, max_new_tokens)
+
+    interactive = sys.stdin.isatty()
+    for line in _typed_lines() if interactive else sys.stdin:
+        if not (question := line.strip()):
+            continue
+        try:
+            _answer(loaded, conversation, question, options)
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            notify("[interrupted]")
+        except InputError as error:
+            if not interactive:
+                raise
+            report_error(str(error))
+
+
+def _typed_lines() -> Iterator[str]:
+    if importlib.util.find_spec("readline"):  # not in every build of Python
+        importlib.import_module("readline")  # gives `input` line editing and history
+    notify("Ctrl-C stops an answer. Ctrl-D leaves.")
+    while True:
+        try:
+            if sys.stdout.isatty():
+                yield input("> ")
+            else:  # `input` would write its prompt among the redirected answers
+                print("> ", end="", file=sys.stderr, flush=True)
+                yield input()
+        except EOFError:
+            notify("")
+            return
+
+
+def _answer(
+    model: "Model", conversation: "Conversation", question: str, options: "Options"
+) -> None:
+    if dropped := conversation.make_room(question):
+        notify(f"[the context is full: dropped {counted(dropped, 'old turn')}]")
+    shown: list[str] = []
+    with model.chat(conversation.messages(question), stream=True, **options) as stream:
+        try:
+            show(stream, shown)
+        finally:  # the model should know what the user saw of an interrupted answer
+            conversation.record(question, "".join(shown))
+        report_speed(stream.result(), model.max_context)

@@ -1,0 +1,46 @@
+"""Results go to standard output exactly as they are; all else goes to standard error."""
+
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tilewright.api.generation import Generation
+
+
+def notify(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def report_error(message: str) -> None:
+    notify(f"error: {' '.join(message.splitlines())}")
+
+
+def show(pieces: Iterator[str], shown: list[str]) -> None:
+    """Print text as it comes, adding it to `shown`, and end the line whatever happens."""
+    try:
+        for piece in pieces:
+            shown.append(piece)
+            print(piece, end="", flush=True)
+    finally:
+        if not shown or not shown[-1].endswith("\n"):
+            print(flush=True)
+
+
+def report_speed(generation: "Generation", max_context: int) -> None:
+    new_tokens = len(generation.token_ids)
+    if (
+        generation.finish_reason == "length"
+        and generation.prompt_tokens + new_tokens >= max_context
+    ):
+        notify(f"[stopped: the context of {max_context} tokens is full]")
+    rate = generation.tokens_per_second
+    notify(
+        f"[{counted(generation.prompt_tokens, 'prompt token')} "
+        f"in {generation.first_token_seconds:.2f} s, {counted(new_tokens, 'new token')}"
+        + ("]" if rate is None else f" at {rate:.1f} tokens/s]")
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
