@@ -75,7 +75,7 @@ def _typed_lines() -> Iterator[str]:
             else:  # `input` would write its prompt among the redirected answers
                 print("> ", end="", file=sys.stderr, flush=True)
                 yield input()
-        except EOFError:
+        except (EOFError, KeyboardInterrupt):
             notify("")
             return
 

@@ -1,0 +1,226 @@
+"""From a checkpoint's tensors to the arrays that kernels read, for each precision."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tilewright import store
+from tilewright.api.calibration import calibrate
+from tilewright.backends.cpu.isa import choose_isa
+from tilewright.errors import ModelError
+from tilewright.formats import FORMATS, INT8
+from tilewright.formats.int8 import DEPTH_MULTIPLE
+from tilewright.formats.packed import Layout, Packed
+from tilewright.hardware.memory import lazy_zeros
+from tilewright.lang import trees
+from tilewright.lang.conditioned import Conditioned, channel_scales, quantize
+from tilewright.models.checkpoint import Checkpoint, Weights
+from tilewright.models.families import Decoder
+from tilewright.models.weights import Matrix, OutputMatrix, Table, Vector, Weight
+from tilewright.progress import Progress
+
+Arrays = dict[str, np.ndarray]
+CHUNK_VALUES = 1 << 20  # converted at a time, which bounds the memory that preparing takes
+
+
+class Precision(ABC):
+    """Prepares one model's weights, or finds them in the cache."""
+
+    cache_type: str
+
+    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, progress: Progress) -> None:
+        self.checkpoint, self.decoder, self.progress = checkpoint, decoder, progress
+        self.isa = choose_isa()
+        self.parameters = decoder.parameters()
+        self.leaves: list[Weight] = []
+        trees.flatten(self.parameters, lambda item: isinstance(item, Weight), self.leaves)
+        self.matrices = [leaf for leaf in self.leaves if isinstance(leaf, Matrix)]
+
+    @abstractmethod
+    def matrix_bytes(self, item_bytes: int) -> int:
+        """The size of the packed matrices, given the size of a value in the checkpoint."""
+
+    @abstractmethod
+    def _prepare(self, weights: Weights, arrays: Arrays) -> None:
+        """Add the arrays of all matrices."""
+
+    @abstractmethod
+    def _matrix(self, matrix: Matrix, arrays: Arrays) -> Any:
+        """What the model multiplies by."""
+
+    def load(self, weights: Weights) -> tuple[Any, int]:
+        """The parameter tree with values in place of names, and the bytes that they take."""
+        # Every name and shape is checked before any slow work starts.
+        tensors = {leaf: leaf.tensors(weights) for leaf in self.leaves}
+        key = store.key(
+            type(self).__name__,
+            store.source_digest(),
+            self.isa.name,
+            self.checkpoint.folder.resolve(),
+            self.checkpoint.config.values,
+            weights.fingerprint(),
+        )
+        arrays = store.read(key)
+        if arrays is None:
+            arrays = {}
+            for leaf, parts in tensors.items():
+                if isinstance(leaf, Table):
+                    (arrays[leaf.name],) = parts
+                elif isinstance(leaf, Vector):
+                    arrays[leaf.name] = np.concat([part.astype(np.float32) for part in parts])
+            self._prepare(weights, arrays)
+            self.progress("Saving", 0, 1)
+            arrays = (store.write(key, arrays) and store.read(key)) or arrays
+            self.progress("Saving", 1, 1)
+            weights.release()
+        values = trees.replace(self.parameters, Weight, self._values(arrays).__getitem__)
+        return values, sum(array.nbytes for array in arrays.values())
+
+    def _values(self, arrays: Arrays) -> dict[Weight, Any]:
+        return {
+            leaf: self._matrix(leaf, arrays) if isinstance(leaf, Matrix) else arrays[leaf.name]
+            for leaf in self.leaves
+        }
+
+    def _each_matrix(self, stage: str) -> Iterator[Matrix]:
+        done, total = 0, sum(math.prod(matrix.shape) for matrix in self.matrices)
+        for matrix in self.matrices:
+            self.progress(stage, done, total)
+            yield matrix
+            done += math.prod(matrix.shape)
+        self.progress(stage, total, total)
+
+
+def _common_type(parts: list[np.ndarray]) -> np.dtype:
+    return parts[0].dtype if len({part.dtype for part in parts}) == 1 else np.dtype(np.float32)
+
+
+def _chunks(matrix: Matrix, weights: Weights, panel: int) -> Iterator[tuple[int, np.ndarray]]:
+    """The stacked tensors in runs of whole panels, each with the number of its first column."""
+    parts, (count, depth) = matrix.tensors(weights), matrix.shape
+    step = max(CHUNK_VALUES // (depth * panel), 1) * panel
+    offsets = np.cumsum([0, *map(len, parts)])
+    for start in range(0, count, step):
+        pieces = [
+            part[max(start - offset, 0) : max(start + step - offset, 0)].astype(
+                _common_type(parts), copy=False
+            )
+            for part, offset in zip(parts, offsets, strict=False)
+        ]
+        yield start, np.concat(pieces)
+        weights.release()
+
+
+def _allocate(layout: Layout, depth: int, count: int) -> np.ndarray:
+    shape, dtype = layout.shape(depth, count), np.dtype(layout.format.dtype)
+    return (
+        lazy_zeros(math.prod(shape) * dtype.itemsize, huge_pages=False).view(dtype).reshape(shape)
+    )
+
+
+class Lossless(Precision):
+    """The checkpoint's own values, only rearranged."""
+
+    cache_type = "float32"
+
+    def matrix_bytes(self, item_bytes: int) -> int:
+        return item_bytes * sum(math.prod(matrix.shape) for matrix in self.matrices)
+
+    def _prepare(self, weights: Weights, arrays: Arrays) -> None:
+        for matrix in self._each_matrix("Packing"):
+            layout = self.isa.layout(FORMATS[_common_type(matrix.tensors(weights)).name])
+            data = arrays[matrix.name] = _allocate(layout, *matrix.shape[::-1])
+            for start, columns in _chunks(matrix, weights, layout.panel):
+                layout.arrange(columns, data[start // layout.panel :])
+
+    def _matrix(self, matrix: Matrix, arrays: Arrays) -> Packed:
+        data, (count, depth) = arrays[matrix.name], matrix.shape
+        return Packed(self.isa.layout(FORMATS[data.dtype.name]), (depth, count), data)
+
+
+class Int8(Precision):
+    """Conditioned int8.
+
+    Calibration runs on a first quantisation that is only rotated, which is close enough for
+    statistics, so the model never has to fit in memory at the checkpoint's precision.
+    """
+
+    cache_type = "float16"
+
+    def matrix_bytes(self, item_bytes: int) -> int:
+        return sum(matrix.shape[0] * _padded(matrix.shape[1]) for matrix in self.matrices)
+
+    def _prepare(self, weights: Weights, arrays: Arrays) -> None:
+        for matrix in self.matrices:
+            count, depth = matrix.shape
+            arrays[matrix.name] = _allocate(self.isa.layout(INT8), _padded(depth), count)
+            self._share_input(arrays, [matrix], depth, np.ones(depth, np.float32))
+        weight_squares = self._quantize(weights, arrays, "Measuring")
+
+        first_token = self.checkpoint.config.get("bos_token_id")
+        draft = self._values(arrays)
+        inputs = calibrate(
+            self.decoder, self.parameters, draft, self.cache_type, first_token, self.progress
+        )
+        for name in [name for name in arrays if name.startswith("input")]:
+            del arrays[name]
+        for number, seen in enumerate(inputs):
+            squares = seen.mean_squares
+            if isinstance(seen.matrices[0], OutputMatrix):
+                arrays[f"input{number}.means"] = seen.means.astype(np.float32)
+                squares = squares - seen.means**2
+            scales = channel_scales(squares, np.sum([weight_squares[m] for m in seen.matrices], 0))
+            self._share_input(arrays, seen.matrices, number, scales)
+        self._quantize(weights, arrays, "Quantising")
+
+    def _share_input(
+        self, arrays: Arrays, matrices: list[Matrix], number: int, scales: np.ndarray
+    ) -> None:
+        """Matrices with one input get the very same scales, which lets them share a kernel."""
+        arrays[f"input{number}.scales"] = scales
+        arrays.update({f"{matrix.name}.input": np.array(number) for matrix in matrices})
+
+    def _input(self, matrix: Matrix, arrays: Arrays) -> tuple[np.ndarray, np.ndarray | None]:
+        number = arrays[f"{matrix.name}.input"]
+        return arrays[f"input{number}.scales"], arrays.get(f"input{number}.means")
+
+    def _quantize(self, weights: Weights, arrays: Arrays, stage: str) -> dict[Matrix, np.ndarray]:
+        """Quantise under the current conditioning. Returns each channel's sum of squared weights."""
+        layout, weight_squares = self.isa.layout(INT8), {}
+        for matrix in self._each_matrix(stage):
+            scales, means = self._input(matrix, arrays)
+            results = []
+            for start, columns in _chunks(matrix, weights, layout.panel):
+                values, *others = quantize(columns, scales, 0 * scales if means is None else means)
+                layout.arrange(values, arrays[matrix.name][start // layout.panel :])
+                results.append(others)
+            column_scales, biases, squares = zip(*results, strict=True)
+            weight_squares[matrix] = np.sum(squares, axis=0)
+            if not np.isfinite(weight_squares[matrix]).all():
+                raise ModelError(f"{matrix.name} holds NaN or infinity: the checkpoint is damaged")
+            arrays[f"{matrix.name}.scales"] = np.concat(column_scales)
+            if means is not None:
+                arrays[f"{matrix.name}.bias"] = np.concat(biases)
+        return weight_squares
+
+    def _matrix(self, matrix: Matrix, arrays: Arrays) -> Conditioned:
+        name, (count, depth) = matrix.name, matrix.shape
+        values = Packed(self.isa.layout(INT8), (_padded(depth), count), arrays[name])
+        return Conditioned(
+            values,
+            arrays[f"{name}.scales"],
+            *self._input(matrix, arrays),
+            arrays.get(f"{name}.bias"),
+        )
+
+
+def _padded(depth: int) -> int:
+    return depth + -depth % DEPTH_MULTIPLE
+
+
+PRECISIONS: dict[str | None, type[Precision]] = {None: Lossless, "int8": Int8}

@@ -1,0 +1,85 @@
+"""Generates the functions of a plan's kernels. Kernels of the same structure share them."""
+
+from functools import partial
+
+from tilewright.backends.cpu.attention import Attention, WriteCache
+from tilewright.backends.cpu.builder import Builder, Module
+from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile, product
+from tilewright.backends.cpu.gemm import Gemm
+from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.map_kernel import MapKernel
+from tilewright.backends.cpu.values import Int, Pointer, Value
+from tilewright.compiler.fusion import Kernel
+from tilewright.compiler.plan import Plan
+
+TEMPLATES: dict[str, type[Template]] = {
+    "map": MapKernel,
+    "gemm": Gemm,
+    "attention": Attention,
+    "write_cache": WriteCache,
+}
+
+
+def structure(kernel: Kernel) -> str:
+    """All that a kernel's code depends on."""
+    numbers = {node: number for number, node in enumerate(kernel.reads + kernel.nodes)}
+    steps = [
+        (node.op, [numbers[operand] for operand in node.operands], node.attributes)
+        for node in kernel.nodes
+    ]
+    return repr(([tuple(node.type) for node in kernel.reads], steps))
+
+
+class Code:
+    def __init__(self, plan: Plan, isa: Isa) -> None:
+        self._sizes = plan.graph.sizes
+        distinct: dict[str, Template] = {}
+        self.templates: list[Template] = []
+        for kernel in plan.kernels:
+            key = structure(kernel)
+            if key not in distinct:
+                distinct[key] = TEMPLATES[kernel.template](kernel, isa)
+            self.templates.append(distinct[key])
+        self.identity = self._sizes, list(distinct)
+        # The names of each stage's two functions. A kernel with an empty result has no stages.
+        self.functions: dict[Template, list[tuple[str, str]]] = {}
+        for number, template in enumerate(distinct.values()):
+            name, empty = (
+                f"{template.kernel.template}{number}",
+                0 in template.kernel.root.type.shape,
+            )
+            stages = range(0 if empty else len(template.stages()))
+            self.functions[template] = [(f"{name}_count{i}", f"{name}_tile{i}") for i in stages]
+
+    @property
+    def exports(self) -> list[str]:
+        return [name for stages in self.functions.values() for pair in stages for name in pair]
+
+    def emit(self, module: Module) -> None:
+        for template, names in self.functions.items():
+            for (count, tile), stage in zip(names, template.stages(), strict=False):
+                context = template.kernel, stage
+                module.define(count, "int64* int64*", partial(self._count, *context))
+                module.define(
+                    tile, "int64* int64* int64 int64 int64", partial(self._tile, *context)
+                )
+
+    def _count(self, kernel: Kernel, stage: Stage, k: Builder, *where: Pointer) -> Int:
+        frame = Frame(k, kernel, self._sizes, *where)
+        k.return_if(k.value(product(frame.shape(kernel.root))).equals(0))
+        return stage.count(frame)
+
+    def _tile(
+        self,
+        kernel: Kernel,
+        stage: Stage,
+        k: Builder,
+        words: Pointer,
+        buffers: Pointer,
+        number: Value,
+        thread: Value,
+        is_first: Value,
+    ) -> None:
+        stage.emit(
+            Frame(k, kernel, self._sizes, words, buffers), Tile(number, thread, is_first > 0)
+        )

@@ -1,0 +1,280 @@
+"""Dot steps: how rows of activations are encoded, and the instructions that multiply them."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tilewright.backends.cpu.builder import Builder, Variable
+from tilewright.backends.cpu.elementwise import ROUNDER
+from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum
+from tilewright.formats import Format
+from tilewright.formats.int8 import GROUP, GROUP_NORM, ROUNDING_NORM
+from tilewright.formats.packed import Layout
+
+if TYPE_CHECKING:
+    from tilewright.backends.cpu.lines import Line
+
+Sums = list[list[Variable]]
+"""A register tile, by row and then by vector of columns."""
+
+
+class Panel:
+    """Some vectors of columns from a packed matrix whose runs lie `stride` bytes apart."""
+
+    def __init__(self, start: Pointer, format: Format, stride: int, vectors: range) -> None:
+        self.start, self.format, self.stride, self.vectors = start, format, stride, vectors
+
+    def load(self, run: Int, dtype: str, vector: int) -> Value:
+        lanes = self.start.k.lanes
+        return ((self.start + run * self.stride).view(dtype) + vector * lanes).load(lanes)
+
+
+class DotStep(ABC):
+    sum_type: str
+    depth: int  # how much of K one step covers
+    unroll: int  # steps per turn of the loop
+    spare_registers = 0  # that a step needs beside its sums and operands
+
+    @abstractmethod
+    def layout(self, format: Format, panel: int, lanes: int) -> Layout:
+        """The order in which the step wants its weights."""
+
+    @abstractmethod
+    def row_bytes(self, depth: Int) -> Int:
+        """The size of an encoded row."""
+
+    @abstractmethod
+    def encode(self, k: Builder, line: Line, row: Pointer) -> None:
+        """Store one line of float32 as a row."""
+
+    @abstractmethod
+    def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
+        """Add the products of one step to the sums."""
+
+    @abstractmethod
+    def finisher(self, row: Pointer) -> Callable[[Value], Value]:
+        """What turns a row's sums into float32."""
+
+
+def outer_product(
+    sums: Sums,
+    activation: Callable[[int], Value],
+    weight: Callable[[int], Value],
+    accumulate: Callable[[Value, Value, Value], Value],
+) -> None:
+    """Update every sum. The shorter side stays in registers while the longer one streams past."""
+    rows, vectors = range(len(sums)), range(len(sums[0]))
+    if len(rows) >= len(vectors):
+        weights = [weight(vector) for vector in vectors]
+        for row in rows:
+            a = activation(row)
+            for total, w in zip(sums[row], weights, strict=True):
+                total.value = accumulate(total.value, a, w)
+    else:
+        activations = [activation(row) for row in rows]
+        for vector in vectors:
+            w = weight(vector)
+            for row, a in enumerate(activations):
+                sums[row][vector].value = accumulate(sums[row][vector].value, a, w)
+
+
+class FloatDot(DotStep):
+    """Multiply and add in float32. It takes weights in any format, through the format's decoder."""
+
+    sum_type, depth, unroll = "float32", 1, 4
+
+    def layout(self, format: Format, panel: int, lanes: int) -> Layout:
+        return Layout(format, panel, lanes)
+
+    def row_bytes(self, depth: Int) -> Int:
+        return 4 * depth
+
+    def encode(self, k: Builder, line: Line, row: Pointer) -> None:
+        line.store(row.view("float32"))
+
+    def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
+        def weight(vector: int) -> Value:
+            decoded = panel.format.decode(lambda *at: panel.load(step, *at), panel.vectors[vector])
+            assert isinstance(decoded, Value)
+            return decoded
+
+        outer_product(
+            sums,
+            lambda row: rows[row].view("float32")[step].splat(k.lanes),
+            weight,
+            lambda total, a, w: a.fma(w, total),
+        )
+
+    def finisher(self, row: Pointer) -> Callable[[Value], Value]:
+        return lambda sums: sums
+
+
+# The integer steps multiply unsigned weights by signed activations, so weights are stored with a
+# bias, and the bias times the sum of the activations is taken back out. A row starts with its scale.
+WEIGHT_BIAS = 128
+_HEADER_BYTES = 64
+_SMALLEST_SCALE = 1e-18  # below this, squares underflow
+
+
+def _magnitude(x: Value) -> Value:
+    """|x| as integers, which order as the floats do and put NaN on top, so that it is not lost."""
+    return abs(x).view("int32")
+
+
+def _round(x: Value, factor: Value) -> Value:
+    """x * factor to the nearest integer. Only the low 16 bits of each lane are meaningful."""
+    return x.fma(factor, ROUNDER).view("int32")
+
+
+class VnniDot(DotStep):
+    """`vpdpbusd`: four products per lane, summed in 32 bits."""
+
+    sum_type, depth, unroll = "int32", 4, 2
+
+    def layout(self, format: Format, panel: int, lanes: int) -> Layout:
+        return Layout(format, panel, lanes, run=4, bias=WEIGHT_BIAS)
+
+    def row_bytes(self, depth: Int) -> Int:
+        return _HEADER_BYTES + depth
+
+    def encode(self, k: Builder, line: Line, row: Pointer) -> None:
+        values = _on_stack(k, line)
+        peak, total = k.variable(k.zeros("int32")), k.variable(k.zeros("int32"))
+        with k.loop(0, line.width, k.lanes) as at:
+            peak.value = maximum(peak.value, _magnitude((values + at).load(k.lanes)))
+        scale = maximum(_SMALLEST_SCALE, peak.value.across(maximum).view("float32") / 127)
+        factor = 1 / scale
+        with k.loop(0, line.width, k.lanes) as at:
+            rounded = _round((values + at).load(k.lanes), factor).astype("int8")
+            (row + _HEADER_BYTES + at).store(rounded)
+            total.value += rounded.astype("int32")
+        row.view("float32")[0] = scale
+        row.view("int32")[1] = total.value.across(operator.add) * WEIGHT_BIAS
+
+    def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
+        outer_product(
+            sums,
+            lambda row: (rows[row] + _HEADER_BYTES).view("int32")[step].splat(k.lanes),
+            lambda vector: panel.load(step, "int32", panel.vectors[vector]),
+            lambda total, a, w: self.instruction(total, w.view("int8"), a.view("int8")),
+        )
+
+    def instruction(self, total: Value, unsigned: Value, signed: Value) -> Value:
+        name = f"llvm.x86.avx512.vpdpbusd.{total.lanes * 32}"
+        return total.k.call(name, total, unsigned, signed, returns=("int32", total.lanes))
+
+    def finisher(self, row: Pointer) -> Callable[[Value], Value]:
+        scale, excess = row.view("float32")[0], row.view("int32")[1]
+        return lambda sums: (sums - excess).astype("float32") * scale
+
+
+class ShortSumDot(DotStep):
+    """`vpmaddubsw` with 16-bit sums: 1.5 times the rate of widening after every product.
+
+    The sums are exact for any input, because each row's scale keeps two bounds:
+
+    - The instruction saturates a pair of products at 32,767. Weights reach 255, so neither
+      activation of a pair, nor their sum, may pass 128.
+    - Eight pairs, one group of the format, are summed in 16 bits with wraparound. By Cauchy and
+      Schwarz the true sum fits if the norms of the two groups multiply to at most 32,767.
+
+    A row is blocks of [PAIRS + 1, lanes] int16, a lane per group: its pairs, then the value that
+    its sum starts from to cancel the weights' bias.
+    """
+
+    sum_type, depth, unroll = "int32", 2 * GROUP, 1
+    spare_registers = 1
+    PAIRS = GROUP // 2
+    NORM = 32767 // GROUP_NORM
+    LANES = 8
+
+    def layout(self, format: Format, panel: int, lanes: int) -> Layout:
+        return Layout(format, panel, lanes, run=4, planes=GROUP, bias=WEIGHT_BIAS)
+
+    def row_bytes(self, depth: Int) -> Int:
+        blocks: Int = ceil_div(depth, GROUP * self.LANES)
+        return _HEADER_BYTES + blocks * (self.PAIRS + 1) * self.LANES * 2
+
+    def encode(self, k: Builder, line: Line, row: Pointer) -> None:
+        values, groups = _on_stack(k, line), line.width // GROUP
+
+        def pairs(group: Int, count: Int | None) -> list[tuple[Value, Value]]:
+            planes = [
+                (values + plane * groups + group).load(k.lanes, count) for plane in range(GROUP)
+            ]
+            return list(zip(planes[: self.PAIRS], planes[self.PAIRS :], strict=True))
+
+        peak, squares = k.variable(k.zeros("float32")), k.variable(k.zeros("int32"))
+
+        def measure(group: Int, count: Int | None) -> None:
+            norms = [k.zeros("float32")] * 2
+            for a, b in pairs(group, count):
+                norms = [a.fma(a, norms[0]), b.fma(b, norms[1])]
+                peak.value = maximum(peak.value, maximum(abs(a + b), maximum(abs(a), abs(b))))
+            squares.value = maximum(squares.value, _magnitude(norms[0] + norms[1]))
+
+        k.sweep(0, groups, measure)
+        norm = squares.value.across(maximum).view("float32").intrinsic("sqrt")
+        scale = maximum(peak.value.across(maximum) / 126.9, _SMALLEST_SCALE)
+        scale = maximum(scale, norm / (self.NORM - ROUNDING_NORM))
+        row.view("float32")[0] = scale
+        factor = 1 / scale
+
+        def quantize(group: Int, count: Int | None) -> None:
+            block = (row + _HEADER_BYTES).view("int16") + group * (self.PAIRS + 1)
+            total = k.zeros("int32")
+            for index, pair in enumerate(pairs(group, count)):
+                a, b = (_round(x, factor) for x in pair)
+                (block + index * k.lanes).store(((a & 0xFF) | b << 8).astype("int16"))
+                total += a + b
+            (block + self.PAIRS * k.lanes).store((total * -WEIGHT_BIAS).astype("int16"))
+
+        k.sweep(0, groups, quantize)
+
+    def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
+        # A 32-bit word covers two groups, so a block lasts for LANES / 2 steps.
+        words = self.LANES // 2
+        offset = step // words * words * self.PAIRS + step
+
+        def word(row: int, pair: Int) -> Value:
+            return (rows[row] + _HEADER_BYTES).view("int32")[offset + pair * words].splat(k.lanes)
+
+        def multiply(total: Value, a: Value, w: Value) -> Value:
+            operands = w.view("int8"), a.view("int8")
+            return total + k.call("llvm.x86.avx2.pmadd.ub.sw", *operands, returns=("int16", 16))
+
+        shorts = [
+            [k.variable(word(row, self.PAIRS).view("int16")) for _ in totals]
+            for row, totals in enumerate(sums)
+        ]
+        for pair in range(self.PAIRS):
+            run = step * self.PAIRS + pair
+            outer_product(
+                shorts,
+                lambda row: word(row, pair),  # noqa: B023
+                lambda vector: panel.load(run, "int32", panel.vectors[vector]),  # noqa: B023
+                multiply,
+            )
+        ones = k.value(1, "int16").splat(16)
+        for totals, row in zip(sums, shorts, strict=True):
+            for total, short in zip(totals, row, strict=True):
+                total.value += k.call(
+                    "llvm.x86.avx2.pmadd.wd", short.value, ones, returns=("int32", 8)
+                )
+
+    def finisher(self, row: Pointer) -> Callable[[Value], Value]:
+        scale = row.view("float32")[0]
+        return lambda sums: sums.astype("float32") * scale
+
+
+def _on_stack(k: Builder, line: Line) -> Pointer:
+    assert isinstance(line.width, int), "packed weights fix the depth"
+    values = k.stack("float32", line.width)
+    line.store(values)
+    return values
+
+
+FLOAT_DOT = FloatDot()

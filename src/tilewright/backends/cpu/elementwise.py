@@ -1,0 +1,112 @@
+"""The element-wise operations on vectors. None calls the C library, so all of them vectorise."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from tilewright.backends.cpu.values import Value, maximum, minimum
+
+# Adding 1.5 * 2^23 to a small float32 rounds it to an integer, which then sits in the low bits.
+ROUNDER = 1.5 * 2**23
+_LN2_HIGH = 0.693359375  # has few bits, so its product with an exponent is exact
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's rule, with the constant term first."""
+    result = x.k.value(coefficients[-1], x.dtype)
+    for coefficient in coefficients[-2::-1]:
+        result = result.fma(x, coefficient)
+    return result
+
+
+def _series(terms: int, term: Callable[[int], float]) -> list[float]:
+    return [term(n) for n in range(terms)]
+
+
+def _split_exp(x: Value) -> tuple[Value, Value]:
+    """Write e^x as a factor near 1 and a power of two, which is in the second result's low bits."""
+    shifted = x.fma(1 / math.log(2), ROUNDER)
+    power = shifted - ROUNDER
+    rest = power.fma(_LN2_HIGH - math.log(2), power.fma(-_LN2_HIGH, x))
+    return polynomial(rest, _series(8, lambda n: 1 / math.factorial(n))), shifted.view("int32")
+
+
+def _power_of_two(exponent: Value) -> Value:
+    return ((exponent + 127) << 23).view("float32")
+
+
+def exp(x: Value) -> Value:
+    factor, bits = _split_exp(minimum(89.0, maximum(-104.0, x)))
+    # In two halves, so that overflow and underflow happen in the multiplications.
+    exponent = (bits << 16) >> 16
+    half = exponent >> 1
+    return factor * _power_of_two(half) * _power_of_two(exponent - half)
+
+
+def exp_of_negative(x: Value) -> Value:
+    """e^x for x <= 0, which is cheaper. It is exactly 0 from -88 down."""
+    factor, bits = _split_exp(maximum(-88.0, x))
+    return factor * _power_of_two(bits)
+
+
+def tanh(x: Value) -> Value:
+    near_zero = x * polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
+    decay = exp_of_negative(abs(x) * -2)
+    return (abs(x) < 0.35).select(near_zero, ((1 - decay) / (1 + decay)).intrinsic("copysign", x))
+
+
+def erf(x: Value) -> Value:
+    """A Taylor series near zero, and formula 7.1.26 of Abramowitz and Stegun elsewhere."""
+    taylor = _series(
+        7, lambda n: 2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1)
+    )
+    t = 1 / abs(x).fma(0.3275911, 1)
+    tail = polynomial(t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    far = (1 - tail * exp_of_negative(-x * x)).intrinsic("copysign", x)
+    return (abs(x) < 0.6).select(x * polynomial(x * x, taylor), far)
+
+
+def _sine(x: Value, half_turns: float) -> Value:
+    """sin(x + half_turns * pi), in float64: RoPE's angles reach the millions.
+
+    From 2^32, where neighbouring float32 values lie 80 turns apart, the result is NaN.
+    """
+    turns = x.astype("float64").fma(1 / math.pi, half_turns)
+    shifted = turns + 1.5 * 2**52
+    rest = (turns - (shifted - 1.5 * 2**52)) * math.pi
+    sine = rest * polynomial(
+        rest * rest, _series(7, lambda n: (-1) ** n / math.factorial(2 * n + 1))
+    )
+    signed = (sine.view("int64") ^ shifted.view("int64") << 63).view("float64")
+    return (abs(x) < 2.0**32).select(signed.astype("float32"), math.nan)
+
+
+def round_to_even(x: Value) -> Value:
+    rounded = ((abs(x) + 2.0**23) - 2.0**23).intrinsic("copysign", x)
+    return (abs(x) < 2.0**23).select(rounded, x)
+
+
+def nan_maximum(a: Value, b: Value) -> Value:
+    """NumPy's maximum: NaN if either is."""
+    return a.equals(a).select(maximum(a, b), a)
+
+
+ELEMENTWISE: dict[str, Callable[..., Value]] = {
+    "copy": lambda x: x,
+    "astype": Value.astype,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "maximum": nan_maximum,
+    "minimum": lambda a, b: a.equals(a).select(minimum(a, b), a),
+    "negative": operator.neg,
+    "abs": abs,
+    "round": round_to_even,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "exp": exp,
+    "tanh": tanh,
+    "erf": erf,
+    "sin": lambda x: _sine(x, 0),
+    "cos": lambda x: _sine(x, 0.5),
+}

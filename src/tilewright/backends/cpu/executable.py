@@ -1,0 +1,137 @@
+"""A compiled plan that can be called on arrays."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.backends.cpu.codegen import Code
+from tilewright.backends.cpu.frame import BAD_INDEX, BAD_PAGE, FIRST_SIZE, STATUS, THREADS
+from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.native import Library
+from tilewright.backends.cpu.pool import address, shared_pool
+from tilewright.compiler.arena import Placement, bucket, place
+from tilewright.compiler.fusion import Kernel
+from tilewright.compiler.plan import Plan
+from tilewright.errors import InputError, OutOfRangeError
+from tilewright.ir.graph import Node
+from tilewright.ir.types import resolve
+
+_FAULTS = {
+    BAD_INDEX: "take: an index is negative or past the end of its table",
+    BAD_PAGE: "a layer, position, sequence or page is outside the KV cache or its page table",
+}
+_KEPT_SCHEDULES = 64
+
+
+class Schedule(NamedTuple):
+    """The steps of a plan, with buffers placed for one bucket of sizes."""
+
+    placement: Placement
+    steps: np.ndarray
+    steps_address: int
+    buffers: np.ndarray  # which the steps point into
+
+
+class Executable:
+    def __init__(self, plan: Plan, isa: Isa) -> None:
+        self.plan, self.code = plan, Code(plan, isa)
+        self._library = Library(self.code.identity, isa, self.code.exports, self.code.emit)
+        graph = plan.graph
+        self._results = [plan.buffer(node) for node in plan.results]
+        self._donated = [index for index, node in enumerate(graph.inputs) if node in graph.donated]
+        constants = {
+            node: node.attributes["value"].data if node.type.layout else node.attributes["value"]
+            for node in graph.nodes
+            if node.op == "constant"
+        }
+        # A constant is read where it lies, so changes to it are seen. One with gaps is copied on
+        # every call, as an input would be.
+        self._strided = {n: array for n, array in constants.items() if not array.flags.c_contiguous}
+        per_call = [*graph.inputs, *self._strided, *self._results]
+        self._arena_slot = FIRST_SIZE + len(graph.sizes)
+        self._slots = {
+            node: self._arena_slot + 1 + index
+            for index, node in enumerate(dict.fromkeys([*per_call, *constants]))
+        }
+        self._frame = np.zeros(self._arena_slot + 1 + len(self._slots), np.int64)
+        for node, array in constants.items():
+            self._frame[self._slots[node]] = address(array)
+        self._constants = list(constants.values())
+        self._checked_donations: list[tuple[int, int]] = []
+        self._schedules: dict[tuple[int, ...], Schedule] = {}
+
+    def schedule(self, sizes: dict[str, int], threads: int) -> Schedule:
+        key = (threads, *map(bucket, sizes.values()))
+        schedule = self._schedules.get(key)
+        if schedule is None:
+            if len(self._schedules) >= _KEPT_SCHEDULES:
+                self._schedules = {}
+            schedule = self._make_schedule(dict(zip(sizes, key[1:], strict=True)), threads)
+            self._schedules[key] = schedule
+        return schedule
+
+    def _make_schedule(self, sizes: dict[str, int], threads: int) -> Schedule:
+        needs = {template: template.workspace(sizes, threads) for template in self.code.functions}
+        placement = place(self.plan, sizes, [needs[each] for each in self.code.templates])
+
+        def locate(owner: Node | Kernel) -> tuple[int, int]:
+            owner = self.plan.buffer(owner) if isinstance(owner, Node) else owner
+            if owner in placement.offsets:
+                return self._arena_slot, placement.offsets[owner]
+            return self._slots[owner], 0
+
+        pairs: list[tuple[int, int]] = []
+        rows: list[tuple[int, int, int]] = []
+        for kernel, template in zip(self.plan.kernels, self.code.templates, strict=True):
+            for count, tile in self.code.functions[template]:
+                rows.append(
+                    (self._library.address(count), self._library.address(tile), 16 * len(pairs))
+                )
+            pairs += map(locate, (kernel, kernel.root, *kernel.reads))
+        steps, buffers = np.array(rows, np.int64).reshape(-1, 3), np.array(pairs, np.int64)
+        steps[:, 2] += address(buffers)
+        return Schedule(placement, steps, address(steps), buffers)
+
+    def __call__(self, inputs: Sequence[np.ndarray], sizes: dict[str, int]) -> list[np.ndarray]:
+        """Run on arrays that have the graph's input types under these sizes."""
+        graph, pool = self.plan.graph, shared_pool()
+        if self._donated:
+            self._check_donations(inputs)
+        arrays = dict(zip(graph.inputs, inputs, strict=True)) | self._strided
+        arrays = {node: np.asarray(array, order="C") for node, array in arrays.items()}
+        for node in self._results:
+            if node not in arrays:
+                arrays[node] = np.empty(resolve(node.type.shape, sizes), node.type.dtype)
+
+        frame = self._frame.copy()
+        frame[THREADS : self._arena_slot + 1 + len(arrays)] = (
+            pool.threads,
+            *sizes.values(),
+            0,
+            *map(address, arrays.values()),
+        )
+        schedule = self.schedule(sizes, pool.threads)
+        arena = self._arena_slot, schedule.placement.byte_count
+        pool.run(schedule.steps_address, len(schedule.steps), frame, *arena)
+        if status := frame[STATUS]:
+            raise OutOfRangeError(_FAULTS[status])
+        return [
+            arrays[buffer]
+            if buffer.type is output.type
+            else arrays[buffer].reshape(resolve(output.type.shape, sizes))
+            for buffer, output in zip(self._results, graph.outputs, strict=True)
+        ]
+
+    def _check_donations(self, inputs: Sequence[np.ndarray]) -> None:
+        # Constants never move, and a model has hundreds, so they are compared once per address.
+        spans = [(address(inputs[index]), inputs[index].nbytes) for index in self._donated]
+        constants = self._constants if spans != self._checked_donations else []
+        for index in self._donated:
+            array, name = inputs[index], self.plan.graph.inputs[index].attributes["name"]
+            if not (array.flags.c_contiguous and array.flags.writeable):
+                raise InputError(f"{name} is donated, so it must be contiguous and writable")
+            for other in (*inputs[:index], *inputs[index + 1 :], *constants):
+                if np.may_share_memory(array, other):
+                    raise InputError(f"{name} is donated, so it cannot overlap another operand")
+        self._checked_donations = spans

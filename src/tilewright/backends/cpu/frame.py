@@ -1,0 +1,156 @@
+"""How a kernel finds its sizes and buffers when it runs.
+
+A call has one frame of 64-bit words: a status, the thread count, the named sizes, and the base
+addresses (arena, inputs, results, constants). A step of the plan lists its buffers as pairs of a
+frame slot and an offset, so the table of steps stays valid when addresses change.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from tilewright.backends.cpu.builder import Argument, Builder
+from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.values import Int, Pointer, Value
+from tilewright.compiler.fusion import Kernel
+from tilewright.ir.graph import Node, is_contiguous
+from tilewright.ir.ops import Kind
+from tilewright.ir.types import Shape, split_axes
+
+STATUS, THREADS, FIRST_SIZE = range(3)
+BAD_INDEX, BAD_PAGE = 1, 2  # values of the status
+
+Sizes = Mapping[str, Int]
+
+
+def extents(shape: Shape, sizes: Sizes) -> list[Int]:
+    return [sizes[size] if isinstance(size, str) else size for size in shape]
+
+
+def product(numbers: Sequence[Int]) -> Int:
+    return math.prod(numbers)  # type: ignore[arg-type,return-value]
+
+
+def unravel(flat: Int, shape: Sequence[Int]) -> tuple[Int, ...]:
+    index: list[Int] = []
+    for size in shape[:0:-1]:
+        index.append(flat % size)
+        flat = flat // size
+    return (flat, *index[::-1]) if shape else ()
+
+
+class Strided(NamedTuple):
+    pointer: Pointer
+    strides: list[Int]
+
+    def at(self, *index: Int) -> Pointer:
+        return self.pointer + sum(
+            i * stride for i, stride in zip(index, self.strides, strict=False)
+        )
+
+
+class Frame:
+    """One kernel's view of the frame, inside a generated function."""
+
+    def __init__(
+        self, k: Builder, kernel: Kernel, size_names: list[str], words: Pointer, buffers: Pointer
+    ) -> None:
+        self.k, self.kernel, self.words = k, kernel, words
+        self._buffers = buffers
+        self.threads = words[THREADS]
+        self.sizes: Sizes = {name: words[FIRST_SIZE + i] for i, name in enumerate(size_names)}
+
+        def buffer(index: int, dtype: str) -> Pointer:
+            return k.pointer(words[buffers[2 * index]] + buffers[2 * index + 1], dtype)
+
+        self.workspace = buffer(0, "int8")
+        self.out = buffer(1, kernel.root.type.dtype)
+        self.stored = {node: buffer(2 + i, node.type.dtype) for i, node in enumerate(kernel.reads)}
+
+    def shape(self, node: Node) -> list[Int]:
+        return extents(node.type.shape, self.sizes)
+
+    def subroutine(self, body: Callable[..., None], parameters: str, *arguments: Argument) -> None:
+        """Call `body(frame, *arguments)` as a function, so that its code is emitted only once."""
+
+        def subroutine(k: Builder, words: Pointer, buffers: Pointer, *rest: Argument) -> None:
+            body(Frame(k, self.kernel, list(self.sizes), words, buffers), *rest)
+
+        name = self.k.module.shared(body, f"int64* int64* {parameters}", subroutine)
+        self.k.call(name, self.words, self._buffers, *arguments)
+
+    def check_index(self, index: Value, size: Int, status: int) -> Value:
+        """Return the index as int64, or abandon the whole call if it is outside 0 to size."""
+        index = index.astype("int64")
+        outside = (index < 0) | (index >= size)
+        with self.k.when(outside):
+            (self.words + STATUS).atomic("xchg", status)
+        self.k.return_if(outside)
+        return index
+
+    def contiguous(self, pointer: Pointer, node: Node) -> Strided:
+        shape = self.shape(node)
+        return Strided(pointer, [product(shape[axis + 1 :]) for axis in range(len(shape))])
+
+    def literal(self, node: Node) -> Value:
+        if node.op == "size":
+            return self.k.value(self.sizes[node.attributes["name"]]).astype("float32")
+        return self.k.value(node.attributes["value"], node.type.dtype)
+
+    def memory(self, node: Node) -> Strided:
+        """Where a stored value or a literal, or a view of one, lies."""
+        if node.kind is Kind.LITERAL:
+            slot = self.k.stack(node.type.dtype, 1)
+            slot.store(self.literal(node))
+            return Strided(slot, [])
+        if node.kind is not Kind.VIEW:
+            return self.contiguous(self.stored[node], node)
+        (source,) = node.operands
+        pointer, strides = self.memory(source)
+        if node.op == "permute":
+            return Strided(pointer, [strides[axis] for axis in node.attributes["axes"]])
+        if node.op == "slice":
+            axis, start, step = (node.attributes[name] for name in ("axis", "start", "step"))
+            stepped = [*strides[:axis], strides[axis] * step, *strides[axis + 1 :]]
+            return Strided(pointer + strides[axis] * start, stepped)
+        if is_contiguous(source):
+            return self.contiguous(pointer, node)
+        axes, shape = split_axes(source.type.shape, node.type.shape), self.shape(node)
+        assert axes is not None
+        inner = [
+            product([shape[later] for later in range(new + 1, len(axes)) if axes[later] == old])
+            for new, old in enumerate(axes)
+        ]
+        return Strided(
+            pointer, [strides[old] * size for old, size in zip(axes, inner, strict=True)]
+        )
+
+
+class Tile(NamedTuple):
+    """One claim on a stage's work."""
+
+    number: Value
+    thread: Value
+    is_first: Value  # whether this thread has run no other tile of the stage
+
+
+class Stage(NamedTuple):
+    """Tiles that may run in any order. A stage starts when the one before it has finished."""
+
+    count: Callable[[Frame], Int]
+    emit: Callable[[Frame, Tile], None]
+
+
+class Template(ABC):
+    """Generates one kind of kernel."""
+
+    def __init__(self, kernel: Kernel, isa: Isa) -> None:
+        self.kernel, self.isa = kernel, isa
+
+    @abstractmethod
+    def stages(self) -> list[Stage]: ...
+
+    def workspace(self, sizes: Sizes, threads: int) -> Int:
+        """Bytes of scratch memory. It must never shrink as a size grows."""
+        return 0

@@ -1,0 +1,196 @@
+"""The GEMM template: a prologue that encodes rows, a loop over panels, and an epilogue."""
+
+from typing import NamedTuple
+
+from tilewright.backends.cpu.frame import (
+    Frame,
+    Sizes,
+    Stage,
+    Template,
+    Tile,
+    extents,
+    product,
+    unravel,
+)
+from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.lines import Column, Line, Lines
+from tilewright.backends.cpu.microkernel import CACHE_LINE, Microkernel
+from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum
+from tilewright.compiler.fusion import Kernel
+from tilewright.formats import FLOAT32
+from tilewright.ir.types import ITEM_BYTES
+
+FEW_ROWS = 2  # up to here each thread encodes the rows for itself, which is cheaper than a barrier
+ENCODE_TILE = 4  # rows
+BLOCK_BYTES = 192 << 10  # of encoded rows, which stay in L2 while the panels stream past
+MIN_BLOCK_TILES = 16  # register tiles that share one fetch of a panel, however long their rows
+STREAM_AHEAD = 2048  # bytes to prefetch when a panel is read once
+SERIAL_WORK = 1 << 16  # products that are not worth sharing between threads
+
+
+class Geometry(NamedTuple):
+    rows: Int
+    depth: Int
+    columns: Int
+    panels: Int
+    row_stride: Int  # bytes
+    panel_bytes: Int
+
+
+class Gemm(Template):
+    """Computes one product, or two of the same rows, and the element-wise work that follows."""
+
+    def __init__(self, kernel: Kernel, isa: Isa) -> None:
+        super().__init__(kernel, isa)
+        self.left = kernel.products[0].operands[0]
+        self.rights = [node.operands[1] for node in kernel.products]
+        self.is_packed = self.rights[0].type.layout is not None
+        self.layout = self.rights[0].type.layout or isa.layout(FLOAT32)
+        self.dot = isa.dot(self.layout.format)
+        assert self.layout == isa.layout(self.layout.format), "packed for another instruction set"
+
+    def stages(self) -> list[Stage]:
+        stages = [Stage(self._encode_count, self._encode), Stage(self._count, self._multiply)]
+        return stages if self.is_packed else [Stage(self._pack_count, self._pack), *stages]
+
+    def _geometry(self, sizes: Sizes) -> Geometry:
+        *outer, depth = extents(self.left.type.shape, sizes)
+        (columns,) = extents(self.rights[0].type.shape[1:], sizes)
+        # An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
+        stride = (ceil_div(self.dot.row_bytes(depth), CACHE_LINE) | 1) * CACHE_LINE
+        panel_bytes = depth * self.layout.panel * ITEM_BYTES[self.layout.format.dtype]
+        panels = ceil_div(columns, self.layout.panel)
+        return Geometry(product(outer), depth, columns, panels, stride, panel_bytes)
+
+    # The workspace holds the panels of any operand that came unpacked, then the encoded rows.
+
+    def workspace(self, sizes: Sizes, threads: int) -> Int:
+        g = self._geometry(sizes)
+        size: Int = self._rows_offset(g) + maximum(g.rows, FEW_ROWS * threads) * g.row_stride
+        return size
+
+    def _rows_offset(self, g: Geometry) -> Int:
+        return 0 if self.is_packed else len(self.rights) * g.panels * g.panel_bytes
+
+    def _panels(self, frame: Frame, g: Geometry) -> list[Pointer]:
+        if self.is_packed:
+            return [frame.stored[right].view("int8") for right in self.rights]
+        return [frame.workspace + i * g.panels * g.panel_bytes for i in range(len(self.rights))]
+
+    def _pack_count(self, frame: Frame) -> Int:
+        count: Int = ceil_div(self._geometry(frame.sizes).depth, self.layout.panel)
+        return count
+
+    def _pack(self, frame: Frame, tile: Tile) -> None:
+        k, g, panel = frame.k, self._geometry(frame.sizes), self.layout.panel
+        first = tile.number * panel
+        with k.loop(first, minimum(first + panel, g.depth)) as depth:
+            for right, packed in zip(self.rights, self._panels(frame, g), strict=True):
+                base = packed.view("float32") + depth * panel
+
+                def place(column: Int, base: Pointer = base) -> Pointer:
+                    return base + column // panel * panel * g.depth + column % panel
+
+                def store(at: Column, value: Value) -> None:
+                    place(at.position).store(value)
+
+                for column in range(-panel, 0, k.lanes):
+                    place(g.panels * panel + column).store(k.zeros("float32"))
+                Lines(frame).line(right, (depth,)).sweep(k, store)
+
+    def _encode_count(self, frame: Frame) -> Int:
+        rows = frame.k.value(self._geometry(frame.sizes).rows)
+        return (rows > FEW_ROWS).select(ceil_div(rows, ENCODE_TILE), 0)
+
+    def _encode(self, frame: Frame, tile: Tile) -> None:
+        g = self._geometry(frame.sizes)
+        first = tile.number * ENCODE_TILE
+        encoded = frame.workspace + self._rows_offset(g)
+        self._call_encoder(frame, first, minimum(first + ENCODE_TILE, g.rows), encoded)
+
+    def _call_encoder(self, frame: Frame, start: Int, stop: Int, encoded: Pointer) -> None:
+        frame.subroutine(self._encode_rows, "int64 int64 int8*", start, stop, encoded)
+
+    def _encode_rows(self, frame: Frame, start: Value, stop: Value, encoded: Pointer) -> None:
+        stride = self._geometry(frame.sizes).row_stride
+        with frame.k.loop(start, stop) as row:
+            line = Lines(frame).line(self.left, unravel(row, frame.shape(self.left)[:-1]))
+            self.dot.encode(frame.k, line, encoded + row * stride)
+
+    def _blocking(self, frame: Frame, g: Geometry) -> tuple[Int, Int]:
+        """Rows and panels per tile."""
+        register_tiles = ceil_div(g.rows, self.isa.rows)
+        fitting = maximum(BLOCK_BYTES // (g.row_stride * self.isa.rows), MIN_BLOCK_TILES)
+        blocks = maximum(ceil_div(register_tiles, fitting), ceil_div(2 * frame.threads, g.panels))
+        serial = frame.k.value(g.rows * g.depth * g.columns) <= SERIAL_WORK
+        rows = serial.select(g.rows, ceil_div(register_tiles, blocks) * self.isa.rows)
+        return rows, serial.select(g.panels, 1)
+
+    def _count(self, frame: Frame) -> Int:
+        g = self._geometry(frame.sizes)
+        rows, panels = self._blocking(frame, g)
+        count: Int = ceil_div(g.rows, rows) * ceil_div(g.panels, panels)
+        return count
+
+    def _multiply(self, frame: Frame, tile: Tile) -> None:
+        k, g, width = frame.k, self._geometry(frame.sizes), self.layout.panel
+        few = k.value(g.rows) <= FEW_ROWS
+        private = few.select(tile.thread * FEW_ROWS * g.row_stride, 0)
+        encoded = frame.workspace + self._rows_offset(g) + private
+        with k.when(few & tile.is_first):
+            self._call_encoder(frame, 0, g.rows, encoded)
+
+        multiply = Microkernel.for_panels(self.isa, self.layout.format)
+        sums = [k.stack(self.dot.sum_type, self.isa.rows * width) for _ in self.rights]
+        tile_rows, tile_panels = self._blocking(frame, g)
+        across = ceil_div(g.panels, tile_panels)
+        top, left = tile.number // across * tile_rows, tile.number % across * tile_panels
+        bottom = minimum(top + tile_rows, g.rows)
+        # A thread takes neighbouring panels in order. The register tiles of one panel each fetch
+        # their share of the next; a single one streams, fetching just ahead of itself.
+        shares = ceil_div(bottom - top, self.isa.rows)
+        with (
+            k.loop(left, left + tile_panels) as panel,
+            k.blocks(top, bottom, self.isa.rows) as (first, count),
+        ):
+            share = (first - top) // self.isa.rows * (g.panel_bytes // shares)
+            ahead = (shares > 1).select(g.panel_bytes + share, STREAM_AHEAD)
+            for weights, out in zip(self._panels(frame, g), sums, strict=True):
+                multiply(
+                    k,
+                    count=count,
+                    rows=encoded + first * g.row_stride,
+                    row_stride=g.row_stride,
+                    panel=weights + panel * g.panel_bytes,
+                    steps=g.depth // self.dot.depth,
+                    out=out,
+                    prefetch=weights + panel * g.panel_bytes + ahead,
+                    prefetch_share=shares,
+                )
+            with k.loop(0, count) as row:
+                row_sums = [out + row * width for out in sums]
+                at = first + row
+                self._epilogue(frame, g, at, encoded + at * g.row_stride, panel * width, row_sums)
+
+    def _epilogue(
+        self,
+        frame: Frame,
+        g: Geometry,
+        row: Value,
+        encoded: Pointer,
+        left: Value,
+        sums: list[Pointer],
+    ) -> None:
+        """Finish and store one row of one panel."""
+        k, finish, width = frame.k, self.dot.finisher(encoded), self.layout.panel
+        lanes = 1 if g.columns == 1 else k.lanes
+
+        def from_sums(pointer: Pointer) -> Line:
+            return Line(g.columns, lambda at: finish((pointer + at.position + -left).load(lanes)))
+
+        given = dict(zip(self.kernel.products, map(from_sums, sums), strict=True))
+        index = unravel(row, frame.shape(self.left)[:-1])
+        line = Lines(frame, given).line(self.kernel.root, index)
+        whole = g.columns % width == 0  # never true of a run-time size
+        length = width if whole else minimum(g.columns - left, width)
+        line.store_part(frame.out + row * g.columns, left, length)

@@ -1,0 +1,77 @@
+"""The instruction sets that kernels are generated for, and the choice among them."""
+
+import os
+from dataclasses import dataclass
+
+from tilewright.backends.cpu.dots import FLOAT_DOT, DotStep, ShortSumDot, VnniDot
+from tilewright.errors import InputError
+from tilewright.formats import INT8, Format
+from tilewright.formats.packed import Layout
+from tilewright.hardware import processor
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    lanes: int  # of float32 in a vector
+    registers: int
+    rows: int  # the most in a register tile
+    panel: int  # columns in a panel of packed weights
+    int8_dot: DotStep
+    cpu: str = "generic"  # LLVM's name for the baseline
+    features: tuple[str, ...] = ()  # all that the baseline implies and the code may use
+    fma: bool = False
+    converts_float16: bool = False
+
+    def dot(self, format: Format) -> DotStep:
+        return self.int8_dot if format is INT8 else FLOAT_DOT
+
+    def layout(self, format: Format) -> Layout:
+        return self.dot(format).layout(format, self.panel, self.lanes)
+
+
+_X86_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_X86_V4 = (*_X86_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+PORTABLE = Isa("portable", lanes=4, registers=16, rows=4, panel=16, int8_dot=FLOAT_DOT)
+AVX2 = Isa(
+    "avx2",
+    lanes=8,
+    registers=16,
+    rows=6,
+    panel=32,
+    int8_dot=ShortSumDot(),
+    cpu="x86-64-v3",
+    features=_X86_V3,
+    fma=True,
+    converts_float16=True,
+)
+AVX512 = Isa(
+    "avx512",
+    lanes=16,
+    registers=32,
+    rows=6,
+    panel=64,
+    int8_dot=VnniDot(),
+    cpu="x86-64-v4",
+    features=(*_X86_V4, "avx512vnni"),
+    fma=True,
+    converts_float16=True,
+)
+
+# What each value of TILEWRIGHT_ISA allows, best first. AMX and NEON have no kernels of their own.
+_CEILINGS = {
+    "amx": (AVX512, AVX2, PORTABLE),
+    "avx512": (AVX512, AVX2, PORTABLE),
+    "avx2": (AVX2, PORTABLE),
+    "neon": (PORTABLE,),
+    "portable": (PORTABLE,),
+}
+
+
+def choose_isa() -> Isa:
+    """The best instruction set that this processor runs and TILEWRIGHT_ISA allows."""
+    ceiling = os.environ.get("TILEWRIGHT_ISA", "").strip().lower() or "amx"
+    if ceiling not in _CEILINGS:
+        raise InputError(f"TILEWRIGHT_ISA is {ceiling!r}; use one of {', '.join(_CEILINGS)}")
+    return next(isa for isa in _CEILINGS[ceiling] if processor.features().issuperset(isa.features))

@@ -1,0 +1,198 @@
+"""Generates code for fused expressions, one line (a run along the last axis) at a time.
+
+`Lines.line(node, index)` emits what a line needs once, such as addresses and reductions, and
+returns a function that emits one vector of it. Whole kernels, prologues and epilogues all use it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tilewright.backends.cpu.builder import Builder
+from tilewright.backends.cpu.elementwise import ELEMENTWISE, nan_maximum
+from tilewright.backends.cpu.frame import BAD_INDEX, Frame
+from tilewright.backends.cpu.values import Int, Pointer, Value
+from tilewright.ir.graph import Node
+from tilewright.ir.ops import HADAMARD_BLOCK, Kind
+from tilewright.ir.types import known
+
+Index = tuple[Int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """Where one vector starts in its line."""
+
+    position: Int
+    count: Int | None = None  # of lanes in use, where the vector is not full
+    piece: int = 0  # where the piece that holds it starts
+
+
+@dataclass(frozen=True)
+class Line:
+    width: Int
+    read: Callable[[Column], Value]  # gives a scalar where the line is one element wide
+    cuts: frozenset[int] = frozenset()  # where concatenated pieces meet; no vector may cross one
+
+    def sweep(self, k: Builder, body: Callable[[Column, Value], None]) -> None:
+        """Call `body` for each vector of the line, from left to right."""
+        starts = [0, *sorted(self.cuts)]
+        for start, stop in zip(starts, [*starts[1:], self.width], strict=True):
+
+            def visit(position: Int, count: Int | None, piece: int = start) -> None:
+                column = Column(position, count, piece)
+                body(column, self.read(column).splat(k.lanes))
+
+            k.sweep(start, stop, visit)
+
+    def store(self, target: Pointer) -> None:
+        self.sweep(target.k, lambda at, value: (target + at.position).store(value, at.count))
+
+    def store_part(self, target: Pointer, start: Int, length: Int) -> None:
+        """Store some columns of a line that has no cuts."""
+
+        def store(offset: Int, count: Int | None) -> None:
+            value = self.read(Column(start + offset, count)).splat(target.k.lanes)
+            (target + start + offset).store(value, count)
+
+        target.k.sweep(0, length, store)
+
+
+def memory_line(source: Pointer, width: Int, stride: Int = 1) -> Line:
+    lanes = source.k.lanes
+    if width == 1:
+        value = source.load()
+        return Line(1, lambda at: value)
+    if stride == 1:
+        return Line(width, lambda at: (source + at.position).load(lanes, at.count))
+    return Line(width, lambda at: (source + at.position * stride).gather(stride, lanes, at.count))
+
+
+class Lines:
+    """Emits each line once. Make a new one wherever earlier code might not have run."""
+
+    def __init__(self, frame: Frame, given: dict[Node, Line] | None = None) -> None:
+        self.frame, self.k = frame, frame.k
+        self._given = given or {}
+        self._emitted: dict[tuple[Node, Index], Line] = {}
+
+    def line(self, node: Node, index: Index) -> Line:
+        """The line of `node` at an index into its other axes, under the rules of broadcasting."""
+        if node in self._given:
+            return self._given[node]
+        outer = node.type.shape[:-1]
+        own = index[len(index) - len(outer) :]
+        index = tuple(0 if size == 1 else i for size, i in zip(outer, own, strict=True))
+        if (node, index) not in self._emitted:
+            self._emitted[node, index] = self._emit(node, index)
+        return self._emitted[node, index]
+
+    def _emit(self, node: Node, index: Index) -> Line:
+        width = (self.frame.shape(node) or [1])[-1]
+        if node.kind is Kind.LITERAL:
+            literal = self.frame.literal(node)
+            return Line(1, lambda at: literal)
+        if node.kind is Kind.VIEW or node in self.frame.stored:
+            memory = self.frame.memory(node)
+            return memory_line(memory.at(*index), width, (memory.strides or [1])[-1])
+        if node.kind is Kind.ELEMENTWISE:
+            return self._elementwise(node, index, width)
+        emit = {"concat": self._concat, "take": self._take, "hadamard": self._hadamard}
+        return emit.get(node.op, self._reduce)(node, index, width)
+
+    def _elementwise(self, node: Node, index: Index, width: Int) -> Line:
+        operands = [self.line(operand, index) for operand in node.operands]
+
+        @lru_cache(maxsize=1)  # a value with several users is computed once per vector
+        def read(at: Column) -> Value:
+            return ELEMENTWISE[node.op](*[line.read(at) for line in operands], **node.attributes)
+
+        if width == 1:
+            value = read(Column(0))
+            return Line(1, lambda at: value)
+        return Line(width, read, frozenset().union(*(line.cuts for line in operands)))
+
+    def _concat(self, node: Node, index: Index, width: Int) -> Line:
+        parts = [part for part in node.operands if part.type.shape[-1]] or [node.operands[0]]
+        lines = [self.line(part, index) for part in parts]
+        widths = known(*(part.type.shape[-1] for part in parts))
+        pieces = dict(zip(itertools.accumulate(widths, initial=0), lines, strict=False))
+
+        def read(at: Column) -> Value:
+            start = max(start for start in pieces if start <= at.piece)
+            return pieces[start].read(Column(at.position - start, at.count, at.piece - start))
+
+        cuts = {start + cut for start, line in pieces.items() for cut in (0, *line.cuts)}
+        return Line(width, read, frozenset(cuts - {0}))
+
+    def _take(self, node: Node, index: Index, width: Int) -> Line:
+        table, indices = node.operands
+        rank = len(indices.type.shape)
+        row = self.frame.memory(indices).at(*index[:rank]).load()
+        row = self.frame.check_index(row, self.frame.shape(table)[0], BAD_INDEX)
+        return self.line(table, (row, *index[rank:]))
+
+    def _reduce(self, node: Node, index: Index, width: Int) -> Line:
+        k, (source,), axis = self.k, node.operands, node.attributes["axis"]
+        # Sums are kept in float64, so that their error does not grow with the length.
+        combine, neutral = {
+            "sum": (operator.add, k.value(0.0, "float64")),
+            "max": (nan_maximum, k.value(-math.inf, "float32")),
+        }[node.op]
+        if axis < len(index):
+
+            def read(at: Column) -> Value:
+                total = k.variable(neutral.splat(1 if width == 1 else k.lanes))
+                with k.loop(0, self.frame.shape(source)[axis]) as position:
+                    line = Lines(self.frame).line(
+                        source, (*index[:axis], position, *index[axis + 1 :])
+                    )
+                    total.value = combine(total.value, line.read(at).astype(neutral.dtype))
+                return total.value.astype("float32")
+
+            return Line(width, read)
+
+        total = k.variable(neutral.splat(k.lanes))
+
+        def add(at: Column, value: Value) -> None:
+            value = value.astype(neutral.dtype)
+            if at.count is not None:
+                value = k.mask(k.lanes, at.count).select(value, neutral)
+            total.value = combine(total.value, value)
+
+        self.line(source, index).sweep(k, add)
+        result = total.value.across(combine).astype("float32")
+        return Line(1, lambda at: result)
+
+    def _hadamard(self, node: Node, index: Index, width: Int) -> Line:
+        k, source = self.k, self.line(node.operands[0], index)
+        assert isinstance(width, int) and isinstance(source.width, int)
+        buffer = k.stack("float32", width)
+        source.store(buffer)
+        zero = k.value(0.0, "float32")
+        Line(width - source.width, lambda at: zero).store(buffer + source.width)
+        with k.loop(0, width, HADAMARD_BLOCK) as block:
+            places = [buffer + block + offset for offset in range(0, HADAMARD_BLOCK, k.lanes)]
+            for place, vector in zip(places, _butterflies(k, places), strict=True):
+                place.store(vector * HADAMARD_BLOCK**-0.5)
+        return memory_line(buffer, width)
+
+
+def _butterflies(k: Builder, places: list[Pointer]) -> list[Value]:
+    """The Walsh-Hadamard transform of one block: first within vectors, then between them."""
+    vectors = [place.load(k.lanes) for place in places]
+    for distance in (1 << bit for bit in range(k.lanes.bit_length() - 1)):
+        signs = k.vector((-1.0 if lane & distance else 1.0 for lane in range(k.lanes)), "float32")
+        partners = [lane ^ distance for lane in range(k.lanes)]
+        vectors = [vector.fma(signs, vector.shuffle(partners)) for vector in vectors]
+    for distance in (1 << bit for bit in range(len(vectors).bit_length() - 1)):
+        vectors = [
+            vectors[i ^ distance] - vector if i & distance else vector + vectors[i ^ distance]
+            for i, vector in enumerate(vectors)
+        ]
+    return vectors

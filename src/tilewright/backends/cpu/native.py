@@ -1,0 +1,86 @@
+"""From a module to machine code in this process, by way of the object cache."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from functools import cache
+
+import llvmlite
+import llvmlite.binding as llvm
+import numpy as np
+
+from tilewright import store
+from tilewright.backends.cpu.builder import Module
+from tilewright.backends.cpu.isa import Isa
+from tilewright.errors import TilewrightError
+
+_library_numbers = itertools.count()
+
+
+@cache
+def _linker() -> llvm.LLJIT:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(suppress_errors=True)
+
+
+def _optimize(module: Module) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
+    _linker()
+    isa = module.isa
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=isa.cpu,
+        features=",".join(f"+{feature}" for feature in isa.features),
+        reloc="pic",
+        codemodel="small",
+    )
+    module.llvm.triple, module.llvm.data_layout = machine.triple, str(machine.target_data)
+    # A context keeps every type and constant that it has seen, so each module gets its own.
+    parsed = llvm.parse_assembly(str(module.llvm), llvm.create_context())
+    parsed.verify()
+    # Kernels come vectorised and unrolled. LLVM's full pipeline would take longer, and would
+    # reorder the sums of the integer kernels until they no longer fit in registers.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_instruction_combine_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return machine, parsed
+
+
+def assembly(module: Module) -> str:
+    machine, parsed = _optimize(module)
+    return str(machine.emit_assembly(parsed))
+
+
+class Library:
+    """Loaded machine code, which is unloaded when this object is dropped."""
+
+    def __init__(
+        self, identity: object, isa: Isa, exports: Iterable[str], emit: Callable[[Module], None]
+    ) -> None:
+        """`identity` must determine all that `emit` does."""
+        target = llvm.get_process_triple(), isa.name, isa.cpu, isa.features
+        key = store.key("code", store.source_digest(), llvmlite.__version__, target, identity)
+        if entry := store.read(key):
+            code = entry["code"].tobytes()
+        else:
+            code = compile_object(isa, emit)
+            store.write(key, {"code": np.frombuffer(code, np.uint8)})
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
+        try:
+            self._loaded = builder.link(_linker(), f"library{next(_library_numbers)}")
+        except RuntimeError as error:
+            raise TilewrightError(f"generated code does not link: {error}") from None
+
+    def address(self, name: str) -> int:
+        return int(self._loaded[name])
+
+
+def compile_object(isa: Isa, emit: Callable[[Module], None]) -> bytes:
+    module = Module(isa)
+    emit(module)
+    machine, parsed = _optimize(module)
+    return bytes(machine.emit_object(parsed))

@@ -1,0 +1,152 @@
+"""Decides which values reach memory. Every other value is computed inside the kernel that uses it."""
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tilewright.ir.graph import Node
+from tilewright.ir.ops import Kind
+
+# Kernels are emitted recursively, so a longer chain of operations is cut at this depth.
+MAX_DEPTH = 64
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Computes `root` from values in memory."""
+
+    root: Node
+    products: list[Node] = field(default_factory=list)  # the matmuls that `root` is an epilogue of
+    nodes: list[Node] = field(default_factory=list)  # all that it computes, operands first
+    reads: list[Node] = field(default_factory=list)
+
+    @property
+    def template(self) -> str:
+        if self.products:
+            return "gemm"
+        return self.root.op if self.root.kind is Kind.TEMPLATE else "map"
+
+    def collect(self, stored: set[Node]) -> None:
+        """Fill `nodes` and `reads`, in an order that depends only on the kernel's structure."""
+        seen: set[Node] = set()
+
+        def visit(node: Node) -> None:
+            if node in seen:
+                return
+            seen.add(node)
+            if node in stored and node is not self.root:
+                self.reads.append(node)
+                return
+            for operand in node.operands:
+                visit(operand)
+            self.nodes.append(node)
+
+        visit(self.root)
+
+
+def fuse(nodes: list[Node], outputs: set[Node]) -> list[Kernel]:
+    """Group nodes, given operands first, into kernels in the order in which they must run."""
+    users: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for operand in node.operands:
+            users[operand].append(node)
+    products = _epilogues(nodes, users, outputs)
+    fused_products = {product: root for root, group in products.items() for product in group}
+
+    # From the outputs backwards, each node joins the one kernel that uses it or starts its own.
+    # A place is a kernel's root, and whether this part of the kernel is an epilogue.
+    places: dict[Node, tuple[Node, bool]] = {}
+    depths: dict[Node, int] = {}
+    stored = {node for node in nodes if node.kind is Kind.STORED}
+    kernels: list[Kernel] = []
+    for node in reversed(nodes):
+        if node.kind in (Kind.STORED, Kind.LITERAL, Kind.VIEW):
+            continue
+        if node not in outputs and node not in products and _can_inline(node, users[node]):
+            wanted = {(places[u][0], places[u][1] and u.op != "matmul") for u in users[node]}
+            root, in_epilogue = next(iter(wanted))
+            depth = 1 + max(depths[user] for user in users[node])
+            if node.kind is Kind.TEMPLATE:
+                fits = fused_products.get(node) is root and in_epilogue
+            else:
+                sees_whole_lines = not in_epilogue and not reduces_rows(root)
+                fits = depth < MAX_DEPTH and (sees_whole_lines or node.kind is not Kind.LINE)
+            if fits and len(wanted) == 1:
+                places[node], depths[node] = (root, in_epilogue), depth
+                continue
+        places[node], depths[node] = (node, node in products), 0
+        stored.add(node)
+        kernels.append(Kernel(node))
+
+    for kernel in kernels:
+        kernel.collect(stored)
+        kernel.products = [node for node in kernel.nodes if node.op == "matmul"]
+    return kernels[::-1]
+
+
+def reduces_rows(node: Node) -> bool:
+    """Whether a node is a reduction along another axis than the last."""
+    return node.op in ("sum", "max") and node.attributes["axis"] < len(node.type.shape) - 1
+
+
+def _can_inline(node: Node, users: list[Node]) -> bool:
+    """Whether every user reads the node line by line, each line once."""
+    if reduces_rows(node):
+        return False
+    for user in users:
+        if user.kind is Kind.VIEW:
+            return False
+        if user.kind is Kind.ELEMENTWISE and user.type.shape[:-1] != node.type.shape[:-1]:
+            return False
+        if node in _random_access(user):
+            return False
+    return True
+
+
+def _random_access(user: Node) -> tuple[Node, ...]:
+    """The operands that an operation addresses for itself."""
+    if user.op in ("attention", "write_cache"):
+        return user.operands[0], *user.operands[-4:]
+    return {"take": user.operands, "matmul": user.operands[1:]}.get(user.op, ())
+
+
+def _epilogues(
+    nodes: list[Node], users: dict[Node, list[Node]], outputs: set[Node]
+) -> dict[Node, list[Node]]:
+    """For each value that a GEMM kernel stores, the matmuls that it is computed from.
+
+    Two matmuls share a kernel when they have the same left operand, as a gate and its input do.
+    """
+    groups: dict[Node, list[Node]] = {}
+    for node in reversed(nodes):
+        if node.op != "matmul":
+            continue
+        root = _last_in_epilogue(node, users, outputs)
+        group = groups.setdefault(root, [])
+        if not group or (len(group) == 1 and _are_twins(node, group[0])):
+            group.append(node)
+        else:
+            groups[node] = [node]
+    return groups
+
+
+def _are_twins(a: Node, b: Node) -> bool:
+    return a.operands[0] is b.operands[0] and a.operands[1].type == b.operands[1].type
+
+
+def _last_in_epilogue(product: Node, users: dict[Node, list[Node]], outputs: set[Node]) -> Node:
+    """The furthest element-wise descendant through which every use of the product passes."""
+    last = node = product
+    waiting: list[tuple[int, Node]] = []
+    seen: set[Node] = set()
+    while node not in outputs and len(seen) < MAX_DEPTH:
+        for user in users[node]:
+            if user not in seen:
+                seen.add(user)
+                heapq.heappush(waiting, (user.serial, user))
+        _, node = heapq.heappop(waiting)
+        if node.kind is not Kind.ELEMENTWISE or node.type.shape != product.type.shape:
+            break
+        if not waiting:
+            last = node
+    return last

@@ -1,0 +1,52 @@
+"""Turns a graph into a plan: kernels in order, and the buffer that holds each stored value."""
+
+from dataclasses import dataclass
+
+from tilewright.compiler.fusion import Kernel, fuse
+from tilewright.compiler.simplify import merge_duplicates
+from tilewright.ir.graph import Graph, Node, ancestry, apply, verify
+from tilewright.ir.ops import Kind
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    kernels: list[Kernel]
+    results: list[Node]  # for each output, the stored value that has its elements in order
+    owners: dict[Node, Node]  # updates made in place, and the value whose buffer each one takes
+
+    def buffer(self, node: Node) -> Node:
+        """The first value to live in the buffer that holds `node`."""
+        return self.owners.get(node, node)
+
+
+def make_plan(graph: Graph) -> Plan:
+    verify(graph)
+    graph = merge_duplicates(graph)
+    results: list[Node] = []
+    for node in graph.outputs:
+        while node.op == "reshape":
+            node = node.operands[0]
+        # A caller may write to a result, so it shares memory with no input and no other result.
+        shared = node.kind in (Kind.STORED, Kind.LITERAL, Kind.VIEW) or node in results
+        results.append(apply("copy", node) if shared else node)
+    kernels = fuse(ancestry(results), set(results))
+
+    last_read = {node: index for index, kernel in enumerate(kernels) for node in kernel.reads}
+    plan = Plan(graph, [], results, {})
+    for index, kernel in enumerate(kernels):
+        if kernel.root.op == "write_cache":
+            old = kernel.root.operands[0]
+            if not (
+                (old in graph.donated or old.kind not in (Kind.STORED, Kind.VIEW))
+                and old not in results
+                and last_read[old] == index
+                and sum(node.operands.count(old) for node in kernel.nodes) == 1
+            ):
+                copy = Kernel(apply("copy", old))
+                copy.collect(set(kernel.reads))
+                plan.kernels.append(copy)
+                old = copy.root
+            plan.owners[kernel.root] = plan.buffer(old)
+        plan.kernels.append(kernel)
+    return plan

@@ -1,0 +1,22 @@
+"""The lossless formats: a checkpoint's own values, widened to float32 inside the kernel."""
+
+import ml_dtypes  # noqa: F401  Registers the name "bfloat16" with NumPy.
+import numpy as np
+
+from tilewright.formats.base import Format, Load, Vector
+
+
+class BFloat16(Format):
+    """Two columns share a 32-bit word, so that widening is one shift or one mask."""
+
+    def column_order(self, panel: int, lanes: int) -> np.ndarray:
+        return np.arange(panel).reshape(-1, 2, lanes).transpose(0, 2, 1).ravel()
+
+    def decode(self, load: Load, vector: int) -> Vector:
+        words: Vector = load("int32", vector // 2)
+        return (words & -0x10000 if vector % 2 else words << 16).view("float32")
+
+
+FLOAT32 = Format("float32")
+FLOAT16 = Format("float16")
+BFLOAT16 = BFloat16("bfloat16")

@@ -1,0 +1,34 @@
+"""Runs a graph in NumPy, one operation at a time. It defines what compiled code must compute."""
+
+import numpy as np
+
+from tilewright.ir.graph import Graph, Node
+from tilewright.ir.ops import OPS
+from tilewright.ir.types import resolve
+
+
+def evaluate(graph: Graph, *inputs: np.ndarray) -> list[np.ndarray]:
+    values: dict[Node, np.ndarray] = dict(zip(graph.inputs, inputs, strict=True))
+    sizes = {
+        size: value
+        for node, array in values.items()
+        for size, value in zip(node.type.shape, array.shape, strict=True)
+        if isinstance(size, str)
+    }
+    with np.errstate(all="ignore"):
+        for node in graph.nodes:
+            if node not in values:
+                value = np.asarray(_value(node, values, sizes)).astype(node.type.dtype)
+                values[node] = value.reshape(resolve(node.type.shape, sizes))
+    return [values[node] for node in graph.outputs]
+
+
+def _value(node: Node, values: dict[Node, np.ndarray], sizes: dict[str, int]) -> object:
+    if node.op == "size":
+        return sizes[node.attributes["name"]]
+    if node.op == "constant":
+        stored = node.attributes["value"]
+        return stored.unpack() if node.type.layout else stored
+    function = OPS[node.op].evaluate
+    assert function
+    return function(*[values[operand] for operand in node.operands], **node.attributes)

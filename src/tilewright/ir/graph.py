@@ -1,0 +1,120 @@
+"""Programs as graphs of pure operations, and the check that a graph is well formed."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from tilewright.errors import InputError, TilewrightError
+from tilewright.ir.ops import OPS, Kind
+from tilewright.ir.types import Type, split_axes
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One operation and the value that it gives. A constant keeps its array in `attributes`."""
+
+    op: str
+    operands: tuple["Node", ...]
+    type: Type
+    attributes: dict[str, Any] = field(default_factory=dict)
+    serial: int = field(default_factory=itertools.count().__next__)  # operands come first
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.type}>"
+
+    @property
+    def kind(self) -> Kind:
+        return OPS[self.op].kind
+
+
+def apply(op: str, *operands: Node, **attributes: Any) -> Node:
+    """Make a node, checking its operands."""
+    return Node(op, operands, _infer(op, operands, attributes), attributes)
+
+
+def _infer(op: str, operands: tuple[Node, ...], attributes: dict[str, Any]) -> Type:
+    for index, operand in enumerate(operands):
+        if operand.type.layout and (op, index) != ("matmul", 1):
+            raise InputError(f"{op}: packed weights can only be the right operand of a matmul")
+    infer = OPS[op].infer
+    assert infer, f"{op} is a leaf"
+    return infer(*[operand.type for operand in operands], **attributes)
+
+
+def is_contiguous(node: Node) -> bool:
+    """Whether a value, once in memory, lies in row-major order with no gaps."""
+    while node.op == "reshape":
+        node = node.operands[0]
+    return node.kind is not Kind.VIEW
+
+
+def can_view(node: Node, shape: tuple[int | str, ...]) -> bool:
+    """Whether strides alone can give a value this shape."""
+    return is_contiguous(node) or split_axes(node.type.shape, shape) is not None
+
+
+def ancestry(roots: Iterable[Node]) -> list[Node]:
+    """The roots and all that they depend on, in the order in which they were made."""
+    found = set(roots)
+    pending = list(found)
+    while pending:
+        for operand in pending.pop().operands:
+            if operand not in found:
+                found.add(operand)
+                pending.append(operand)
+    return sorted(found, key=lambda node: node.serial)
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    donated: frozenset[Node] = frozenset()  # inputs whose memory an update may overwrite
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return ancestry(self.outputs)
+
+    @cached_property
+    def sizes(self) -> list[str]:
+        """The named sizes, all of which the inputs' shapes supply."""
+        names = (size for node in self.inputs for size in node.type.shape if isinstance(size, str))
+        return list(dict.fromkeys(names))
+
+
+class InvalidGraphError(TilewrightError):
+    """A graph breaks a rule that the compiler relies on."""
+
+
+def verify(graph: Graph) -> None:
+    if not graph.donated <= set(graph.inputs):
+        raise InvalidGraphError("only inputs can be donated")
+    for node in graph.nodes:
+        if problem := _problem(node, graph):
+            raise InvalidGraphError(f"{node}: {problem}")
+
+
+def _problem(node: Node, graph: Graph) -> str | None:
+    if node.op not in OPS:
+        return "unknown operation"
+    if any(operand.serial >= node.serial for operand in node.operands):
+        return "uses a value that comes after it"
+    sizes = (node.attributes["name"],) if node.op == "size" else node.type.shape
+    if any(size not in graph.sizes if isinstance(size, str) else size < 0 for size in sizes):
+        return "has a size that is negative, or that no input supplies"
+    if node.op == "input":
+        return None if node in graph.inputs else "is a value from another traced function"
+    if node.op == "constant":
+        stored = node.attributes["value"]
+        if layout := node.type.layout:
+            expected = layout.shape(*stored.shape), layout.format.dtype
+            return None if (stored.data.shape, stored.data.dtype) == expected else "is mispacked"
+        return None if (stored.shape, stored.dtype) == node.type[:2] else "differs from its array"
+    if node.op == "reshape" and not can_view(node.operands[0], node.type.shape):
+        return "merges the axes of a strided view, which needs a copy"
+    if node.op == "attention" and not is_contiguous(node.operands[0]):
+        return "reads a cache that is a strided view, which needs a copy"
+    expected_type = _infer(node.op, node.operands, node.attributes)
+    return None if node.type == expected_type else f"should have the type {expected_type}"

@@ -1,0 +1,190 @@
+"""The table of operations: for each, the type of its result and its meaning in NumPy."""
+
+import math
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.errors import InputError, OutOfRangeError, ShapeError
+from tilewright.formats.int8 import DEPTH_MULTIPLE, MAX_DEPTH
+from tilewright.ir import paged
+from tilewright.ir.types import (
+    INDEX_TYPES,
+    ITEM_BYTES,
+    Shape,
+    Type,
+    broadcast,
+    known,
+    same_shape,
+    same_size,
+    show,
+    volume,
+)
+
+HADAMARD_BLOCK = DEPTH_MULTIPLE
+
+
+class Kind(Enum):
+    """How an operation reads its operands, which is all that fusion needs to know."""
+
+    STORED = auto()  # already in memory when the program starts
+    LITERAL = auto()  # a scalar that costs nothing
+    VIEW = auto()  # other strides over its operand's memory
+    ELEMENTWISE = auto()
+    LINE = auto()  # works on whole lines: reductions, concatenation, gathers, rotation
+    TEMPLATE = auto()  # has a kernel template of its own
+
+
+class Op(NamedTuple):
+    kind: Kind
+    infer: Callable[..., Type] | None = None  # (*operand types, **attributes); None for leaves
+    evaluate: Callable[..., Any] | None = None  # (*arrays, **attributes)
+
+
+def _require(name: str, operand: Type, *dtypes: str) -> None:
+    if operand.dtype not in dtypes:
+        raise InputError(
+            f"{name}: takes {' or '.join(dtypes)}, not {operand.dtype}; convert with tw.astype"
+        )
+
+
+def _arithmetic(name: str, dtypes: tuple[str, ...], first: Type, *others: Type) -> Type:
+    _require(name, first, *dtypes)
+    shape = first.shape
+    for other in others:
+        _require(name, other, first.dtype)
+        shape = broadcast(name, shape, other.shape)
+    return Type(shape, first.dtype)
+
+
+def _astype(x: Type, *, dtype: str) -> Type:
+    if dtype not in ITEM_BYTES:
+        raise InputError(f"astype: {dtype} is not one of {', '.join(ITEM_BYTES)}")
+    return Type(x.shape, dtype)
+
+
+def _reduce(name: str, x: Type, *, axis: int) -> Type:
+    _require(name, x, "float32")
+    return Type((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
+
+
+def _reshape(x: Type, *, shape: Shape) -> Type:
+    if volume(x.shape) != volume(shape):
+        known(*(size for size in x.shape + shape if x.shape.count(size) != shape.count(size)))
+        raise ShapeError(f"reshape: {show(x.shape)} does not fit into {show(shape)}")
+    return Type(shape, x.dtype)
+
+
+def _slice(x: Type, *, axis: int, start: int, step: int, count: int) -> Type:
+    (size,) = known(x.shape[axis])
+    if count and not (0 <= start < size and 0 <= start + step * (count - 1) < size):
+        raise OutOfRangeError(f"slice: index {start} is outside an axis of size {size}")
+    return Type((*x.shape[:axis], count, *x.shape[axis + 1 :]), x.dtype)
+
+
+def _permute(x: Type, *, axes: tuple[int, ...]) -> Type:
+    if sorted(axes) != list(range(len(x.shape))):
+        raise ShapeError(f"permute_dims: {axes} does not order the axes of {show(x.shape)}")
+    return Type(tuple(x.shape[axis] for axis in axes), x.dtype)
+
+
+def _concat(*parts: Type) -> Type:
+    first = parts[0]
+    for part in parts:
+        _require("concat", part, first.dtype)
+        if not part.shape or not same_shape(part.shape[:-1], first.shape[:-1]):
+            raise ShapeError(f"concat: shapes {show(first.shape)} and {show(part.shape)} differ")
+    return Type((*first.shape[:-1], sum(known(*(p.shape[-1] for p in parts)))), first.dtype)
+
+
+def _take(table: Type, indices: Type) -> Type:
+    _require("take", indices, *INDEX_TYPES)
+    if len(table.shape) < 2:
+        raise ShapeError(f"take: a table has rows, but its shape is {show(table.shape)}")
+    return Type(indices.shape + table.shape[1:], table.dtype)
+
+
+def _take_rows(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    if ((indices < 0) | (indices >= len(table))).any():
+        raise OutOfRangeError(f"take: an index is outside a table of {len(table)} rows")
+    return np.take(table, indices, axis=0)
+
+
+def _hadamard(x: Type) -> Type:
+    _require("hadamard", x, "float32")
+    (width,) = known(x.shape[-1])
+    if width > MAX_DEPTH:
+        raise ShapeError(f"hadamard: {width} columns is more than the limit of {MAX_DEPTH}")
+    return Type((*x.shape[:-1], width + -width % HADAMARD_BLOCK), x.dtype)
+
+
+def _rotate(x: np.ndarray) -> np.ndarray:
+    """Pad the last axis to whole blocks and apply the orthonormal Walsh-Hadamard matrix to each."""
+    index = np.arange(HADAMARD_BLOCK)
+    matrix = (-1.0) ** np.bitwise_count(index[:, None] & index) / math.sqrt(HADAMARD_BLOCK)
+    x = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % HADAMARD_BLOCK)])
+    return (x.reshape(-1, HADAMARD_BLOCK) @ matrix).reshape(x.shape)
+
+
+def _matmul(a: Type, b: Type) -> Type:
+    shapes = f"a is {show(a.shape)}, b is {show(b.shape)}"
+    if len(a.shape) < 2 or len(b.shape) != 2:
+        raise ShapeError(f"matmul: a must have rows and b must be one matrix: {shapes}")
+    if not same_size(a.shape[-1], b.shape[0]):
+        raise ShapeError(f"matmul: inner sizes differ: {shapes}")
+    _require("matmul", a, "float32")
+    if not b.layout:
+        _require("matmul", b, "float32")
+    return Type((*a.shape[:-1], b.shape[1]), "float32")
+
+
+_FLOAT = ("float32",)
+_NUMBER = (*_FLOAT, *INDEX_TYPES)
+_ARITHMETIC: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
+    "add": (_NUMBER, np.add),
+    "subtract": (_NUMBER, np.subtract),
+    "multiply": (_NUMBER, np.multiply),
+    "divide": (_FLOAT, np.divide),
+    "maximum": (_NUMBER, np.maximum),
+    "minimum": (_NUMBER, np.minimum),
+    "negative": (_NUMBER, np.negative),
+    "abs": (_NUMBER, np.abs),
+    "round": (_FLOAT, np.rint),
+    "sqrt": (_FLOAT, np.sqrt),
+    "exp": (_FLOAT, np.exp),
+    "tanh": (_FLOAT, np.tanh),
+    "erf": (_FLOAT, np.vectorize(math.erf, otypes=[float])),
+    "sin": (_FLOAT, np.sin),
+    "cos": (_FLOAT, np.cos),
+}
+
+OPS: dict[str, Op] = {
+    "input": Op(Kind.STORED),
+    "constant": Op(Kind.STORED),
+    "scalar": Op(Kind.LITERAL, lambda value, dtype: Type((), dtype), lambda value, dtype: value),
+    "size": Op(Kind.LITERAL, lambda name: Type((), "float32")),
+    "reshape": Op(Kind.VIEW, _reshape, lambda x, shape: x),
+    "permute": Op(Kind.VIEW, _permute, np.transpose),
+    "slice": Op(
+        Kind.VIEW,
+        _slice,
+        lambda x, axis, start, step, count: x.take(start + step * np.arange(count), axis),
+    ),
+    "copy": Op(Kind.ELEMENTWISE, lambda x: x, np.copy),
+    "astype": Op(Kind.ELEMENTWISE, _astype, lambda x, dtype: x),
+    **{
+        name: Op(Kind.ELEMENTWISE, partial(_arithmetic, name, dtypes), function)
+        for name, (dtypes, function) in _ARITHMETIC.items()
+    },
+    "sum": Op(Kind.LINE, partial(_reduce, "sum"), partial(np.sum, dtype=float)),
+    "max": Op(Kind.LINE, partial(_reduce, "max"), partial(np.max, initial=-np.inf)),
+    "concat": Op(Kind.LINE, _concat, lambda *parts: np.concat(parts, axis=-1)),
+    "take": Op(Kind.LINE, _take, _take_rows),
+    "hadamard": Op(Kind.LINE, _hadamard, _rotate),
+    "matmul": Op(Kind.TEMPLATE, _matmul, lambda a, b: a.astype(float) @ b.astype(float)),
+    "write_cache": Op(Kind.TEMPLATE, paged.infer_write, paged.write),
+    "attention": Op(Kind.TEMPLATE, paged.infer_attention, paged.attention),
+}

@@ -1,0 +1,51 @@
+"""Matrices quantised after three changes of basis that leave their products the same.
+
+1. Each input channel is scaled, and the inverse moves into the weights, so that the two share the
+   channel's range.
+2. Both sides are rotated in blocks of 64, which spreads outliers over their neighbours.
+3. Where asked, the input's mean is taken out and its product added back as a bias.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright import lang as tw
+from tilewright.formats import INT8
+from tilewright.formats.packed import Packed
+from tilewright.lang import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Conditioned:
+    """Stands in for a matrix on the right of `@`. Fusion makes all of it one kernel."""
+
+    values: Packed
+    column_scales: np.ndarray
+    channel_scales: np.ndarray
+    channel_means: np.ndarray | None = None
+    bias: np.ndarray | None = None
+
+    def __rmatmul__(self, x: Tensor) -> Tensor:
+        if self.channel_means is not None:
+            x = x - self.channel_means
+        product = tw.hadamard(x * self.channel_scales) @ self.values * self.column_scales
+        return product if self.bias is None else product + self.bias
+
+
+def channel_scales(input_squares: np.ndarray, weight_squares: np.ndarray) -> np.ndarray:
+    """What to multiply each input channel by, from the mean squares of inputs and weights."""
+
+    def relative(squares: np.ndarray) -> np.ndarray:
+        # A channel that calibration hardly used may be busy on other text, so none is very small.
+        typical = np.median(squares) or np.mean(squares) or 1.0
+        return np.asarray(np.maximum(squares / typical, 0.01))
+
+    return np.asarray((relative(weight_squares) / relative(input_squares)) ** 0.25, np.float32)
+
+
+@tw.jit(shapes={"columns": ["count", ...]})
+def quantize(columns: Tensor, scales: Tensor, means: Tensor) -> tuple[Tensor, ...]:
+    """For [N, K] weights: int8 values, column scales, the bias, and each channel's sum of squares."""
+    values, column_scales = INT8.quantize(tw, tw.hadamard(columns / scales))
+    return values, column_scales[:, 0], tw.sum(columns * means, -1), tw.sum(columns * columns, 0)

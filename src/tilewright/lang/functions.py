@@ -1,0 +1,129 @@
+"""The functions of the language, with NumPy's names and arguments."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.errors import ShapeError
+from tilewright.ir.graph import Node, apply
+from tilewright.ir.types import known, show, volume
+from tilewright.lang.tensor import (
+    NamedSize,
+    Operand,
+    Tensor,
+    converted,
+    dtype_name,
+    elementwise,
+    reshaped,
+    take_rows,
+    to_node,
+    widened,
+)
+
+Axes = int | tuple[int, ...] | None
+
+
+def _unary(op: str) -> Callable[[Operand], Tensor]:
+    def function(x: Operand) -> Tensor:
+        return elementwise(op, x)
+
+    function.__name__ = function.__qualname__ = op
+    return function
+
+
+abs, round, sqrt, exp, tanh, erf, sin, cos = map(
+    _unary, ("abs", "round", "sqrt", "exp", "tanh", "erf", "sin", "cos")
+)
+
+
+def maximum(a: Operand, b: Operand) -> Tensor:
+    return elementwise("maximum", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Tensor:
+    return elementwise("minimum", a, b)
+
+
+def astype(x: Operand, dtype: Any) -> Tensor:
+    """Floats round to nearest. To an integer type they round toward zero and saturate."""
+    return Tensor(converted(to_node(x), dtype_name(dtype)))
+
+
+def _axes(name: str, node: Node, axis: Axes) -> list[int]:
+    rank = len(node.type.shape)
+    axes = range(rank) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    if not all(-rank <= each < rank for each in axes) or len({a % rank for a in axes}) < len(axes):
+        raise ShapeError(f"{name}: the axis {axis} does not suit the shape {show(node.type.shape)}")
+    return [each % rank for each in axes]
+
+
+def _reduce(op: str, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
+    node = widened(x)
+    axes = _axes(op, node, axis)
+    for each in sorted(axes, reverse=True):
+        node = apply(op, node, axis=each)
+    kept = tuple(size for each, size in enumerate(node.type.shape) if keepdims or each not in axes)
+    return Tensor(reshaped(node, kept))
+
+
+def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce("sum", x, axis, keepdims)
+
+
+def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce("max", x, axis, keepdims)
+
+
+def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    node = to_node(x)
+    count, names = volume(tuple(node.type.shape[each] for each in _axes("mean", node, axis)))
+    sizes = [Tensor(apply("size", name=name)) for name in names]
+    return sum(x, axis, keepdims) / math.prod(sizes, start=count)
+
+
+def reshape(x: Operand, shape: Sequence[Any]) -> Tensor:
+    node = to_node(x)
+    sizes = [size.name if isinstance(size, NamedSize) else operator.index(size) for size in shape]
+    if -1 in sizes:
+        have, names = volume(node.type.shape)
+        given, given_names = volume(tuple(size for size in sizes if size != -1))
+        known(*(name for name in given_names if name not in names))
+        for name in given_names:
+            names.remove(name)
+        if len(names) == 1 and have == given:
+            sizes[sizes.index(-1)] = names[0]
+        elif given:
+            sizes[sizes.index(-1)] = math.prod(known(have, *names)) // given
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ShapeError(f"reshape: {show(node.type.shape)} does not fit into {tuple(shape)}")
+    return Tensor(reshaped(node, tuple(sizes)))
+
+
+def permute_dims(x: Operand, axes: Sequence[int]) -> Tensor:
+    node = to_node(x)
+    order = tuple(_axes("permute_dims", node, tuple(axes)))
+    return Tensor(
+        node if order == tuple(range(len(node.type.shape))) else apply("permute", node, axes=order)
+    )
+
+
+def concat(parts: Sequence[Operand], axis: int = 0) -> Tensor:
+    nodes = [to_node(part) for part in parts]
+    if len({len(node.type.shape) for node in nodes}) != 1:
+        raise ShapeError("concat: takes one or more tensors of the same rank")
+    order = list(range(len(nodes[0].type.shape)))
+    (axis,) = _axes("concat", nodes[0], axis)
+    order[axis], order[-1] = order[-1], order[axis]
+    joined = apply("concat", *(permute_dims(Tensor(node), order).node for node in nodes))
+    return permute_dims(Tensor(joined), order)
+
+
+def take(table: Operand, indices: Operand) -> Tensor:
+    """The rows of `table` at `indices`. One that is negative or too large raises IndexError."""
+    return take_rows(table, indices)
+
+
+def hadamard(x: Operand) -> Tensor:
+    """Rotate each block of 64 along the last axis, which is first padded with zeros."""
+    return Tensor(apply("hadamard", widened(x)))

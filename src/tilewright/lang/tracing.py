@@ -1,0 +1,216 @@
+"""`jit`: trace a function, compile it once for all values of its named sizes, and call it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import EllipsisType
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from tilewright.backends.cpu.executable import Executable
+from tilewright.backends.cpu.isa import choose_isa
+from tilewright.backends.cpu.pool import shared_pool
+from tilewright.compiler.plan import make_plan
+from tilewright.compiler.report import Report, describe
+from tilewright.errors import InputError, ShapeError
+from tilewright.ir.graph import Graph, Node
+from tilewright.ir.types import Shape, Type, UnknownSizeError, show
+from tilewright.lang import trees
+from tilewright.lang.tensor import Annotation, NamedSize, Tensor, constants, dtype_name, to_node
+
+Pattern = Sequence[int | str | EllipsisType]
+KEPT_PROGRAMS = 128  # per function
+_SETTINGS = (bool, int, str, type(None), np.dtype)
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.number | float):
+        return True
+    if isinstance(value, (*_SETTINGS, tuple, list, dict)) or callable(value):
+        return False
+    raise InputError(f"a jit function takes NumPy arrays, not {type(value).__name__}")
+
+
+def _is_result(value: Any) -> bool:
+    if isinstance(value, NamedSize):
+        raise UnknownSizeError([value.name])
+    return isinstance(value, Tensor | np.ndarray)
+
+
+class Call(NamedTuple):
+    """A call's arguments, split into what a program is compiled for and what it is given."""
+
+    skeleton: Hashable
+    types: tuple[Type, ...]
+    parameters: list[str]  # for each array
+    arrays: list[np.ndarray]
+    sizes: dict[str, int]
+
+
+class Program(NamedTuple):
+    executable: Executable
+    skeleton: Hashable  # of the results
+
+
+class Jitted:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        donate: str | Sequence[str],
+        shapes: Mapping[str, Pattern],
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._signature = function, inspect.signature(function)
+        self._name = getattr(function, "__name__", "function")
+        self._donate = {donate} if isinstance(donate, str) else set(donate)
+        if unknown := (self._donate | set(shapes)) - set(self._signature.parameters):
+            raise InputError(f"{self._name} has no parameter {', '.join(sorted(unknown))}")
+        self._patterns = _annotations(function, self._signature) | dict(shapes)
+        self._fixed: frozenset[str] = frozenset()  # named sizes whose values the function needs
+        self._programs: dict[Hashable, Program] = {}
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None:
+            return self
+        raise InputError(f"{self._name} is a method: apply tw.jit to the bound method instead")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if constants.get(None) is not None:
+            return self._function(*args, **kwargs)
+        call, program = self._prepare(args, kwargs)
+        return trees.unflatten(program.skeleton, iter(program.executable(call.arrays, call.sizes)))
+
+    def executable(self, *args: Any, **kwargs: Any) -> Executable:
+        """Compile for these arguments without running."""
+        return self._prepare(args, kwargs)[1].executable
+
+    def inspect(self, *args: Any, **kwargs: Any) -> Report:
+        """Print the plan for these arguments, and return it with its counts."""
+        call, (executable, _) = self._prepare(args, kwargs)
+        schedule = executable.schedule(call.sizes, shared_pool().threads)
+        report = describe(executable.plan, schedule.placement)
+        print(report)
+        return report
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Program]:
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        while True:
+            call = self._split(bound.arguments)
+            key = call.skeleton, call.types
+            if program := self._programs.get(key):
+                return call, program
+            try:
+                program = self._compile(call, bound)
+            except UnknownSizeError as error:
+                if not error.names & set(call.sizes):
+                    raise
+                self._fixed |= error.names
+                continue
+            recent = list(self._programs.items())[1 - KEPT_PROGRAMS :]
+            self._programs = dict([*recent, (key, program)])
+            return call, program
+
+    def _split(self, arguments: dict[str, Any]) -> Call:
+        skeletons, types, parameters, arrays = [], [], [], []
+        sizes: dict[str, int] = {}
+        for parameter, argument in arguments.items():
+            leaves: list[Any] = []
+            skeletons.append(trees.flatten(argument, _is_array, leaves))
+            for leaf in leaves:
+                array = np.asarray(leaf, np.float32 if isinstance(leaf, float) else None)
+                shape = self._match(parameter, array.shape, sizes)
+                types.append(Type(shape, dtype_name(array.dtype)))
+                parameters.append(parameter)
+                arrays.append(array)
+        named = {
+            size: sizes[size] for kind in types for size in kind.shape if isinstance(size, str)
+        }
+        return Call(tuple(skeletons), tuple(types), parameters, arrays, named)
+
+    def _match(self, parameter: str, shape: tuple[int, ...], sizes: dict[str, int]) -> Shape:
+        """Check a shape against its annotation, and give it the annotation's names."""
+        pattern = list(self._patterns.get(parameter, [...]))
+        if ... in pattern:
+            place = pattern.index(...)
+            pattern[place : place + 1] = shape[
+                place : max(len(shape) - len(pattern) + place + 1, 0)
+            ]
+        pairs = list(zip(pattern, shape, strict=False))
+        expected = tuple(sizes.setdefault(p, n) if isinstance(p, str) else p for p, n in pairs)
+        if len(pattern) != len(shape) or expected != shape:
+            values = "".join(
+                f", {p} = {sizes[p]}" for p in pattern if p in sizes and isinstance(p, str)
+            )
+            declared = show(tuple(self._patterns[parameter])).replace("Ellipsis", "...")
+            raise ShapeError(
+                f"{self._name}: {parameter} is {shape}, but must be {declared}{values}"
+            )
+        return tuple(p if isinstance(p, str) and p not in self._fixed else n for p, n in pairs)
+
+    def _compile(self, call: Call, bound: inspect.BoundArguments) -> Program:
+        inputs = [
+            Node("input", (), kind, {"name": name})
+            for kind, name in zip(call.types, call.parameters, strict=True)
+        ]
+        tensors = map(Tensor, inputs)
+        arguments = {
+            name: trees.unflatten(skeleton, tensors)
+            for name, skeleton in zip(bound.arguments, call.skeleton, strict=True)
+        }
+        traced = inspect.BoundArguments(self._signature, arguments)
+        results: list[Any] = []
+        token = constants.set({})
+        try:
+            skeleton = trees.flatten(
+                self._function(*traced.args, **traced.kwargs), _is_result, results
+            )
+            outputs = tuple(map(to_node, results))
+        finally:
+            constants.reset(token)
+        donated = frozenset(node for node in inputs if node.attributes["name"] in self._donate)
+        plan = make_plan(Graph(tuple(inputs), outputs, donated))
+        return Program(Executable(plan, choose_isa()), skeleton)
+
+
+def _annotations(function: Callable[..., Any], signature: inspect.Signature) -> dict[str, Pattern]:
+    patterns: dict[str, Pattern] = {}
+    for name, parameter in signature.parameters.items():
+        annotation = parameter.annotation
+        if isinstance(annotation, str) and "Tensor[" in annotation:
+            # Postponed annotations are evaluated one by one: the others may name what is not there.
+            annotation = eval(annotation, getattr(inspect.unwrap(function), "__globals__", {}))
+        if isinstance(annotation, Annotation):
+            patterns[name] = annotation.sizes
+    return patterns
+
+
+@overload
+def jit(
+    function: Callable[..., Any],
+    /,
+    *,
+    donate: str | Sequence[str] = (),
+    shapes: Mapping[str, Pattern] | None = None,
+) -> Jitted: ...
+@overload
+def jit(
+    *, donate: str | Sequence[str] = (), shapes: Mapping[str, Pattern] | None = None
+) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    donate: str | Sequence[str] = (),
+    shapes: Mapping[str, Pattern] | None = None,
+) -> Any:
+    """Compile a function of tensors. The result takes and returns NumPy arrays.
+
+    Sizes that have names, in annotations such as `x: Tensor["m", "n"]` or in `shapes`, may change
+    from call to call with no compilation. The arguments named in `donate` may be overwritten.
+    """
+    decorate = functools.partial(Jitted, donate=donate, shapes=shapes or {})
+    return decorate(function) if function else decorate

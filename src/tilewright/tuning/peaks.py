@@ -1,0 +1,112 @@
+"""This machine's limits, measured with generated kernels on the pool's own threads."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.backends.cpu.builder import Builder, Module
+from tilewright.backends.cpu.frame import FIRST_SIZE
+from tilewright.backends.cpu.isa import Isa, choose_isa
+from tilewright.backends.cpu.microkernel import CACHE_LINE, Microkernel
+from tilewright.backends.cpu.native import Library
+from tilewright.backends.cpu.pool import address, shared_pool
+from tilewright.backends.cpu.values import Pointer, Value
+from tilewright.formats import FLOAT32, INT8, Format
+from tilewright.hardware.memory import lazy_zeros
+
+DEPTH = {FLOAT32: 128, INT8: 512}  # the operands of one register tile stay in L1
+CALLS = 200  # of the microkernel, per tile
+STREAM_BYTES = 1 << 30  # far more than any cache
+TILE_BYTES = 1 << 20
+STREAMS = (1, 2, 4)  # side by side in each thread; which is fastest depends on the processor
+
+Body = Callable[[Builder, Pointer, Value], None]
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Per second, with all threads. The rates are the register tile's, on operands in L1."""
+
+    float32_flops: float
+    int8_ops: float
+    memory_bandwidth: float  # bytes read
+
+
+def measure(seconds: float = 2.0) -> Peaks:
+    """The best of as many runs as fit in about `seconds`."""
+    isa, tiles = choose_isa(), 32 * shared_pool().threads
+    memory = lazy_zeros(STREAM_BYTES)
+    memory[::4096] = 1  # untouched pages would all be the system's one page of zeros
+
+    def rate(format: Format) -> float:
+        work = 2 * tiles * CALLS * isa.rows * isa.panel * DEPTH[format]
+        return work / _best_time(isa, _multiply(isa, format), tiles, memory, seconds / 4)
+
+    reads = [
+        _best_time(
+            isa, _read(count), STREAM_BYTES // TILE_BYTES, memory, seconds / 2 / len(STREAMS)
+        )
+        for count in STREAMS
+    ]
+    return Peaks(rate(FLOAT32), rate(INT8), STREAM_BYTES / min(reads))
+
+
+def _multiply(isa: Isa, format: Format) -> tuple[object, Body]:
+    def body(k: Builder, memory: Pointer, tile: Value) -> None:
+        multiply, dot = Microkernel.for_panels(isa, format), isa.dot(format)
+        out = k.stack(dot.sum_type, isa.rows * isa.panel)
+        stride = dot.row_bytes(DEPTH[format]) + CACHE_LINE
+        panel = memory + isa.rows * stride + -isa.rows * stride % CACHE_LINE
+        with k.loop(0, CALLS):
+            multiply(
+                k,
+                count=isa.rows,
+                rows=memory,
+                row_stride=stride,
+                panel=panel,
+                steps=DEPTH[format] // dot.depth,
+                out=out,
+                prefetch=panel,
+            )
+
+    return format, body
+
+
+def _read(streams: int) -> tuple[object, Body]:
+    def body(k: Builder, memory: Pointer, tile: Value) -> None:
+        total, length = k.variable(k.zeros("int32")), TILE_BYTES // streams
+        with k.loop(0, length, CACHE_LINE) as offset:
+            for stream in range(streams):
+                line = memory + tile * TILE_BYTES + stream * length + offset
+                (line + 2048).prefetch()
+                total.value ^= line.view("int32").load(k.lanes)
+        # The sum must be used, or the loads would be removed.
+        with k.when(total.value.across(Value.__xor__).equals(-1)):
+            memory[0] = 1
+
+    return streams, body
+
+
+def _best_time(
+    isa: Isa, kernel: tuple[object, Body], tiles: int, memory: np.ndarray, seconds: float
+) -> float:
+    identity, body = kernel
+
+    def emit(module: Module) -> None:
+        module.define("count", "int64* int8*", lambda k, frame, data: frame[FIRST_SIZE])
+        module.define(
+            "tile",
+            "int64* int8* int64 int64 int64",
+            lambda k, _, data, tile, *__: body(k, data, tile),
+        )
+
+    library = Library(("peak", identity), isa, ("count", "tile"), emit)
+    step = np.array([library.address("count"), library.address("tile"), address(memory)])
+    frame = np.array([0, shared_pool().threads, tiles, 0])
+    best, deadline = np.inf, time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or best == np.inf:
+        shared_pool().run(address(step), 1, frame, len(frame) - 1, 0)
+        best = min(best, time.perf_counter() - start)
+    return best
