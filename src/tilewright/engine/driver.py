@@ -57,10 +57,8 @@ class Driver:
     def restart(self) -> None:
         """Forget all work in progress. No other thread may be using the driver."""
         # Re-entrant, since the garbage collector can close a stream on a thread that holds it.
-        # `with` goes on the lock itself: an interrupt can split the condition's Python wrapper.
         self._lock = threading.RLock()
-        self._turn_over = threading.Condition(self._lock)
-        self._turn: _Call | None = None  # whoever may change the scheduler
+        self._turn: threading.Lock | None = None  # held by whoever may change the scheduler
         self._retire_due = False
         self._torn = False  # set while the scheduler is changing, so it stays set if that fails
         self.scheduler = self._new_scheduler()
@@ -74,8 +72,9 @@ class Driver:
         try:
             while call.active or call.backlog:
                 call.submit_to(self.scheduler)
-                if not call.inbox:
-                    self._advance(call)
+                if not call.inbox and (other_turn := self._take_turn(call)):
+                    with other_turn:  # only to wait for its end
+                        pass
                 while call.inbox:
                     index = call.inbox.popleft()
                     if index in call.active:
@@ -83,52 +82,43 @@ class Driver:
                             del call.active[index]
                         yield index
         finally:
-            self._leave(call)
+            # This never waits for a step, so it is safe in a finaliser on any thread.
+            for request in call.active.values():
+                request.cancel()
+            self._take_turn(None)
 
-    def _advance(self, call: _Call) -> None:
-        """Wait for another caller's step, or else run one."""
-        try:
-            with self._lock:
-                if call.inbox or call.scheduler is not self.scheduler:
-                    return
-                if self._turn is not None:
-                    self._turn_over.wait()
-                    return
-                self._turn = call
-            if not self._torn:
-                self._torn = True
-                if chunks := self.scheduler.schedule():
-                    self._step(chunks)
-                self._retire_due = True
-                self._torn = False
-        finally:
-            self._end_turn(call)
+    def _take_turn(self, call: _Call | None) -> "threading.Lock | None":
+        """Run a step if `call` needs one, then free the pages of finished requests.
 
-    def _leave(self, call: _Call) -> None:
-        """Cancel a call's requests. This never waits for a step, so a finaliser may do it."""
-        for request in call.active.values():
-            request.cancel()
-        with self._lock:
-            self._retire_due = True  # if a step is under way, its driver sees to this
-            if self._turn is None:
-                self._turn = call
-            self._end_turn(call)
+        If someone else has the turn, they will free the pages, and their turn is returned.
 
-    def _end_turn(self, call: _Call) -> None:
-        with self._lock:
-            if self._turn is not call:
-                return
+        A turn is a plain lock because `with` releases one whenever an interrupt arrives.
+        `threading.Condition` is written in Python: an interrupt inside it can lose a wake-up.
+        """
+        turn = threading.Lock()
+        with turn:
             try:
+                with self._lock:
+                    self._retire_due = True
+                    if self._turn is not None:
+                        return self._turn
+                    self._turn = turn
                 if self._torn:
                     self.scheduler = self._new_scheduler()
                 self._torn = True
-                while self._retire_due:  # a finaliser on this thread can ask again meanwhile
-                    self._retire_due = False
-                    self.scheduler.retire()
-                self._torn = False
+                needs_step = call and call.scheduler is self.scheduler and not call.inbox
+                if needs_step and (chunks := self.scheduler.schedule()):
+                    self._step(chunks)
+                with self._lock:
+                    while self._retire_due:  # a finaliser on this thread can ask again meanwhile
+                        self._retire_due = False
+                        self.scheduler.retire()
+                    self._torn = False
+                    self._turn = None
             finally:
-                self._turn = None
-                self._turn_over.notify_all()
+                if self._turn is turn:  # no calls here: Python checks for signals at each one
+                    self._turn = None
+        return None
 
 
 _drivers: weakref.WeakSet[Driver] = weakref.WeakSet()

@@ -1,0 +1,81 @@
+import json
+import math
+
+import pytest
+
+from tilewright.api.options import read_defaults, resolve
+from tilewright.errors import InputError, ModelError
+
+SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
+GREEDY = {"temperature": 0.6, "top_p": 0.9}
+
+
+@pytest.mark.parametrize(
+    ("defaults", "options", "expected"),
+    [
+        ({}, {}, (0, 0, 1)),
+        ({}, {"temperature": 0.5}, (0.5, 0, 1)),
+        ({}, {"do_sample": True}, (1, 0, 1)),
+        ({}, {"do_sample": False, "temperature": 0.5}, (0, 0, 1)),
+        (GREEDY, {}, (0, 0, 1)),
+        (GREEDY, {"top_k": 5}, (1, 5, 1)),
+        (GREEDY, {"top_p": 0.5}, (1, 0, 0.5)),
+        (GREEDY, {"do_sample": True}, (0.6, 0, 0.9)),
+        (SAMPLING, {"temperature": None}, (0.6, 0, 0.9)),
+        (SAMPLING, {"top_k": 5}, (0.6, 5, 0.9)),
+        (SAMPLING, {"temperature": 0}, (0, 0, 0.9)),
+        (SAMPLING, {"do_sample": False}, (0, 0, 1)),
+    ],
+)
+def test_options_are_laid_over_the_checkpoints_defaults(defaults, options, expected):
+    sampling, _ = resolve(options, defaults)
+    assert (sampling.temperature, sampling.top_k, sampling.top_p) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    {
+        "max_new_tokens": [0, -1, 1.5, "3", True],
+        "temperature": [-1, math.nan, math.inf, "hot"],
+        "top_k": [-1, 0.5],
+        "top_p": [-0.1, 1.1, math.nan],
+        "seed": [1.5],
+        "stop": ["", [""], [3]],
+        "do_sample": ["yes"],
+        "ignore_eos": ["no"],
+        "eos_token_id": ["2", [1, None]],
+        "logit_bias": [[1], {"1": 1}, {1: math.nan}, {1: math.inf}],
+        "repetition_penalty": [0, -1],
+    }.items(),
+)
+def test_bad_values_are_refused_by_name(name, values):
+    for value in values:
+        with pytest.raises(InputError, match=f"^{name} must be "):
+            resolve({name: value}, {})
+
+
+def test_unknown_and_unsupported_options_are_refused_by_name():
+    with pytest.raises(InputError, match="'max_tokens': did you mean max_new_tokens"):
+        resolve({"max_tokens": 3}, {})
+    with pytest.raises(InputError, match=r"^num_beams=4 is not supported$"):
+        resolve({"num_beams": 4}, {})
+
+
+def test_a_checkpoints_unsupported_setting_is_refused_only_where_it_matters():
+    with pytest.raises(ModelError, match="num_beams=4 is not supported; pass num_beams=1"):
+        resolve({}, {"num_beams": 4})
+    resolve({"num_beams": 1}, {"num_beams": 4})
+    with pytest.raises(ModelError, match="min_p"):
+        resolve({}, SAMPLING | {"min_p": 0.1})
+    resolve({"temperature": 0}, SAMPLING | {"min_p": 0.1})
+
+
+def test_defaults_come_from_the_generation_config_or_else_the_config(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 1, "seed": 3}))
+    sampling, _ = resolve({}, read_defaults(tmp_path))
+    assert (sampling.end_tokens, sampling.seed) == ({1}, None)
+
+    config = {"eos_token_id": [2, 3], "stop_strings": "x", "max_length": 20, "top_k": None}
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    sampling, stops = resolve({}, read_defaults(tmp_path))
+    assert (sampling.end_tokens, sampling.max_new_tokens, stops) == ({2, 3}, None, ("x",))
