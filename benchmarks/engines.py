@@ -1,0 +1,153 @@
+"""The engines that run inside Python, behind one interface.
+
+Each imports its library when it is made, so that start-up and memory count only that library.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Protocol
+
+from .rows import Precision
+
+Prompts = list[list[int]]
+
+
+class Engine(Protocol):
+    def token_times(self, prompts: Prompts, new: int) -> list[float]:
+        """Generate `new` greedy tokens for each prompt; return the seconds to each step's end."""
+
+    def first_token(self, prompt: str) -> str:
+        """Text in, text out, so that loading the tokenizer counts."""
+
+
+class Tilewright:
+    def __init__(self, folder: Path, precision: Precision, threads: int) -> None:
+        import tilewright as tw
+
+        self.model = tw.load(str(folder / "hf"), precision="int8" if precision == "int8" else None)
+
+    def token_times(self, prompts: Prompts, new: int) -> list[float]:
+        """The scheduler starts sequences a few at a time, so steps are those of the last one.
+
+        No sequence ends before it does, and every timed step therefore decodes them all.
+        """
+        from tilewright.engine.sampling import Sampling
+
+        engine = self.model.engine
+        times: list[float] = []
+        start = perf_counter()
+        requests = [engine.completion(prompt, Sampling(temperature=0)) for prompt in prompts]
+        last = requests[-1]
+        with closing(engine.run(requests)) as changes:
+            for index in changes:
+                if error := requests[index].error:
+                    raise error
+                if len(last.tokens) > last.prompt_length + len(times):
+                    times.append(perf_counter() - start)
+                if len(times) == new:
+                    break
+        return times
+
+    def first_token(self, prompt: str) -> str:
+        return self.model.generate(prompt, max_new_tokens=1, temperature=0).text
+
+
+class OpenVino:
+    def __init__(self, folder: Path, precision: Precision, threads: int) -> None:
+        import openvino_genai as genai
+
+        scheduler = genai.SchedulerConfig()
+        scheduler.enable_prefix_caching = False
+        scheduler.max_num_batched_tokens = sys.maxsize  # LLMPipeline's own default
+        settings = {"scheduler_config": scheduler, "INFERENCE_NUM_THREADS": threads}
+        if precision == "lossless":
+            settings |= {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
+        path = folder / ("ov-int8" if precision == "int8" else "ov-fp32")
+        self.pipeline = genai.LLMPipeline(path, "CPU", **settings)
+
+    def token_times(self, prompts: Prompts, new: int) -> list[float]:
+        import numpy as np
+        from openvino import Tensor
+        from openvino_genai import TokenizedInputs
+
+        ids = np.array(prompts, np.int64)
+        inputs = TokenizedInputs(Tensor(ids), Tensor(np.ones_like(ids)))
+        result = self.pipeline.generate(inputs, max_new_tokens=new, ignore_eos=True)
+        metrics = result.perf_metrics.raw_metrics
+        first = metrics.m_times_to_first_token[0] / 1e6
+        stamps = metrics.m_new_token_times
+        return [first + (stamp - stamps[0]) / 1e3 for stamp in stamps]
+
+    def first_token(self, prompt: str) -> str:
+        return str(self.pipeline.generate(prompt, max_new_tokens=1, apply_chat_template=False))
+
+
+class CTranslate2:
+    def __init__(self, folder: Path, precision: Precision, threads: int) -> None:
+        # Hide the converters' optional imports, which a deployment would not have installed.
+        sys.modules.update(dict.fromkeys(["torch", "transformers"]))  # type: ignore[arg-type]
+        from ctranslate2 import Generator
+        from tokenizers import Tokenizer
+
+        path = folder / ("ct2-int8" if precision == "int8" else "ct2")
+        self.generator = Generator(str(path), intra_threads=threads)
+        self.tokenizer = Tokenizer.from_file(str(folder / "hf/tokenizer.json"))
+
+    def token_times(self, prompts: Prompts, new: int) -> list[float]:
+        pieces = [[self.tokenizer.id_to_token(token) for token in prompt] for prompt in prompts]
+        times: dict[int, float] = {}
+        start = perf_counter()
+        self.generator.generate_batch(
+            pieces,
+            min_length=new,
+            max_length=new,
+            include_prompt_in_result=False,  # or the prompt is fed a token at a time
+            callback=lambda result: times.update({result.step: perf_counter() - start}),
+        )
+        return list(times.values())
+
+    def first_token(self, prompt: str) -> str:
+        (result,) = self.generator.generate_batch(
+            [self.tokenizer.encode(prompt).tokens], max_length=1, include_prompt_in_result=False
+        )
+        return self.tokenizer.decode(result.sequences_ids[0])
+
+
+class Transformers:
+    def __init__(self, folder: Path, precision: Precision, threads: int) -> None:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        self.model: Any = AutoModelForCausalLM.from_pretrained(folder / "hf", dtype="float32")
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder / "hf")
+
+    def token_times(self, prompts: Prompts, new: int) -> list[float]:
+        times = []
+
+        def stamp(ids: object, scores: object) -> object:
+            times.append(perf_counter() - start)
+            return scores
+
+        start = perf_counter()
+        self._generate(prompts, new, logits_processor=[stamp])
+        return times
+
+    def first_token(self, prompt: str) -> str:
+        return self.tokenizer.decode(self._generate([self.tokenizer.encode(prompt)], 1)[0, -1])
+
+    def _generate(self, prompts: Prompts, new: int, **options: object) -> Any:
+        import torch
+
+        ids = torch.tensor(prompts)
+        options |= {"min_new_tokens": new, "max_new_tokens": new, "do_sample": False}
+        return self.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+
+
+LOADERS: dict[str, Callable[[Path, Precision, int], Engine]] = {
+    "tilewright": Tilewright,
+    "openvino": OpenVino,
+    "ctranslate2": CTranslate2,
+    "transformers": Transformers,
+}

@@ -1,0 +1,94 @@
+"""llama.cpp, through its own command-line tools."""
+
+import json
+import re
+from pathlib import Path
+from statistics import median
+from time import perf_counter, sleep
+
+from .home import HOME, MODELS
+from .processes import Entrant, peak_resident, spawn
+from .rows import STARTUP_PROMPT, Workload
+
+
+def command(tool: str, entrant: Entrant, *options: object) -> list[object]:
+    weights = MODELS / entrant.model / ("q8_0.gguf" if entrant.precision == "int8" else "f32.gguf")
+    program = HOME / f"llama.cpp/build/bin/llama-{tool}"
+    return [program, "--model", weights, "--threads", entrant.threads, *options]
+
+
+def output(tool: str, entrant: Entrant, *options: object) -> str:
+    with spawn(command(tool, entrant, *options)) as child:
+        return child.communicate()[0]
+
+
+def bench_options(work: Workload) -> list[object]:
+    context = work.sequences * (work.prompt + work.steps)
+    return ["-c", context, "-npp", work.prompt, "-ntg", work.steps, "-npl", work.sequences]
+
+
+class Bench:
+    """llama-batched-bench. It does not sample, which slightly favours llama.cpp."""
+
+    def __init__(self, entrant: Entrant) -> None:
+        self.entrant = entrant
+        self.history: dict[tuple[Workload, str], list[dict[str, float]]] = {}
+
+    def rates(self, work: Workload) -> dict[str, float]:
+        """Each phase's rate with flash attention on or off, whichever is faster for that phase."""
+        runs = [self._run(work, flash) for flash in ("on", "off") if not self._beaten(work, flash)]
+        return {phase: max(run[phase] for run in runs) for phase in ("prompt", "decode")}
+
+    def _beaten(self, work: Workload, flash: str) -> bool:
+        """Whether the other setting has so far been faster in both phases."""
+        ours = self.history.get((work, flash))
+        theirs = self.history.get((work, "off" if flash == "on" else "on"))
+        if not ours or not theirs:
+            return False
+        return all(
+            median(run[phase] for run in ours) < median(run[phase] for run in theirs)
+            for phase in ("prompt", "decode")
+        )
+
+    def _run(self, work: Workload, flash: str) -> dict[str, float]:
+        options = *bench_options(work), "--flash-attn", flash, "--output-format", "jsonl"
+        lines = output("batched-bench", self.entrant, *options).splitlines()
+        (run,) = (json.loads(line) for line in lines if line.startswith("{"))
+        rates = {"prompt": run["speed_pp"], "decode": run["speed_tg"]}
+        self.history.setdefault((work, flash), []).append(rates)
+        return rates
+
+
+def startup_seconds(entrant: Entrant) -> float:
+    options = "-p", STARTUP_PROMPT, "-n", 1, "-c", 512, "--temp", 0, "--no-display-prompt"
+    begin = perf_counter()
+    with spawn(command("completion", entrant, *options, "-no-cnv", "--no-warmup")) as child:
+        assert child.stdout
+        child.stdout.read(1)
+        seconds = perf_counter() - begin
+        child.communicate()
+    return seconds
+
+
+def resident_bytes(entrant: Entrant, work: Workload) -> int:
+    peak = 0
+    with spawn(command("batched-bench", entrant, *bench_options(work))) as child:
+        while child.poll() is None:
+            peak = max(peak, peak_resident(child.pid))
+            sleep(0.01)
+    return peak
+
+
+def write_reference(entrant: Entrant, text: Path, windows: int, width: int, to: Path) -> None:
+    """Save the tokens and float32 log-probabilities that divergences are measured from."""
+    float32 = "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"
+    options = "--file", text, "-c", width, "--chunks", windows, "--kl-divergence-base", to
+    output("perplexity", entrant, *options, *float32)
+
+
+def divergence(entrant: Entrant, reference: Path, width: int) -> float:
+    options = "-c", width, "--kl-divergence-base", reference, "--kl-divergence"
+    # Flash attention sums in float16, so llama.cpp is more accurate without it.
+    report = output("perplexity", entrant, *options, "--flash-attn", "off")
+    (mean,) = re.findall(r"Mean +KLD: +(\S+)", report)
+    return float(mean)

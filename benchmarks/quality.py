@@ -1,0 +1,98 @@
+"""Mean KL divergence from float32, of Tilewright's int8 and of llama.cpp's Q8_0.
+
+Both are scored against one file of tokens and log-probabilities, which llama.cpp writes from its
+float32 model, and by the same sum. So the tokens, the positions and the reference cannot differ.
+"""
+
+import hashlib
+import sysconfig
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from . import llama_cpp
+from .home import HOME, MODELS
+from .processes import Entrant
+from .results import Figure
+
+WINDOWS, WIDTH = 8, 512
+SCORED = slice(WIDTH // 2, WIDTH - 1)  # llama.cpp scores only these positions of a window
+CHARACTERS = 16 * WINDOWS * WIDTH  # ample to fill the windows
+FLOOR = -16  # the reference keeps no log-probability below this
+
+
+def default_texts() -> dict[str, str]:
+    """Paragraphs of Python's language reference, and modules of its library."""
+    blocks = (block for topic in topics.values() for block in topic.split("\n\n"))
+    prose = (" ".join(b.split()) for b in blocks if b[:1].isupper() and b.endswith("."))
+    library = Path(sysconfig.get_path("stdlib"))
+    modules = "json/decoder.py", "shlex.py", "fnmatch.py", "copy.py"
+    code = ((library / name).read_text()[:6000] for name in modules)
+    return {"prose": "\n".join(dict.fromkeys(prose)), "code": "\n".join(code)}
+
+
+def reference(entrant: Entrant, text: str) -> Path:
+    """The float32 model's predictions on a text. They are slow to make, so they are kept."""
+    text = text[:CHARACTERS]
+    key = hashlib.sha256(f"{WINDOWS} {WIDTH} {text}".encode()).hexdigest()[:16]
+    path = HOME / "quality" / f"{entrant.model}-{key}.logits"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        source, partial = path.with_suffix(".txt"), path.with_suffix(".partial")
+        source.write_text(text)
+        float32 = replace(entrant, precision="lossless")
+        llama_cpp.write_reference(float32, source, WINDOWS, WIDTH, partial)
+        if partial.stat().st_size < 4 * WIDTH:  # llama.cpp stops after the header, with status 0
+            raise SystemExit(f"a text needs at least {2 * WIDTH} tokens")
+        partial.rename(path)
+    return path
+
+
+def read_reference(path: Path) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Each window's tokens, and the log-probabilities at its scored positions."""
+    with path.open("rb") as file:
+        width, vocabulary, windows = np.fromfile(file, np.int32, 3, offset=len("_logits_"))
+        tokens = np.fromfile(file, np.int32, windows * width).reshape(windows, width)
+        position = np.dtype(
+            [("scale", "f4", 1), ("lowest", "f4", 1), ("steps", "u2", vocabulary + vocabulary % 2)]
+        )
+        for window in tokens:
+            rows = np.fromfile(file, position, SCORED.stop - SCORED.start)
+            yield window.tolist(), rows["scale"] * rows["steps"][:, :vocabulary] + rows["lowest"]
+
+
+def divergence(log_p: np.ndarray, logits: np.ndarray) -> float:
+    shifted = logits - logits.max(-1, keepdims=True)
+    log_q = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    terms = np.exp(log_p) * (log_p - log_q)
+    return float(terms.sum(where=log_p > FLOOR, dtype=np.float64) / len(terms))
+
+
+def tilewright_divergence(model: str, path: Path) -> float:
+    import tilewright as tw
+
+    loaded = tw.load(str(MODELS / model / "hf"), precision="int8")
+    windows = read_reference(path)
+    return float(np.mean([divergence(log_p, loaded.logits(ids)[SCORED]) for ids, log_p in windows]))
+
+
+def llama_cpp_divergence(entrant: Entrant, path: Path) -> float:
+    kept = path.with_suffix(".q8_0")
+    if not kept.exists():
+        kept.write_text(str(llama_cpp.divergence(entrant, path, WIDTH)))
+    return float(kept.read_text())
+
+
+def measure(
+    model: str, texts: dict[str, str], engines: Sequence[str], threads: int
+) -> Iterator[Figure]:
+    entrant = Entrant("llama.cpp", model, "int8", threads)
+    for name, text in texts.items():
+        path = reference(entrant, text)
+        if "llama.cpp" in engines:
+            yield Figure(model, f"kl:{name}", "llama.cpp", [llama_cpp_divergence(entrant, path)])
+        if "tilewright" in engines:
+            yield Figure(model, f"kl:{name}", "tilewright", [tilewright_divergence(model, path)])

@@ -1,0 +1,114 @@
+"""The results file: every sample, with the run that it came from."""
+
+import json
+import platform
+import re
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from typing import Self
+
+from .home import HOME
+from .limits import Peaks, Shape
+
+PACKAGES = "tilewright", "openvino", "ctranslate2", "transformers", "torch"
+
+
+@dataclass(frozen=True)
+class Run:
+    date: str
+    processor: str
+    threads: int
+    versions: dict[str, str]
+
+    @classmethod
+    def now(cls, threads: int) -> Self:
+        versions = {"python": platform.python_version()} | {p: version(p) for p in PACKAGES}
+        for source in HOME.glob("llama_cpp_python-*.tar.gz"):
+            versions["llama-cpp-python"] = source.name.split("-")[1].removesuffix(".tar.gz")
+        return cls(datetime.now(UTC).isoformat(timespec="seconds"), processor(), threads, versions)
+
+
+def processor() -> str:
+    """Virtual machines give only a vague name, so the family and model numbers go with it."""
+    info = dict(re.findall(r"^(\w.*?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    if "model name" not in info:
+        return platform.machine()
+    return f"{info['model name']} (family {info['cpu family']}, model {info['model']})"
+
+
+@dataclass
+class Figure:
+    """One engine on one row: tokens/s, seconds, bytes or nats, a sample for each round."""
+
+    model: str
+    row: str
+    engine: str
+    samples: list[float]
+    run: str = ""
+    peaks: Peaks | None = None  # the medians of the same rounds
+    budget: int | None = None
+
+    @property
+    def value(self) -> float:
+        return median(self.samples)
+
+
+@dataclass
+class Results:
+    runs: dict[str, Run] = field(default_factory=dict)
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    figures: dict[tuple[str, str, str], Figure] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        data = json.loads(path.read_text())
+        results = cls(
+            {run["date"]: Run(**run) for run in data["runs"]},
+            {model: Shape(**shape) for model, shape in data["shapes"].items()},
+        )
+        for entry in data["figures"]:
+            figure = Figure(**entry | {"peaks": entry["peaks"] and Peaks(**entry["peaks"])})
+            results.figures[figure.model, figure.row, figure.engine] = figure
+        return results
+
+    def write(self, path: Path) -> None:
+        """One record a line, for readable diffs."""
+        used = {figure.run for figure in self.figures.values()}
+        runs = [run for date, run in self.runs.items() if date in used]
+
+        def lines(records: list[Run] | list[Figure]) -> str:
+            return "[\n" + ",\n".join(f"  {json.dumps(asdict(r))}" for r in records) + "\n]"
+
+        shapes = json.dumps({model: asdict(shape) for model, shape in self.shapes.items()})
+        figures = lines(list(self.figures.values()))
+        path.write_text(f'{{"runs": {lines(runs)},\n"shapes": {shapes},\n"figures": {figures}}}\n')
+
+    def begin(self, run: Run) -> None:
+        for old in self.runs.values():
+            if (old.processor, old.threads) != (run.processor, run.threads):
+                raise SystemExit(
+                    f"the results file is from {old.threads} threads of {old.processor}: "
+                    "name another with --results"
+                )
+        self.runs[run.date] = run
+
+    def add(self, figure: Figure, run: Run) -> None:
+        figure.run = run.date
+        figure.samples = [float(f"{sample:.5g}") for sample in figure.samples]
+        self.figures[figure.model, figure.row, figure.engine] = figure
+        self.shapes[figure.model] = Shape.of(figure.model)
+
+    def row(self, model: str, row: str) -> dict[str, Figure]:
+        return {f.engine: f for f in self.figures.values() if (f.model, f.row) == (model, row)}
+
+
+def lead(figures: dict[str, Figure]) -> tuple[float, Figure] | None:
+    """Tilewright's rate as a multiple of the fastest peer's, and that peer."""
+    peers = [figure for engine, figure in figures.items() if engine != "tilewright"]
+    if not peers or "tilewright" not in figures:
+        return None
+    fastest = max(peers, key=lambda figure: figure.value)
+    return figures["tilewright"].value / fastest.value, fastest

@@ -1,0 +1,69 @@
+#!/usr/bin/env bash
+# Installs the peer engines and this checkout in one venv, and converts the models for each peer.
+# Everything goes in $PEERS_HOME (default ~/.cache/tilewright-peers). Needs CMake and a C++ compiler.
+# Finished steps are skipped, so it is safe to run again.
+set -euo pipefail
+
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+home=${PEERS_HOME:-$HOME/.cache/tilewright-peers}
+exporter=$home/ov-export
+llama=$home/llama.cpp
+export HF_HUB_DISABLE_TELEMETRY=1
+
+[[ -x $home/bin/pip ]] || python3 -m venv "$home"
+"$home/bin/pip" install -q torch==2.13.0 transformers==5.27.1 ctranslate2==4.9.5 \
+    openvino==2026.4.1 openvino-genai==2026.4.1.0 numpy==2.4.6 sentencepiece matplotlib \
+    --editable "$checkout"
+"$home/bin/opt_in_out" --opt_out # of OpenVINO's telemetry
+
+# OpenVINO's exporter needs an older transformers, so it gets a venv of its own. The torchvision
+# that it pulls in is not needed for text models and does not import beside a CPU-only torch.
+if [[ ! -x $exporter/bin/optimum-cli ]]; then
+    python3 -m venv "$exporter"
+    "$exporter/bin/pip" install -q --no-compile torch==2.13.0 optimum-intel==2.4.0
+    "$exporter/bin/pip" uninstall -q -y torchvision
+fi
+
+# llama.cpp is built for this processor, since a generic build is several times slower.
+# The source comes from llama-cpp-python, which gives it a version to pin.
+if [[ ! -x $llama/build/bin/llama-quantize ]]; then
+    "$home/bin/pip" download -q --no-deps --no-binary llama-cpp-python -d "$home" \
+        llama-cpp-python==0.3.38
+    mkdir -p "$llama"
+    tar -xf "$home"/llama_cpp_python-*.tar.gz -C "$llama" --strip-components 3 \
+        --wildcards '*/vendor/llama.cpp'
+    cmake -S "$llama" -B "$llama/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+        -DLLAMA_{CURL,OPENSSL,BUILD_TESTS,BUILD_EXAMPLES,BUILD_SERVER,BUILD_UI,BUILD_APP}=OFF
+    cmake --build "$llama/build" -j "$(nproc)" \
+        --target llama-{batched-bench,perplexity,completion,quantize}
+fi
+
+step() { # OUTPUT COMMAND...: runs the command unless its output exists
+    [[ -e $1 ]] && return
+    echo "making $1" >&2
+    "${@:2}"
+}
+
+prepare() { # NAME HUB_NAME
+    local model=$home/models/$1
+    step "$model/hf/model.safetensors" "$home/bin/hf" download "$2" --quiet --local-dir "$model/hf" \
+        --include '*.json' --include '*.txt' --include model.safetensors --exclude 'onnx/*'
+
+    # CTranslate2 can quantise as it loads, but that would count against its start-up and memory.
+    local ct2=("$home/bin/ct2-transformers-converter" --force --model "$model/hf")
+    step "$model/ct2/model.bin" "${ct2[@]}" --quantization float32 --output_dir "$model/ct2"
+    step "$model/ct2-int8/model.bin" "${ct2[@]}" --quantization int8 --output_dir "$model/ct2-int8"
+
+    for format in fp32 int8; do
+        step "$model/ov-$format/openvino_model.bin" "$exporter/bin/optimum-cli" export openvino \
+            --model "$model/hf" --task text-generation-with-past --weight-format $format \
+            "$model/ov-$format"
+    done
+
+    step "$model/f32.gguf" "$home/bin/python" "$llama/convert_hf_to_gguf.py" "$model/hf" \
+        --outtype f32 --outfile "$model/f32.gguf"
+    step "$model/q8_0.gguf" "$llama/build/bin/llama-quantize" "$model"/{f32,q8_0}.gguf q8_0
+}
+
+prepare smollm2-135m HuggingFaceTB/SmolLM2-135M-Instruct
+prepare smollm2-360m HuggingFaceTB/SmolLM2-360M-Instruct

@@ -1,0 +1,139 @@
+"""Results as Markdown tables."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple
+
+from .home import RANDOM, TITLES, TRAINED
+from .limits import cost, limit
+from .results import Figure, Results, lead
+from .rows import ENGINES, NATIVE, ROWS, Row
+
+MIB = 2**20
+
+
+def table(header: Sequence[str], body: list[list[str]], labels: int = 2) -> str:
+    """The first `labels` columns are text; the rest are numbers, aligned right."""
+    if not body:
+        return ""
+    rule = ["---" if column < labels else "--:" for column in range(len(header))]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *body))
+
+
+def measured(results: Results, *kinds: str) -> Iterator[tuple[str, Row, dict[str, Figure]]]:
+    for model in TITLES:
+        for name, row in ROWS.items():
+            if row.kind in kinds and (figures := results.row(model, name)):
+                yield model, row, figures
+
+
+def cells(
+    figures: dict[str, Figure], engines: Sequence[str], show: Callable[[float], str]
+) -> list[str]:
+    return [show(figures[engine].value) if engine in figures else "" for engine in engines]
+
+
+def rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def title(row: Row) -> str:
+    return f"{row.precision}, {row.title}"
+
+
+def machine(results: Results) -> str:
+    dates = sorted({date[:10] for date in results.runs})
+    run = results.runs[max(results.runs)]
+    versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
+    lines = [f"{run.threads} threads of {run.processor}, measured on {' and '.join(dates)}."]
+    if peaks := [astuple(figure.peaks) for figure in results.figures.values() if figure.peaks]:
+        flops, ops, bandwidth = (
+            " to ".join(dict.fromkeys(f"{pick(values) / 1e9:,.0f}" for pick in (min, max)))
+            for values in zip(*peaks, strict=True)
+        )
+        lines.append(
+            f"Peaks during the runs: {flops} GFLOP/s in float32, {ops} GOP/s in int8, "
+            f"{bandwidth} GB/s from memory."
+        )
+    return "\n".join([*lines, f"Versions: {versions}."])
+
+
+def speed(results: Results) -> str:
+    body = []
+    for model, row, figures in measured(results, "prompt", "decode"):
+        if model == RANDOM:
+            continue
+        ratio = ""
+        if found := lead(figures):
+            times, peer = found
+            ratio = f"**{times:.2f}x**" + ("" if peer.run == figures["tilewright"].run else " †")
+        rates = cells(figures, list(ENGINES), rate)
+        body.append([TITLES[model], title(row), *rates, ratio, row.target])
+    text = table(["model", "tokens/s", *ENGINES.values(), "against the fastest", "target"], body)
+    if "%" in text:
+        text += "\n\nA target in percent is a share of the measured memory bandwidth."
+    return text + ("\n\n† The two figures come from different runs." if "†" in text else "")
+
+
+def limits(results: Results) -> str:
+    body = []
+    for model, row, figures in measured(results, "prompt", "decode"):
+        if (own := figures.get("tilewright")) and own.peaks:
+            shape = results.shapes[model]
+            token, best = cost(shape, row), limit(shape, row, own.peaks)
+            shares = [rate(best), f"{own.value / best:.0%}", rate(own.value * token.ops / 1e9)]
+            read = own.value * token.bytes
+            traffic = [rate(read / 1e9), f"{read / own.peaks.memory_bandwidth:.0%}"]
+            traffic = traffic if row.kind == "decode" else ["", ""]
+            body.append([TITLES[model], title(row), rate(own.value), *shares, *traffic])
+    header = "model", "work", "tokens/s", "limit", "of limit", "GOP/s", "GB/s", "of bandwidth"
+    return table(header, body)
+
+
+def startup(results: Results) -> str:
+    body = [
+        [TITLES[model], title(row), *cells(figures, NATIVE, "{:.2f}".format)]
+        for model, row, figures in measured(results, "startup", "first-load")
+    ]
+    return table(["model", "seconds", *(ENGINES[engine] for engine in NATIVE)], body)
+
+
+def memory(results: Results) -> str:
+    def mebibytes(size: float) -> str:
+        return f"{size / MIB:,.0f}"
+
+    body = []
+    for model, row, figures in measured(results, "memory"):
+        own = figures.get("tilewright")
+        budget = mebibytes(own.budget) if own and own.budget else ""
+        body.append([TITLES[model], title(row), budget, *cells(figures, NATIVE, mebibytes)])
+    header = ["model", "peak resident MiB", "weights + KV pages + 170"]
+    return table(header + [ENGINES[engine] for engine in NATIVE], body)
+
+
+def quality(results: Results) -> str:
+    engines = "tilewright", "llama.cpp"
+    body = []
+    for model in TRAINED:
+        for name in dict.fromkeys(row for _, row, _ in results.figures if row.startswith("kl:")):
+            if figures := results.row(model, name):
+                ratio = f"{found[0]:.2f}" if (found := lead(figures)) else ""
+                values = cells(figures, engines, "{:.5f}".format)
+                body.append([TITLES[model], name.removeprefix("kl:"), *values, ratio])
+    return table(["model", "mean KL, nats", "Tilewright int8", "llama.cpp Q8_0", "ratio"], body)
+
+
+def render(results: Results) -> dict[str, str]:
+    parts = machine, speed, limits, startup, memory, quality
+    return {part.__name__: part(results) for part in parts}
+
+
+def rewrite(page: str, results: Results) -> str:
+    """Replace what lies between each `<!-- table: NAME -->` and the next `<!-- end -->`."""
+    tables = render(results)
+    return re.sub(
+        r"(<!-- table: (\w+) -->).*?(<!-- end -->)",
+        lambda found: f"{found[1]}\n\n{tables[found[2]]}\n\n{found[3]}",
+        page,
+        flags=re.DOTALL,
+    )
