@@ -1,6 +1,7 @@
 """Results as a chart: a panel for each model, a group of bars for each row."""
 
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -15,7 +16,7 @@ from .tables import rate
 
 # Tilewright is the one dark bar of each group, so the chart reads without colour too.
 COLOURS = dict(zip(ENGINES, ["#0072b2", "#f0c987", "#9fd3bf", "#e3b8d0", "#c8c8c8"], strict=True))
-BASELINE = {"color": "#555555", "linewidth": 0.8, "linestyle": "--"}
+BASELINE: dict[str, Any] = {"color": "#555555", "linewidth": 0.8, "linestyle": "--"}
 
 
 def draw_panel(axes: Axes, results: Results, model: str) -> None:
@@ -40,7 +41,7 @@ def draw_panel(axes: Axes, results: Results, model: str) -> None:
     axes.axvline(1, zorder=0, **BASELINE)
     axes.set_yticks(list(ticks), list(ticks.values()))
     axes.set_ylim(top - 1, -1)
-    axes.margins(x=0.3)
+    axes.margins(x=0.4)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)
@@ -58,8 +59,8 @@ def draw(results: Results, path: Path) -> None:
         size=9,
     )
     keys = [Patch(color=COLOURS[engine], label=name) for engine, name in ENGINES.items()]
-    keys.append(Line2D([], [], label="fastest peer", **BASELINE))
-    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
+    handles = [*keys, Line2D([], [], label="fastest peer", **BASELINE)]
+    figure.legend(handles=handles, loc="outside upper center", ncols=len(handles), frameon=False)
     # A fixed salt and no date: the same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "tilewright"}):
         figure.savefig(path, metadata={"Date": None})

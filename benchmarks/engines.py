@@ -135,7 +135,8 @@ class Transformers:
         return times
 
     def first_token(self, prompt: str) -> str:
-        return self.tokenizer.decode(self._generate([self.tokenizer.encode(prompt)], 1)[0, -1])
+        (ids,) = self._generate([self.tokenizer.encode(prompt)], 1)
+        return str(self.tokenizer.decode(ids[-1]))
 
     def _generate(self, prompts: Prompts, new: int, **options: object) -> Any:
         import torch

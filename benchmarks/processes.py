@@ -53,7 +53,9 @@ def spawn(command: Sequence[object], **environment: str) -> Iterator[subprocess.
             child.kill()
             if child.wait() not in (0, -signal.SIGKILL):
                 errors.seek(0)
-                raise ChildProcessError(f"{child.args} failed:\n{errors.read()[-2000:]}") from None
+                raise ChildProcessError(
+                    f"{child.args!r} failed:\n{errors.read()[-2000:]}"
+                ) from None
 
 
 def peak_resident(pid: int) -> int:
@@ -78,12 +80,12 @@ class Worker:
         return self._reply()
 
     def rates(self, work: Workload) -> dict[str, float]:
-        return self.ask("rates", **asdict(work))
+        return dict(self.ask("rates", **asdict(work)))
 
     def _reply(self) -> Any:
         assert self.child.stdout
         if not (line := self.child.stdout.readline()):
-            raise ChildProcessError(f"{self.child.args} ended with status {self.child.wait()}")
+            raise ChildProcessError(f"{self.child.args!r} ended with status {self.child.wait()}")
         self.child.send_signal(signal.SIGSTOP)
         return json.loads(line)
 

@@ -55,7 +55,7 @@ def shards() -> Iterator[dict[str, np.ndarray]]:
     ones = np.ones(WIDTH, bfloat16)
 
     def matrix(rows: int, columns: int) -> np.ndarray:
-        values = np.empty((rows, columns), bfloat16)
+        values: np.ndarray = np.empty((rows, columns), bfloat16)
         for block in np.split(values, rows // 64):
             table.take(rng.integers(2**16, size=block.shape, dtype=np.uint16), out=block)
         return values
