@@ -1,10 +1,23 @@
 """Run transformer models at the hardware's limit, from pure Python."""
 
-from tilewright import lang
-from tilewright.api.load import load
-from tilewright.api.model import Generation, Model
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
 from tilewright.errors import InputError, ModelError, OutOfRangeError, ShapeError, TilewrightError
-from tilewright.lang import *  # noqa: F403
+
+if TYPE_CHECKING:
+    from tilewright.api.load import load
+    from tilewright.api.model import Generation, Model, Stream
+    from tilewright.lang import *  # noqa: F403
+
+# The rest is imported on first use, so that the command line starts, and hears Ctrl-C, at once.
+_HOMES = {
+    "load": "api.load",
+    "Generation": "api.model",
+    "Model": "api.model",
+    "Stream": "api.model",
+}
 
 __all__ = [
     "Generation",
@@ -13,7 +26,24 @@ __all__ = [
     "ModelError",
     "OutOfRangeError",
     "ShapeError",
+    "Stream",
     "TilewrightError",
     "load",
 ]
-__all__ += lang.__all__
+
+
+def __getattr__(name: str) -> Any:
+    # `from tilewright import store` asks here first, while the layers above may be half imported.
+    is_layer = not name.isidentifier() or find_spec(f"tilewright.{name}")
+    if is_layer or (name not in _HOMES and name not in _language()):
+        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+    home = import_module(f"tilewright.{_HOMES.get(name, 'lang')}")
+    return globals().setdefault(name, getattr(home, name))
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_language()]
+
+
+def _language() -> list[str]:
+    return list(import_module("tilewright.lang").__all__)

@@ -66,12 +66,10 @@ def load(
     parameters, weight_bytes = chosen.load(weights)
     runner = Runner(decoder, partial(decoder.forward, parameters), chosen.cache_type, page_count)
     runner.compile()
-    model = Model(
-        checkpoint.name, checkpoint.folder, runner.engine(max_context or decoder.context), precision
+    engine = runner.engine(max_context or decoder.context)
+    return Model(
+        checkpoint.name, checkpoint.folder, engine, precision, weight_bytes, runner.cache[0].nbytes
     )
-    model.weight_bytes, model.page_bytes = weight_bytes, runner.cache[0].nbytes
-    model.runner = runner
-    return model
 
 
 def _needed_memory(precision: Precision, item_bytes: int) -> int:

@@ -24,7 +24,17 @@ Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]]
 class Model:
     """A language model with its tokenizer and chat template. Safe across threads and forks."""
 
-    def __init__(self, name: str, folder: Path, engine: Engine, precision: str | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        engine: Engine,
+        precision: str | None,
+        weight_bytes: int = 0,
+        page_bytes: int = 0,
+    ) -> None:
+        self.weight_bytes = weight_bytes  # as prepared for the kernels
+        self.page_bytes = page_bytes  # of each KV page in use
         self.name = name
         self.folder = folder
         self.engine = engine

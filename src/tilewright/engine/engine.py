@@ -29,7 +29,7 @@ class Engine:
         max_context: int,
         max_step_tokens: int = 256,
     ) -> None:
-        self.vocabulary = vocabulary
+        self.forward, self.vocabulary = forward, vocabulary
         # No sequence may outgrow the pool: the scheduler relies on each one fitting alone.
         self.max_context = min(max_context, page_count * page_size)
         self._limit = "the context" if self.max_context == max_context else "kv_memory"

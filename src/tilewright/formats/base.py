@@ -22,6 +22,8 @@ Load = Callable[[str, int], Any]
 class Format:
     """How the values of a weight matrix are stored. By default, as plain numbers of one type."""
 
+    spare_registers = 0  # that decoding needs beside its result
+
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
 

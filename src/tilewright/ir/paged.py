@@ -13,6 +13,7 @@ from tilewright.errors import InputError, OutOfRangeError, ShapeError
 from tilewright.ir.types import Type, known, same_shape, show
 
 PAGE = 64
+MAX_HEAD_SIZE, MAX_HEADS = 1024, 256  # a tile of queries lives on the stack
 VALUES, KEYS = 0, 1
 CACHE_TYPES = ("float32", "float16")
 
@@ -37,6 +38,10 @@ def _check(name: str, cache: Type, heads: Type, *place: Type) -> tuple[int, int]
         shapes = ", ".join(show(operand.shape) for operand in (cache, heads, *place))
         raise ShapeError(f"{name}: the cache, the heads and their indices do not fit: {shapes}")
     count, kv_count = known(heads.shape[1], cache.shape[2])
+    if count > MAX_HEADS or known(heads.shape[2])[0] > MAX_HEAD_SIZE:
+        raise ShapeError(
+            f"{name}: {show(heads.shape)} passes the limit of {MAX_HEADS} heads of size {MAX_HEAD_SIZE}"
+        )
     return count, kv_count
 
 

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from tilewright.ir.graph import apply
 from tilewright.ir.types import known
 from tilewright.lang import functions as tw
@@ -61,7 +63,9 @@ def paged_attention(
 
     Returns the context, shaped like `queries`, and the updated cache.
     """
-    place = [to_node(operand, "int32") for operand in (layer, positions, sequences, page_table)]
+    # As an array and not a literal, so that all layers share their kernels.
+    layer = np.array(layer, np.int32) if isinstance(layer, int) else layer
+    place = [to_node(operand) for operand in (layer, positions, sequences, page_table)]
     updated = apply("write_cache", to_node(cache), widened(keys), widened(values), *place)
     (size,) = known(*to_node(queries).type.shape[-1:])
     return Tensor(apply("attention", updated, widened(queries), *place, scale=size**-0.5)), Tensor(

@@ -98,23 +98,26 @@ class Jitted:
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Program]:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
+        fixed = self._fixed
         while True:
-            call = self._split(bound.arguments)
+            call = self._split(bound.arguments, fixed)
             key = call.skeleton, call.types
             if program := self._programs.get(key):
                 return call, program
             try:
                 program = self._compile(call, bound)
-            except UnknownSizeError as error:
-                if not error.names & set(call.sizes):
+            except ShapeError as error:
+                # Any other error is met again with every size fixed, so that it shows numbers.
+                wanted = error.names if isinstance(error, UnknownSizeError) else set(call.sizes)
+                if wanted.isdisjoint(call.sizes):
                     raise
-                self._fixed |= error.names
+                fixed |= wanted
                 continue
             recent = list(self._programs.items())[1 - KEPT_PROGRAMS :]
-            self._programs = dict([*recent, (key, program)])
+            self._programs, self._fixed = dict([*recent, (key, program)]), fixed
             return call, program
 
-    def _split(self, arguments: dict[str, Any]) -> Call:
+    def _split(self, arguments: dict[str, Any], fixed: frozenset[str]) -> Call:
         skeletons, types, parameters, arrays = [], [], [], []
         sizes: dict[str, int] = {}
         for parameter, argument in arguments.items():
@@ -123,6 +126,7 @@ class Jitted:
             for leaf in leaves:
                 array = np.asarray(leaf, np.float32 if isinstance(leaf, float) else None)
                 shape = self._match(parameter, array.shape, sizes)
+                shape = tuple(sizes[size] if size in fixed else size for size in shape)
                 types.append(Type(shape, dtype_name(array.dtype)))
                 parameters.append(parameter)
                 arrays.append(array)
@@ -149,7 +153,7 @@ class Jitted:
             raise ShapeError(
                 f"{self._name}: {parameter} is {shape}, but must be {declared}{values}"
             )
-        return tuple(p if isinstance(p, str) and p not in self._fixed else n for p, n in pairs)
+        return tuple(pattern)
 
     def _compile(self, call: Call, bound: inspect.BoundArguments) -> Program:
         inputs = [

@@ -4,12 +4,14 @@ from typing import Any, NamedTuple
 
 from tilewright import lang as tw
 from tilewright.errors import ModelError
+from tilewright.ir.paged import MAX_HEAD_SIZE
 from tilewright.lang import Tensor
 from tilewright.models.batch import Batch
 from tilewright.models.config import Config
 from tilewright.models.rope import context_length, rope_frequencies
 from tilewright.models.weights import Linear, OutputMatrix, Table, Vector, linear
 
+MAX_LAYERS = 1024
 ACTIVATIONS = {"silu": tw.silu, "swish": tw.silu, "gelu": tw.gelu, "relu": tw.relu}
 
 
@@ -47,6 +49,10 @@ class Llama:
             raise ModelError(
                 "config.json needs num_attention_heads to be a multiple of num_key_value_heads, "
                 f"and an even head size, but has {self.heads}, {self.kv_heads} and {self.head_size}"
+            )
+        if self.layers > MAX_LAYERS or self.head_size > MAX_HEAD_SIZE:
+            raise ModelError(
+                f"config.json passes the limits of {MAX_LAYERS} for num_hidden_layers or {MAX_HEAD_SIZE} for head_dim"
             )
         self.context = context_length(config)
         self.eps = config.number("rms_norm_eps", 1e-6)

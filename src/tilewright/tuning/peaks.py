@@ -41,7 +41,8 @@ def measure(seconds: float = 2.0) -> Peaks:
     memory[::4096] = 1  # untouched pages would all be the system's one page of zeros
 
     def rate(format: Format) -> float:
-        work = 2 * tiles * CALLS * isa.rows * isa.panel * DEPTH[format]
+        height = Microkernel.for_panels(isa, format).height(isa)
+        work = 2 * tiles * CALLS * height * isa.panel * DEPTH[format]
         return work / _best_time(isa, _multiply(isa, format), tiles, memory, seconds / 4)
 
     reads = [
@@ -62,7 +63,7 @@ def _multiply(isa: Isa, format: Format) -> tuple[object, Body]:
         with k.loop(0, CALLS):
             multiply(
                 k,
-                count=isa.rows,
+                count=multiply.height(isa),
                 rows=memory,
                 row_stride=stride,
                 panel=panel,

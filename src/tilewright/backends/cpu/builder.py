@@ -51,12 +51,10 @@ class Module:
 
 
 class Variable:
-    """A value that loops and branches may change. It ends up in a register."""
+    """A value that loops and branches may change. One from `k.variable` ends up in a register."""
 
-    def __init__(self, k: Builder, initial: Value) -> None:
-        self._slot = k.stack(initial.dtype, initial.lanes, initial.raw.type)
-        self._lanes = initial.lanes
-        self.value = initial
+    def __init__(self, slot: Pointer, lanes: int) -> None:
+        self._slot, self._lanes = slot, lanes
 
     @property
     def value(self) -> Value:
@@ -96,11 +94,16 @@ class Builder:
         return Pointer(self, self.llvm.inttoptr(address.raw, POINTER), dtype)
 
     def variable(self, initial: Int) -> Variable:
-        return Variable(self, initial if isinstance(initial, Value) else self.value(initial))
+        first = initial if isinstance(initial, Value) else self.value(initial)
+        variable = Variable(
+            Pointer(self, self._entry.alloca(first.raw.type), first.dtype), first.lanes
+        )
+        variable.value = first
+        return variable
 
-    def stack(self, dtype: str, count: int, kind: ir.Type | None = None) -> Pointer:
-        slot = self._entry.alloca(kind or ir.ArrayType(llvm_type(dtype), count))
-        slot.align = None if kind else 64
+    def stack(self, dtype: str, count: int) -> Pointer:
+        slot = self._entry.alloca(ir.ArrayType(llvm_type(dtype), count))
+        slot.align = 64
         return Pointer(self, slot, dtype)
 
     def call(self, name: str, *arguments: Any, returns: tuple[str, int] | None = None) -> Value:

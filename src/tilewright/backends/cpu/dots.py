@@ -37,6 +37,8 @@ class DotStep(ABC):
     depth: int  # how much of K one step covers
     unroll: int  # steps per turn of the loop
     spare_registers = 0  # that a step needs beside its sums and operands
+    max_rows = 64  # in a register tile, where that is fewer than the instruction set's
+    sums_in_memory = False  # where the step needs the registers for sums of its own
 
     @abstractmethod
     def layout(self, format: Format, panel: int, lanes: int) -> Layout:
@@ -186,7 +188,7 @@ class ShortSumDot(DotStep):
     """
 
     sum_type, depth, unroll = "int32", 2 * GROUP, 1
-    spare_registers = 1
+    spare_registers, sums_in_memory, max_rows = 1, True, int(__import__("os").environ.get("MR", 4))
     PAIRS = GROUP // 2
     NORM = 32767 // GROUP_NORM
     LANES = 8
@@ -244,7 +246,8 @@ class ShortSumDot(DotStep):
 
         def multiply(total: Value, a: Value, w: Value) -> Value:
             operands = w.view("int8"), a.view("int8")
-            return total + k.call("llvm.x86.avx2.pmadd.ub.sw", *operands, returns=("int16", 16))
+            pairs = k.call("llvm.x86.avx2.pmadd.ub.sw", *operands, returns=("int16", 16))
+            return (total + pairs).pinned()
 
         shorts = [
             [k.variable(word(row, self.PAIRS).view("int16")) for _ in totals]

@@ -47,6 +47,8 @@ class Gemm(Template):
         self.is_packed = self.rights[0].type.layout is not None
         self.layout = self.rights[0].type.layout or isa.layout(FLOAT32)
         self.dot = isa.dot(self.layout.format)
+        self.microkernel = Microkernel.for_panels(isa, self.layout.format)
+        self.height = self.microkernel.height(isa)
         assert self.layout == isa.layout(self.layout.format), "packed for another instruction set"
 
     def stages(self) -> list[Stage]:
@@ -119,11 +121,11 @@ class Gemm(Template):
 
     def _blocking(self, frame: Frame, g: Geometry) -> tuple[Int, Int]:
         """Rows and panels per tile."""
-        register_tiles = ceil_div(g.rows, self.isa.rows)
-        fitting = maximum(BLOCK_BYTES // (g.row_stride * self.isa.rows), MIN_BLOCK_TILES)
+        register_tiles = ceil_div(g.rows, self.height)
+        fitting = maximum(BLOCK_BYTES // (g.row_stride * self.height), MIN_BLOCK_TILES)
         blocks = maximum(ceil_div(register_tiles, fitting), ceil_div(2 * frame.threads, g.panels))
         serial = frame.k.value(g.rows * g.depth * g.columns) <= SERIAL_WORK
-        rows = serial.select(g.rows, ceil_div(register_tiles, blocks) * self.isa.rows)
+        rows = serial.select(g.rows, ceil_div(register_tiles, blocks) * self.height)
         return rows, serial.select(g.panels, 1)
 
     def _count(self, frame: Frame) -> Int:
@@ -140,23 +142,22 @@ class Gemm(Template):
         with k.when(few & tile.is_first):
             self._call_encoder(frame, 0, g.rows, encoded)
 
-        multiply = Microkernel.for_panels(self.isa, self.layout.format)
-        sums = [k.stack(self.dot.sum_type, self.isa.rows * width) for _ in self.rights]
+        sums = [k.stack(self.dot.sum_type, self.height * width) for _ in self.rights]
         tile_rows, tile_panels = self._blocking(frame, g)
         across = ceil_div(g.panels, tile_panels)
         top, left = tile.number // across * tile_rows, tile.number % across * tile_panels
         bottom = minimum(top + tile_rows, g.rows)
         # A thread takes neighbouring panels in order. The register tiles of one panel each fetch
         # their share of the next; a single one streams, fetching just ahead of itself.
-        shares = ceil_div(bottom - top, self.isa.rows)
+        shares = ceil_div(bottom - top, self.height)
         with (
             k.loop(left, left + tile_panels) as panel,
-            k.blocks(top, bottom, self.isa.rows) as (first, count),
+            k.blocks(top, bottom, self.height) as (first, count),
         ):
-            share = (first - top) // self.isa.rows * (g.panel_bytes // shares)
+            share = (first - top) // self.height * (g.panel_bytes // shares)
             ahead = (shares > 1).select(g.panel_bytes + share, STREAM_AHEAD)
             for weights, out in zip(self._panels(frame, g), sums, strict=True):
-                multiply(
+                self.microkernel(
                     k,
                     count=count,
                     rows=encoded + first * g.row_stride,

@@ -1,6 +1,6 @@
 """From a module to machine code in this process, by way of the object cache."""
 
-import itertools
+import weakref
 from collections.abc import Callable, Iterable
 from functools import cache
 
@@ -13,18 +13,27 @@ from tilewright.backends.cpu.builder import Module
 from tilewright.backends.cpu.isa import Isa
 from tilewright.errors import TilewrightError
 
-_library_numbers = itertools.count()
-
 
 @cache
-def _linker() -> llvm.LLJIT:
+def _initialize() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+
+
+@cache  # llvmlite never frees a pass manager
+def _passes() -> llvm.ModulePassManager:
+    """Kernels come vectorised and unrolled, so LLVM's full pipeline would only take longer."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_instruction_combine_pass()
+    return passes
 
 
 def _optimize(module: Module) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
-    _linker()
+    _initialize()
     isa = module.isa
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=isa.cpu,
@@ -36,15 +45,7 @@ def _optimize(module: Module) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
     # A context keeps every type and constant that it has seen, so each module gets its own.
     parsed = llvm.parse_assembly(str(module.llvm), llvm.create_context())
     parsed.verify()
-    # Kernels come vectorised and unrolled. LLVM's full pipeline would take longer, and would
-    # reorder the sums of the integer kernels until they no longer fit in registers.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    passes.add_instruction_combine_pass()
-    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    _passes().run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return machine, parsed
 
 
@@ -70,13 +71,22 @@ class Library:
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in exports:
             builder.export_symbol(name)
+        # A linker keeps some memory for every library that it has seen, so each gets its own.
+        _initialize()
+        linker = llvm.create_lljit_compiler(suppress_errors=True)
         try:
-            self._loaded = builder.link(_linker(), f"library{next(_library_numbers)}")
+            self._loaded = builder.link(linker, "kernels")
         except RuntimeError as error:
             raise TilewrightError(f"generated code does not link: {error}") from None
+        weakref.finalize(self, _unload, self._loaded, linker).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._loaded[name])
+
+
+def _unload(loaded: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
+    loaded.close()
+    linker.close()
 
 
 def compile_object(isa: Isa, emit: Callable[[Module], None]) -> bytes:

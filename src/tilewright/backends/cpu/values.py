@@ -184,6 +184,11 @@ class Value:
         raw = getattr(self.k.llvm, instruction)(self.raw, llvm_type(dtype, self.lanes))
         return Value(self.k, raw, dtype, self.lanes)
 
+    def pinned(self) -> Value:
+        """The same x86 vector, but opaque, so that LLVM cannot reorder the sums that it is in."""
+        signature = ir.FunctionType(self.raw.type, [self.raw.type])
+        return self.like(self.k.llvm.asm(signature, "", "=x,0", [self.raw], side_effect=False))
+
     def astype(self, dtype: str) -> Value:
         from tilewright.backends.cpu.convert import convert  # which is written with this class
 

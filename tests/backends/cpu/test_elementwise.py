@@ -1,0 +1,91 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from support import normal
+from torch.nn import functional
+
+import tilewright as tw
+
+SPECIAL = [0, 1e-20, 11, 87, 88.5, 100, 1e4, np.inf, np.nan]
+GRID = np.concat([np.linspace(0, 20, 5001), np.geomspace(1e-6, 1, 500), SPECIAL]).astype("f")
+GRID = np.concat([GRID, -GRID])
+
+
+@pytest.mark.parametrize(
+    "name", ["exp", "tanh", "erf", "sqrt", "round", "abs", "sigmoid", "sin", "cos"]
+)
+def test_functions_are_within_a_few_units_in_the_last_place(isa, name):
+    expected = getattr(torch, name)(torch.tensor(GRID).double()).float()
+    np.testing.assert_allclose(
+        tw.jit(getattr(tw, name))(GRID),
+        expected,
+        rtol=6e-7,
+        atol=2e-38 if name not in ("sin", "cos") else 1e-9,
+    )
+
+
+@pytest.mark.parametrize("name", ["gelu", "silu", "relu"])
+def test_activations_stay_finite_at_large_inputs(isa, name):
+    x = GRID[np.isfinite(GRID)]
+    expected = getattr(functional, name)(torch.tensor(x).double())
+    np.testing.assert_allclose(tw.jit(getattr(tw, name))(x), expected, rtol=1e-6, atol=1e-6)
+
+
+def test_sine_of_the_angles_of_a_long_context(isa):
+    angles = np.geomspace(1, 1e7, 3000).astype("f")
+    np.testing.assert_allclose(tw.jit(tw.sin)(angles), np.sin(angles.astype(float)), atol=1e-7)
+
+
+def test_maxima_keep_nan(isa):
+    x = normal(3, 21)
+    x[1, 4] = np.nan
+    results = tw.jit(lambda x: (tw.max(x, -1), tw.max(x, 0), tw.maximum(x, 0), tw.minimum(0, x)))(x)
+    for actual, expected in zip(
+        results, (x.max(-1), x.max(0), np.maximum(x, 0), np.minimum(0, x)), strict=True
+    ):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def test_long_sums_do_not_drift():
+    x = np.full(20_000_000, 0.1, "f")
+    assert tw.jit(tw.sum)(x) == pytest.approx(2e6, rel=1e-6)
+
+
+def test_wide_and_tall_arrays_are_shared_out_whole():
+    for x in normal(100_003), normal(3, 50_001), normal(50_001, 3):
+        np.testing.assert_array_equal(tw.jit(lambda x: x + 1)(x), x + 1)
+        np.testing.assert_allclose(tw.jit(lambda x: tw.sum(x, 0))(x), x.sum(0, float), atol=1e-4)
+
+
+def convert(x, dtype):
+    return tw.jit(lambda x: tw.astype(x, dtype))(x)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_floats_widen_exactly_and_narrow_to_nearest_even(isa, dtype):
+    every = np.arange(65536, dtype=np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        wide = every.astype("f")
+        np.testing.assert_array_equal(
+            convert(every, "float32").view("i")[~np.isnan(wide)], wide.view("i")[~np.isnan(wide)]
+        )
+        assert np.isnan(convert(every, "float32")[np.isnan(wide)]).all()
+        ties = (wide[:-1] / 2 + wide[1:] / 2).view("i")
+        x = np.concat(
+            [ties - 1, ties, ties + 1, wide.view("i"), np.float32([65520, 1e30]).view("i")]
+        ).view("f")
+        np.testing.assert_array_equal(convert(x, dtype).astype("f"), x.astype(dtype).astype("f"))
+
+
+def test_float64_is_rounded_once(isa):
+    halves = np.arange(0x7BFF, dtype=np.uint16).view(np.float16).astype(float)
+    ties = (halves[:-1] + halves[1:]) / 2
+    x = np.concat([ties, np.nextafter(ties, 1e9), -np.nextafter(ties, 0), [1e300, 1e-300, np.nan]])
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(convert(x, np.float16), x.astype(np.float16))
+
+
+def test_floats_saturate_as_integers(isa):
+    x = np.float32([-1e9, -128.9, -1.9, 1.9, 127.9, 1e9, np.nan])
+    assert convert(x, np.int8).tolist() == [-128, -128, -1, 1, 127, 127, 0]

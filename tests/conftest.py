@@ -1,0 +1,63 @@
+import dataclasses
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tilewright.backends.cpu import isa as isas
+from tilewright.backends.cpu.dots import VnniDot
+from tilewright.hardware import processor
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["TILEWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+class EmulatedVnni(VnniDot):
+    """`vpdpbusd` as Intel's manual defines it, in portable operations."""
+
+    def instruction(self, total, unsigned, signed):
+        products = unsigned.cast("zext", "int32") * signed.cast("sext", "int32")
+        for byte in range(4):
+            total += products.shuffle(range(byte, products.lanes, 4))
+        return total
+
+
+def runs_here(isa):
+    return processor.features().issuperset(isa.features)
+
+
+def emulated_avx512():
+    """The AVX-512 kernels, with their vector width, tiles and layouts, for what this machine has."""
+    host = isas.AVX2 if runs_here(isas.AVX2) else isas.PORTABLE
+    return dataclasses.replace(
+        isas.AVX512,
+        name="avx512-emulated",
+        int8_dot=EmulatedVnni(),
+        **{name: getattr(host, name) for name in ("cpu", "features", "fma", "converts_float16")},
+    )
+
+
+@pytest.fixture(
+    params=["portable", "avx2", "avx512" if runs_here(isas.AVX512) else "avx512-emulated"]
+)
+def isa(request, monkeypatch):
+    """Runs a test once per instruction set, chosen through TILEWRIGHT_ISA."""
+    if request.param == "avx512-emulated":
+        monkeypatch.setitem(isas._CEILINGS, "avx512", (emulated_avx512(),))
+    elif request.param == "avx2" and not runs_here(isas.AVX2):
+        pytest.skip("this processor has no AVX2")
+    monkeypatch.setenv("TILEWRIGHT_ISA", request.param.removesuffix("-emulated"))
+    chosen = isas.choose_isa()
+    assert chosen.name == request.param
+    return chosen

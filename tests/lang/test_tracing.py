@@ -1,0 +1,145 @@
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from support import normal
+
+import tilewright as tw
+from tilewright.backends.cpu import executable
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Grows by one for each program that is compiled or loaded."""
+    seen, library = [], executable.Library
+    monkeypatch.setattr(executable, "Library", lambda *a: seen.append(a) or library(*a))
+    return seen
+
+
+def dense(x: tw.Tensor["m", "n"], w: tw.Tensor["n", "k"]) -> tw.Tensor["m", "k"]:
+    return x @ w | tw.relu
+
+
+def test_named_sizes_change_without_compiling(compilations):
+    layer = tw.jit(dense)
+    for m, n, k in [(3, 4, 5), (1, 1, 1), (130, 77, 200), (0, 4, 3), (16, 0, 16), (5, 3, 0)]:
+        x, w = normal(m, n), normal(n, k)
+        np.testing.assert_allclose(layer(x, w), np.maximum(x @ w, 0), atol=1e-4, strict=True)
+    assert len(compilations) == 1
+
+
+def test_a_size_whose_value_is_used_is_compiled_in(compilations):
+    @tw.jit
+    def scale(x: tw.Tensor["m", "n"]):
+        return x if x.shape[1] == 1 else tw.mean(x, 0) * x.shape[1] ** 2
+
+    for m, n in [(2, 3), (9, 3), (4, 1)]:
+        x = normal(m, n)
+        np.testing.assert_allclose(scale(x), x if n == 1 else x.mean(0) * n**2, atol=1e-5)
+    assert len(compilations) == 2
+
+
+def test_postponed_annotations_are_read(compilations):
+    def double(x: 'tw.Tensor["m", ...]', unused: "NotImported" = None):
+        return x * 2
+
+    compiled = tw.jit(double)
+    assert [compiled(np.ones((m, 2), "f")).sum() for m in (1, 5)] == [4, 20]
+    assert len(compilations) == 1
+
+
+def test_inspect_prints_the_plan(capsys):
+    two_layers = tw.jit(lambda x, w: tw.jit(dense)(tw.jit(dense)(x, w), w))
+    report = two_layers.inspect(normal(32, 16), normal(16, 16))
+    assert report.kernel_count == 2
+    assert report.peak_bytes >= 32 * 16 * 4
+    assert (
+        "t1 = gemm(t0, w): float32[32, 16] returned\n    matmul maximum" in capsys.readouterr().out
+    )
+
+
+def test_nested_arguments_and_results(compilations):
+    class Pair(NamedTuple):
+        a: np.ndarray
+        b: np.ndarray
+
+    @tw.jit
+    def mix(pair, *, factor=1.0, negate=False):
+        return {"sum": [(pair.a + pair.b) * (-factor if negate else factor)], "label": "mixed"}
+
+    pair = Pair(np.ones(3, "f"), np.arange(3, dtype="f"))
+    assert mix(pair, factor=2.0)["sum"][0].tolist() == [2, 4, 6]
+    assert mix(pair)["label"] == "mixed"
+    assert len(compilations) == 1
+    assert mix(pair, negate=True)["sum"][0].tolist() == [-1, -2, -3]
+
+
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w.T])
+def test_changes_to_captured_weights_are_seen(view):
+    x, w = normal(3, 8), normal(8, 8)
+    layer = tw.jit(lambda x: x @ view(w))
+    before = layer(x)
+    w *= 2
+    np.testing.assert_array_equal(layer(x), 2 * before)
+
+
+def test_inputs_may_have_any_strides_and_overlap():
+    x = normal(20, 20)
+    np.testing.assert_array_equal(
+        tw.jit(lambda a, b: a - b)(x[::-2].T, x[:, 5:15]), x[::-2].T - x[:, 5:15]
+    )
+
+
+def test_results_share_no_memory():
+    x = normal(4)
+    results = tw.jit(lambda x: (x, x[1:], x * 2, x * 2))(x)
+    assert not any(np.shares_memory(a, b) for i, a in enumerate(results) for b in (x, *results[:i]))
+
+
+def test_a_donation_that_is_unsafe_is_refused():
+    buffer = normal(10)
+    add = tw.jit(lambda x, y: x + y, donate="x")
+    add(buffer[:5], buffer[5:])
+    with pytest.raises(tw.InputError, match="x is donated, so it cannot overlap"):
+        add(buffer[:5], buffer[3:8])
+    with pytest.raises(tw.InputError, match="contiguous and writable"):
+        add(buffer[::2], normal(5))
+    with pytest.raises(tw.InputError, match="cannot overlap"):
+        tw.jit(lambda x: x + buffer, donate="x")(buffer)
+
+
+@pytest.mark.parametrize("index", [-1, 10, 2**40])
+def test_an_index_outside_its_table_raises(index):
+    lookup = tw.jit(lambda table, ids: table[ids] @ normal(4, 4))
+    with pytest.raises(IndexError, match="take: an index"):
+        lookup(normal(10, 4), np.array([0, 1, 2, index]))
+    assert lookup(normal(10, 4), np.array([0, 1, 2, 9])).shape == (4, 4)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x @ normal(5, 2), r"matmul: inner sizes differ: a is \(3, 4\), b is \(5, 2\)"),
+        (lambda x: x + normal(5), r"add: shapes \(3, 4\) and \(5,\) do not broadcast"),
+        (lambda x: tw.reshape(x, (5, -1)), r"reshape: \(3, 4\) does not fit"),
+        (lambda x: tw.sum(x, axis=2), "sum: the axis 2 does not suit"),
+        (lambda x: x[3], "index 3 is outside an axis of size 3"),
+        (lambda x: x + np.ones(4), "not float64; convert with tw.astype"),
+        (lambda x: x if x else -x, "has no value"),
+        (lambda x: np.asarray(x), "has no value"),
+    ],
+)
+def test_errors_name_the_cause(function, message):
+    with pytest.raises(tw.InputError, match=message):
+        tw.jit(function, shapes={"x": ["m", "n"]})(normal(3, 4))
+
+
+def test_arguments_are_checked():
+    with pytest.raises(tw.ShapeError, match=r"dense: w is \(5, 2\), but must be \(n, k\), n = 4"):
+        tw.jit(dense)(normal(3, 4), normal(5, 2))
+    with pytest.raises(tw.ShapeError, match=r"dense: x is \(3,\)"):
+        tw.jit(dense)(normal(3), normal(5, 2))
+    with pytest.raises(tw.InputError, match="complex64 is not one of"):
+        tw.jit(tw.exp)(np.ones(2, "complex64"))
+    with pytest.raises(tw.InputError, match=r"inside a function that is decorated with tw\.jit"):
+        tw.exp(normal(3))

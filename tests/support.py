@@ -1,0 +1,64 @@
+"""What tests of several layers share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.formats import FORMATS
+from tilewright.formats.packed import Packed
+from tilewright.ir.evaluate import evaluate
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def relative_error(actual, expected):
+    expected = np.asarray(expected, float)
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def pack(matrix, isa):
+    """A [K, N] matrix in its own type, laid out for an instruction set."""
+    layout = isa.layout(FORMATS[matrix.dtype.name])
+    data = np.empty(layout.shape(*matrix.shape), matrix.dtype)
+    layout.arrange(matrix.T, data)
+    return Packed(layout, matrix.shape, data)
+
+
+def plan_of(function, *arguments, **options):
+    return tw.jit(function, **options).executable(*arguments).plan
+
+
+def assert_matches_evaluator(function, *arguments, tolerance=1e-5, **options):
+    """Compile a function with one or more results, and compare them with the NumPy evaluator's."""
+    compiled = tw.jit(function, **options)
+    expected = evaluate(compiled.executable(*arguments).plan.graph, *arguments)
+    results = compiled(*arguments)
+    for actual, wanted in zip(
+        results if isinstance(results, tuple) else [results], expected, strict=True
+    ):
+        assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+        scale = np.abs(wanted[np.isfinite(wanted)].astype(float)).max(initial=1)
+        np.testing.assert_allclose(
+            actual.astype(float), wanted.astype(float), rtol=0, atol=tolerance * scale
+        )
+    return results
+
+
+def run_python(source, *arguments, timeout=300, **environment):
+    """Run a script in a new process, and return what it prints."""
+    search_path = os.path.dirname(__file__)
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": search_path} | {k: str(v) for k, v in environment.items()},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
