@@ -38,7 +38,7 @@ def runs_here(isa):
 
 
 def emulated_avx512():
-    """The AVX-512 kernels, with their vector width, tiles and layouts, for what this machine has."""
+    """The AVX-512 kernels, with their own width, tiles and layouts, in this machine's code."""
     host = isas.AVX2 if runs_here(isas.AVX2) else isas.PORTABLE
     return dataclasses.replace(
         isas.AVX512,

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 from support import run_python
 
 import tilewright as tw
-from tilewright.api import load as loading
+from tilewright.api import memory
 from tilewright.backends.cpu import executable
 from tilewright.models.checkpoint import Checkpoint
 
@@ -87,7 +87,7 @@ def test_a_model_too_large_is_refused_before_its_weights_are_fetched(
 ):
     seven_billion = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
     edit_config(folder, dtype="bfloat16", num_attention_heads=32, head_dim=128, **seven_billion)
-    monkeypatch.setattr(loading, "available_memory", lambda: gibibytes << 30)
+    monkeypatch.setattr(memory, "available_memory", lambda: gibibytes << 30)
     monkeypatch.setattr(Checkpoint, "weights", lambda self: pytest.fail("fetched the weights"))
     with pytest.raises(tw.ModelError, match=f"needs .* of memory, but .* is available.*{message}"):
         tw.load(folder, precision)
@@ -143,7 +143,8 @@ def test_a_forked_child_does_not_share_the_parents_pages(folder):
     if not (child := os.fork()):
         runs = [model.generate([n], max_new_tokens=90).token_ids for n in (9, 8) * 10]
         os._exit(runs != runs[:2] * 10)
-    print(all(model.generate([1, 2, 3], max_new_tokens=90).token_ids == expected for _ in range(20)), os.waitpid(child, 0)[1])
+    runs = [model.generate([1, 2, 3], max_new_tokens=90).token_ids for _ in range(20)]
+    print(runs == [expected] * 20, os.waitpid(child, 0)[1])
     """
     assert run_python(script, folder) == "True 0"
 

@@ -118,6 +118,6 @@ def test_a_layer_is_six_kernels_that_all_layers_share(tmp_path, precision):
         row = np.zeros(1, "i")
         return runner.step.executable(row, row, row, row[None], row, runner.cache)
 
-    short, long = compiled(2), compiled(5)
+    short, long = compiled(3), compiled(6)
     assert len(long.plan.kernels) - len(short.plan.kernels) == 3 * 6
     assert long.code.exports == short.code.exports

@@ -38,7 +38,8 @@ class _Watched:
 
     def __rmatmul__(self, x: Tensor) -> Tensor:
         self.readers.setdefault(x.node, []).append(self.matrix)
-        return x @ self.values
+        product: Tensor = x @ self.values
+        return product
 
 
 def calibrate(
@@ -46,7 +47,7 @@ def calibrate(
     parameters: Any,
     values: dict[Weight, Any],
     cache_type: str,
-    first_token: int | None,
+    first_token: object,
     progress: Progress,
 ) -> list[Input]:
     """Sample from the model. Every token counts: the first of a sequence has huge activations."""
@@ -81,7 +82,7 @@ def calibrate(
 
     # Half start as documents do; random tokens lead the others into other topics and scripts.
     starts = np.random.default_rng(0).integers(decoder.vocabulary, size=SEQUENCES)
-    if first_token in range(decoder.vocabulary):
+    if isinstance(first_token, int) and 0 <= first_token < decoder.vocabulary:
         starts[::2] = first_token
     samplings = [Sampling(temperature=1.0, seed=seed) for seed in range(SEQUENCES)]
     runner.engine(length, observe).complete(starts[:, None].tolist(), samplings)

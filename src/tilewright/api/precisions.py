@@ -136,7 +136,7 @@ class Lossless(Precision):
             layout = self.isa.layout(FORMATS[_common_type(matrix.tensors(weights)).name])
             data = arrays[matrix.name] = _allocate(layout, *matrix.shape[::-1])
             for start, columns in _chunks(matrix, weights, layout.panel):
-                layout.arrange(columns, data[start // layout.panel :])
+                layout.arrange(columns, data, start)
 
     def _matrix(self, matrix: Matrix, arrays: Arrays) -> Packed:
         data, (count, depth) = arrays[matrix.name], matrix.shape
@@ -190,14 +190,14 @@ class Int8(Precision):
         return arrays[f"input{number}.scales"], arrays.get(f"input{number}.means")
 
     def _quantize(self, weights: Weights, arrays: Arrays, stage: str) -> dict[Matrix, np.ndarray]:
-        """Quantise under the current conditioning. Returns each channel's sum of squared weights."""
+        """Quantise under the current conditioning. Returns each channel's sum of squares."""
         layout, weight_squares = self.isa.layout(INT8), {}
         for matrix in self._each_matrix(stage):
             scales, means = self._input(matrix, arrays)
             results = []
             for start, columns in _chunks(matrix, weights, layout.panel):
                 values, *others = quantize(columns, scales, 0 * scales if means is None else means)
-                layout.arrange(values, arrays[matrix.name][start // layout.panel :])
+                layout.arrange(values, arrays[matrix.name], start)
                 results.append(others)
             column_scales, biases, squares = zip(*results, strict=True)
             weight_squares[matrix] = np.sum(squares, axis=0)

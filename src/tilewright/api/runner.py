@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.engine.engine import Engine
+from tilewright.errors import InputError
 from tilewright.hardware.memory import lazy_zeros
 from tilewright.ir.paged import PAGE, cache_shape
 from tilewright.lang import Tensor, jit
 from tilewright.models.batch import Batch
 from tilewright.models.families import Decoder
+from tilewright.sizes import format_size
 
 _SHAPES: dict[str, list[Any]] = {
     "tokens": ["rows"],
@@ -49,7 +51,13 @@ class Runner:
             return forward(Batch(tokens, positions, sequences, page_table, outputs), cache)
 
         shape = cache_shape(page_count, decoder.layers, decoder.kv_heads, decoder.head_size)
-        memory = lazy_zeros(page_count * page_bytes(decoder, cache_type))
+        size = page_count * page_bytes(decoder, cache_type)
+        try:
+            memory = lazy_zeros(size)
+        except OSError as error:  # a limit on address space, which memory in use does not show
+            raise InputError(
+                f"cannot reserve {format_size(size)}: set a smaller kv_memory"
+            ) from error
         self.cache = memory.view(cache_type).reshape(shape)
         self.step = jit(step, donate="cache", shapes=_SHAPES)
         self._vocabulary = decoder.vocabulary

@@ -1,4 +1,4 @@
-"""Decides which values reach memory. Every other value is computed inside the kernel that uses it."""
+"""Decides which values reach memory. The others are computed inside the kernel that uses them."""
 
 import heapq
 from collections import defaultdict

@@ -9,7 +9,11 @@ from tilewright.formats.base import Format
 
 @dataclass(frozen=True)
 class Layout:
-    """Panels of neighbouring columns, each stored as [K / run, panel, run]; the last is padded.
+    """Panels of neighbouring columns, stored as [streams, panels, runs, panel, run] with padding.
+
+    A run is the few values along K that one lane takes at once. Successive runs are dealt to the
+    streams in turn, so a thread that walks through its panels reads that many long sequences side
+    by side. Hardware prefetchers deliver far more that way than from one.
 
     With `planes` above 1, K is cut into that many equal planes and the dot step takes two values
     from each at a time, plane p paired with plane p + planes / 2. `bias` is added to every value,
@@ -19,35 +23,39 @@ class Layout:
     format: Format
     panel: int
     lanes: int
+    streams: int
     run: int = 1
     planes: int = 1
     bias: int = 0
 
     def shape(self, depth: int, columns: int) -> tuple[int, ...]:
-        return -(-columns // self.panel), depth // self.run, self.panel, self.run
+        runs = -(-depth // (self.run * self.streams))
+        return self.streams, -(-columns // self.panel), runs, self.panel, self.run
 
-    def arrange(self, columns: np.ndarray, out: np.ndarray) -> None:
-        """Write [N, K] values into the leading panels of `out`."""
-        if padding := -len(columns) % self.panel:
-            columns = np.pad(columns, ((0, padding), (0, 0)))
+    def arrange(self, columns: np.ndarray, out: np.ndarray, first: int = 0) -> None:
+        """Write [N, K] values into `out`, from the panel that starts with the column `first`."""
+        count, depth = columns.shape
+        padding = -count % self.panel, -depth % (self.run * self.streams)
+        if any(padding):
+            columns = np.pad(columns, [(0, size) for size in padding])
         if self.planes > 1:
             columns = columns.take(self._depth_order(columns.shape[1]), axis=1)
         # Moving whole runs as integers is several times faster than moving their elements.
         word = f"u{columns.itemsize * self.run}"
         words = np.ascontiguousarray(columns).view(word)
-        panels = words.reshape(-1, self.panel, words.shape[1])
+        panels = words.reshape(-1, self.panel, out.shape[2], self.streams)
         panels = panels.take(self.format.column_order(self.panel, self.lanes), axis=1)
-        target = out[: len(panels)]
-        target.view(word)[..., 0] = panels.transpose(0, 2, 1)
+        target = out[:, first // self.panel :][:, : len(panels)]
+        target.view(word)[..., 0] = panels.transpose(3, 0, 2, 1)
         if self.bias:
             target.view(np.uint8)[...] += np.uint8(self.bias)
 
     def restore(self, data: np.ndarray) -> np.ndarray:
-        """The [K, padded N] values that `arrange` was given."""
+        """The values that `arrange` was given, as [K, N] with their padding."""
         if self.bias:
             data = (data.view(np.uint8) - np.uint8(self.bias)).view(data.dtype)
-        data = data[:, :, np.argsort(self.format.column_order(self.panel, self.lanes))]
-        values = data.transpose(1, 3, 0, 2).reshape(data.shape[1] * self.run, -1)
+        data = data[:, :, :, np.argsort(self.format.column_order(self.panel, self.lanes))]
+        values = data.transpose(2, 0, 4, 1, 3).reshape(-1, data.shape[1] * self.panel)
         return values[np.argsort(self._depth_order(len(values)))] if self.planes > 1 else values
 
     def _depth_order(self, depth: int) -> np.ndarray:
@@ -63,4 +71,4 @@ class Packed:
     data: np.ndarray
 
     def unpack(self) -> np.ndarray:
-        return self.layout.restore(self.data)[:, : self.shape[1]]
+        return self.layout.restore(self.data)[: self.shape[0], : self.shape[1]]

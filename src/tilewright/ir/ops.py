@@ -126,7 +126,7 @@ def _rotate(x: np.ndarray) -> np.ndarray:
     index = np.arange(HADAMARD_BLOCK)
     matrix = (-1.0) ** np.bitwise_count(index[:, None] & index) / math.sqrt(HADAMARD_BLOCK)
     x = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % HADAMARD_BLOCK)])
-    return (x.reshape(-1, HADAMARD_BLOCK) @ matrix).reshape(x.shape)
+    return np.reshape(x.reshape(-1, HADAMARD_BLOCK) @ matrix, x.shape)
 
 
 def _matmul(a: Type, b: Type) -> Type:

@@ -6,7 +6,6 @@ operand of its matrix product. Both operations end with the same four operands, 
 row belongs: the layer, the positions, the sequences and the page table.
 """
 
-import ml_dtypes
 import numpy as np
 
 from tilewright.errors import InputError, OutOfRangeError, ShapeError
@@ -39,9 +38,7 @@ def _check(name: str, cache: Type, heads: Type, *place: Type) -> tuple[int, int]
         raise ShapeError(f"{name}: the cache, the heads and their indices do not fit: {shapes}")
     count, kv_count = known(heads.shape[1], cache.shape[2])
     if count > MAX_HEADS or known(heads.shape[2])[0] > MAX_HEAD_SIZE:
-        raise ShapeError(
-            f"{name}: {show(heads.shape)} passes the limit of {MAX_HEADS} heads of size {MAX_HEAD_SIZE}"
-        )
+        raise ShapeError(f"{name}: the limit is {MAX_HEADS} heads of size {MAX_HEAD_SIZE}")
     return count, kv_count
 
 
@@ -78,7 +75,7 @@ def write(
 ) -> np.ndarray:
     """Store each row's keys and values. What the cache's type cannot hold saturates."""
     layer, positions, sequences, table = place
-    cache, largest = cache.copy(), float(ml_dtypes.finfo(cache.dtype).max)
+    cache, largest = cache.copy(), float(np.finfo(cache.dtype).max)
     for row, position in enumerate(positions):
         page = _at(_at(table, sequences[row]), position // PAGE)
         for stored, new in zip(_page(cache, int(layer), int(page)), (keys, values), strict=True):

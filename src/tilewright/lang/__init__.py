@@ -21,7 +21,6 @@ from tilewright.lang.functions import (
     take,
     tanh,
 )
-from tilewright.lang.tracing import jit
 from tilewright.lang.layers import (
     gelu,
     layer_norm,
@@ -34,6 +33,7 @@ from tilewright.lang.layers import (
     softmax,
 )
 from tilewright.lang.tensor import Tensor
+from tilewright.lang.tracing import jit
 
 __all__ = [
     "Tensor",

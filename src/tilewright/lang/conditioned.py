@@ -46,6 +46,6 @@ def channel_scales(input_squares: np.ndarray, weight_squares: np.ndarray) -> np.
 
 @tw.jit(shapes={"columns": ["count", ...]})
 def quantize(columns: Tensor, scales: Tensor, means: Tensor) -> tuple[Tensor, ...]:
-    """For [N, K] weights: int8 values, column scales, the bias, and each channel's sum of squares."""
+    """For [N, K] weights: int8 values, column scales, the bias, and sums of squares by channel."""
     values, column_scales = INT8.quantize(tw, tw.hadamard(columns / scales))
     return values, column_scales[:, 0], tw.sum(columns * means, -1), tw.sum(columns * columns, 0)

@@ -43,7 +43,7 @@ def layer_norm(x: Operand, weight: Operand, bias: Operand, eps: float = 1e-5) ->
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate the two halves of each head as pairs. x is [rows, heads, size], cos [rows, size / 2]."""
+    """Rotate each head's halves as pairs. x is [rows, heads, size]; cos is [rows, size / 2]."""
     half = x.shape[-1] // 2
     low, high, cos, sin = x[..., :half], x[..., half:], cos[:, None], sin[:, None]
     return tw.concat([low * cos - high * sin, high * cos + low * sin], axis=-1)

@@ -59,7 +59,7 @@ class Annotation:
 
 
 class Tensor:
-    """An array inside a function that `jit` is tracing. It has a shape and a type, but no values."""
+    """An array in a function that `jit` is tracing. It has a shape and a type, but no values."""
 
     __slots__ = ("node",)
     __array_ufunc__ = None  # so that `array * tensor` comes here
@@ -105,7 +105,7 @@ class Tensor:
     def __sub__(self, other: Operand) -> Tensor:
         return elementwise("subtract", self, other)
 
-    def __rsub__(self, other: Operand) -> Tensor:
+    def __rsub__(self, other: Any) -> Tensor:
         return elementwise("subtract", other, self)
 
     def __mul__(self, other: Operand) -> Tensor:
@@ -114,7 +114,7 @@ class Tensor:
     def __truediv__(self, other: Operand) -> Tensor:
         return elementwise("divide", self, other)
 
-    def __rtruediv__(self, other: Operand) -> Tensor:
+    def __rtruediv__(self, other: Any) -> Tensor:
         return elementwise("divide", other, self)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -130,7 +130,7 @@ class Tensor:
             return NotImplemented
         return _matmul(self, other)
 
-    def __rmatmul__(self, other: np.ndarray) -> Tensor:
+    def __rmatmul__(self, other: Any) -> Tensor:
         return _matmul(other, self)
 
     def __or__(self, function: Callable[[Tensor], Tensor]) -> Tensor:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from inspect import BoundArguments, Signature, signature, unwrap
 from types import EllipsisType
 from typing import Any, NamedTuple, overload
 
@@ -43,7 +43,7 @@ def _is_result(value: Any) -> bool:
 class Call(NamedTuple):
     """A call's arguments, split into what a program is compiled for and what it is given."""
 
-    skeleton: Hashable
+    skeleton: tuple[Any, ...]  # for each parameter
     types: tuple[Type, ...]
     parameters: list[str]  # for each array
     arrays: list[np.ndarray]
@@ -63,7 +63,7 @@ class Jitted:
         shapes: Mapping[str, Pattern],
     ) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._signature = function, inspect.signature(function)
+        self._function, self._signature = function, signature(function)
         self._name = getattr(function, "__name__", "function")
         self._donate = {donate} if isinstance(donate, str) else set(donate)
         if unknown := (self._donate | set(shapes)) - set(self._signature.parameters):
@@ -137,25 +137,21 @@ class Jitted:
 
     def _match(self, parameter: str, shape: tuple[int, ...], sizes: dict[str, int]) -> Shape:
         """Check a shape against its annotation, and give it the annotation's names."""
-        pattern = list(self._patterns.get(parameter, [...]))
-        if ... in pattern:
-            place = pattern.index(...)
-            pattern[place : place + 1] = shape[
-                place : max(len(shape) - len(pattern) + place + 1, 0)
-            ]
-        pairs = list(zip(pattern, shape, strict=False))
+        declared: Any = tuple(self._patterns.get(parameter, [...]))
+        pattern: Shape = declared
+        if ... in declared:
+            place = declared.index(...)
+            free = max(len(shape) - len(declared) + 1, 0)
+            pattern = declared[:place] + shape[place : place + free] + declared[place + 1 :]
+        pairs = zip(pattern, shape, strict=False)
         expected = tuple(sizes.setdefault(p, n) if isinstance(p, str) else p for p, n in pairs)
         if len(pattern) != len(shape) or expected != shape:
-            values = "".join(
-                f", {p} = {sizes[p]}" for p in pattern if p in sizes and isinstance(p, str)
-            )
-            declared = show(tuple(self._patterns[parameter])).replace("Ellipsis", "...")
-            raise ShapeError(
-                f"{self._name}: {parameter} is {shape}, but must be {declared}{values}"
-            )
-        return tuple(pattern)
+            wanted = show(declared).replace("Ellipsis", "...")
+            values = "".join(f", {name} = {sizes[name]}" for name in sizes if name in declared)
+            raise ShapeError(f"{self._name}: {parameter} is {shape}, but must be {wanted}{values}")
+        return pattern
 
-    def _compile(self, call: Call, bound: inspect.BoundArguments) -> Program:
+    def _compile(self, call: Call, bound: BoundArguments) -> Program:
         inputs = [
             Node("input", (), kind, {"name": name})
             for kind, name in zip(call.types, call.parameters, strict=True)
@@ -165,7 +161,7 @@ class Jitted:
             name: trees.unflatten(skeleton, tensors)
             for name, skeleton in zip(bound.arguments, call.skeleton, strict=True)
         }
-        traced = inspect.BoundArguments(self._signature, arguments)
+        traced = BoundArguments(self._signature, arguments)
         results: list[Any] = []
         token = constants.set({})
         try:
@@ -180,13 +176,13 @@ class Jitted:
         return Program(Executable(plan, choose_isa()), skeleton)
 
 
-def _annotations(function: Callable[..., Any], signature: inspect.Signature) -> dict[str, Pattern]:
+def _annotations(function: Callable[..., Any], declared: Signature) -> dict[str, Pattern]:
     patterns: dict[str, Pattern] = {}
-    for name, parameter in signature.parameters.items():
+    for name, parameter in declared.parameters.items():
         annotation = parameter.annotation
         if isinstance(annotation, str) and "Tensor[" in annotation:
             # Postponed annotations are evaluated one by one: the others may name what is not there.
-            annotation = eval(annotation, getattr(inspect.unwrap(function), "__globals__", {}))
+            annotation = eval(annotation, getattr(unwrap(function), "__globals__", {}))
         if isinstance(annotation, Annotation):
             patterns[name] = annotation.sizes
     return patterns

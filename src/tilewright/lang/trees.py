@@ -1,12 +1,12 @@
 """Nested tuples, lists and dicts as a flat list of leaves and a hashable skeleton."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 LEAF = ...
 
 
-def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Hashable:
+def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Any:
     """Append the leaves, and return a skeleton that holds everything else."""
     if is_leaf(tree):
         leaves.append(tree)

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 from tilewright import lang as tw
 from tilewright.errors import ModelError
-from tilewright.ir.paged import MAX_HEAD_SIZE
 from tilewright.lang import Tensor
 from tilewright.models.batch import Batch
 from tilewright.models.config import Config
@@ -50,10 +49,8 @@ class Llama:
                 "config.json needs num_attention_heads to be a multiple of num_key_value_heads, "
                 f"and an even head size, but has {self.heads}, {self.kv_heads} and {self.head_size}"
             )
-        if self.layers > MAX_LAYERS or self.head_size > MAX_HEAD_SIZE:
-            raise ModelError(
-                f"config.json passes the limits of {MAX_LAYERS} for num_hidden_layers or {MAX_HEAD_SIZE} for head_dim"
-            )
+        if self.layers > MAX_LAYERS:
+            raise ModelError(f"config.json sets num_hidden_layers above the limit of {MAX_LAYERS}")
         self.context = context_length(config)
         self.eps = config.number("rms_norm_eps", 1e-6)
         self.activation = ACTIVATIONS[config.text("hidden_act", "silu")]
@@ -96,11 +93,16 @@ class Llama:
             q, k, v = self._split_heads(block.qkv(tw.rms_norm(x, block.attention_norm, self.eps)))
             q, k = tw.rope(q, cos, sin), tw.rope(k, cos, sin)
             context, cache = tw.paged_attention(q, k, v, cache, layer, *place)
-            x = x + block.out(tw.reshape(context, (-1, self.heads * self.head_size)))
+            context = tw.reshape(context, (-1, self.heads * self.head_size))
+            if (
+                layer == self.layers - 1
+            ):  # the other rows were only needed for their keys and values
+                x, context = x[batch.outputs], context[batch.outputs]
+            x = x + block.out(context)
             h = tw.rms_norm(x, block.mlp_norm, self.eps)
             x = x + block.down((block.gate(h) | self.activation) * block.up(h))
 
-        return tw.rms_norm(x[batch.outputs], w.norm, self.eps) @ w.output, cache
+        return tw.rms_norm(x, w.norm, self.eps) @ w.output, cache
 
     def _split_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         heads = tw.reshape(qkv, (-1, self.heads + 2 * self.kv_heads, self.head_size))

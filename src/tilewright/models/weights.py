@@ -57,12 +57,12 @@ class Linear(NamedTuple):
     bias: Any = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        product = x @ self.matrix
+        product: Tensor = x @ self.matrix
         return product if self.bias is None else product + self.bias
 
 
 def linear(modules: dict[str, int], inputs: int, has_bias: bool) -> Linear:
-    """One product for PyTorch's Linear modules that share an input, given their names and widths."""
+    """One product for PyTorch Linear modules that share an input, from their names and widths."""
     matrix = Matrix({f"{name}.weight": width for name, width in modules.items()}, (inputs,))
     bias = Vector({f"{name}.bias": width for name, width in modules.items()})
     return Linear(matrix, bias if has_bias else None)

@@ -12,15 +12,18 @@ from tilewright.backends.cpu.isa import Isa, choose_isa
 from tilewright.backends.cpu.microkernel import CACHE_LINE, Microkernel
 from tilewright.backends.cpu.native import Library
 from tilewright.backends.cpu.pool import address, shared_pool
-from tilewright.backends.cpu.values import Pointer, Value
+from tilewright.backends.cpu.values import Pointer, Value, round_up
 from tilewright.formats import FLOAT32, INT8, Format
 from tilewright.hardware.memory import lazy_zeros
+from tilewright.ir.types import ITEM_BYTES
 
 DEPTH = {FLOAT32: 128, INT8: 512}  # the operands of one register tile stay in L1
 CALLS = 200  # of the microkernel, per tile
 STREAM_BYTES = 1 << 30  # far more than any cache
-TILE_BYTES = 1 << 20
-STREAMS = (1, 2, 4)  # side by side in each thread; which is fastest depends on the processor
+TILE_BYTES = 4 << 20
+# Sequences read side by side in each thread, and how far ahead software prefetches them, if at all.
+# Which is fastest depends on the processor.
+PATTERNS = ((1, 2048), (4, 0), (4, 512), (8, 0), (8, 512))
 
 Body = Callable[[Builder, Pointer, Value], None]
 
@@ -41,53 +44,50 @@ def measure(seconds: float = 2.0) -> Peaks:
     memory[::4096] = 1  # untouched pages would all be the system's one page of zeros
 
     def rate(format: Format) -> float:
-        height = Microkernel.for_panels(isa, format).height(isa)
+        height = _microkernel(isa, format).height
         work = 2 * tiles * CALLS * height * isa.panel * DEPTH[format]
         return work / _best_time(isa, _multiply(isa, format), tiles, memory, seconds / 4)
 
     reads = [
         _best_time(
-            isa, _read(count), STREAM_BYTES // TILE_BYTES, memory, seconds / 2 / len(STREAMS)
+            isa, _read(*pattern), STREAM_BYTES // TILE_BYTES, memory, seconds / 2 / len(PATTERNS)
         )
-        for count in STREAMS
+        for pattern in PATTERNS
     ]
     return Peaks(rate(FLOAT32), rate(INT8), STREAM_BYTES / min(reads))
 
 
+def _microkernel(isa: Isa, format: Format) -> Microkernel:
+    dot, layout, depth = isa.dot(format), isa.layout(format), DEPTH[format]
+    row_stride = round_up(dot.row_bytes(depth), CACHE_LINE)
+    stream_stride = depth * layout.panel * ITEM_BYTES[format.dtype] // layout.streams
+    return Microkernel(isa, dot, layout, layout.panel, depth, row_stride, stream_stride)
+
+
 def _multiply(isa: Isa, format: Format) -> tuple[object, Body]:
     def body(k: Builder, memory: Pointer, tile: Value) -> None:
-        multiply, dot = Microkernel.for_panels(isa, format), isa.dot(format)
-        out = k.stack(dot.sum_type, isa.rows * isa.panel)
-        stride = dot.row_bytes(DEPTH[format]) + CACHE_LINE
-        panel = memory + isa.rows * stride + -isa.rows * stride % CACHE_LINE
+        multiply = _microkernel(isa, format)
+        out, panel = k.stack(multiply.dot.sum_type, isa.rows * isa.panel), memory + 4096
         with k.loop(0, CALLS):
-            multiply(
-                k,
-                count=multiply.height(isa),
-                rows=memory,
-                row_stride=stride,
-                panel=panel,
-                steps=DEPTH[format] // dot.depth,
-                out=out,
-                prefetch=panel,
-            )
+            multiply(k, count=multiply.height, rows=memory, panel=panel, out=out, prefetch=panel)
 
     return format, body
 
 
-def _read(streams: int) -> tuple[object, Body]:
+def _read(streams: int, ahead: int) -> tuple[object, Body]:
     def body(k: Builder, memory: Pointer, tile: Value) -> None:
         total, length = k.variable(k.zeros("int32")), TILE_BYTES // streams
         with k.loop(0, length, CACHE_LINE) as offset:
             for stream in range(streams):
                 line = memory + tile * TILE_BYTES + stream * length + offset
-                (line + 2048).prefetch()
+                if ahead:
+                    (line + ahead).prefetch()
                 total.value ^= line.view("int32").load(k.lanes)
         # The sum must be used, or the loads would be removed.
         with k.when(total.value.across(Value.__xor__).equals(-1)):
             memory[0] = 1
 
-    return streams, body
+    return (streams, ahead), body
 
 
 def _best_time(

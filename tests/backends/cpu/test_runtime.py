@@ -140,7 +140,8 @@ def test_dropped_programs_are_unloaded():
         for number in range(first, first + count):
             assert tw.jit(lambda x: x + number)(np.zeros(8, "f"))[0] == number
         gc.collect()
-        return len(open("/proc/self/maps").readlines()), int(open("/proc/self/statm").read().split()[1])
+        resident = int(open("/proc/self/statm").read().split()[1])
+        return len(open("/proc/self/maps").readlines()), resident
     before, after = use(0, 300), use(300, 1700)
     print(after[0] - before[0], (after[1] - before[1]) * os.sysconf("SC_PAGESIZE") >> 20)
     """

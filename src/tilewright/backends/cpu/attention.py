@@ -1,4 +1,4 @@
-"""Attention over the paged KV cache, and the kernel that fills the cache.
+"""Attention over the paged KV cache.
 
 The query heads that share a KV head, over neighbouring tokens of one sequence, are the rows of two
 matrix products. The context is cut into segments at fixed positions. Each segment gets a softmax
@@ -10,85 +10,24 @@ import math
 import operator
 from typing import NamedTuple
 
-import ml_dtypes
-
 from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.dots import FLOAT_DOT
 from tilewright.backends.cpu.elementwise import exp_of_negative
-from tilewright.backends.cpu.frame import BAD_PAGE, Frame, Sizes, Stage, Template, Tile, extents
+from tilewright.backends.cpu.frame import Frame, Sizes, Stage, Template, Tile, extents
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.kv_cache import Cache
 from tilewright.backends.cpu.lines import Column, Line, Lines
 from tilewright.backends.cpu.microkernel import CACHE_LINE, Microkernel
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum, round_up
 from tilewright.compiler.fusion import Kernel
 from tilewright.formats import FORMATS
+from tilewright.formats.packed import Layout
 from tilewright.ir.paged import KEYS, PAGE, VALUES
-from tilewright.ir.types import ITEM_BYTES, known
+from tilewright.ir.types import known
 
 SEGMENT = 4 * PAGE
 TILE_QUERIES = 48  # rows of the products that share one fetch of a segment
 SPLIT_ROWS = 4  # per thread: up to this many tokens, the segments are shared out too
-WRITE_TILE = 16  # tokens
-
-
-class Cache:
-    """Finds the pages of a row. Every index is checked before it is used."""
-
-    def __init__(self, frame: Frame) -> None:
-        root = frame.kernel.root
-        cache, *_, layer, positions, sequences, table = root.operands
-        writes = root.op == "write_cache"
-        self._frame = frame
-        self._memory = frame.contiguous(frame.out, cache) if writes else frame.memory(cache)
-        self._pages, layers, *_ = frame.shape(cache)
-        self._layer = frame.check_index(frame.memory(layer).pointer.load(), layers, BAD_PAGE)
-        self._positions, self._sequences, self._table = map(
-            frame.memory, (positions, sequences, table)
-        )
-        self.sequence_count, self.width = frame.shape(table)
-
-    def position(self, row: Int) -> Value:
-        return self._frame.check_index(self._positions.at(row).load(), self.width * PAGE, BAD_PAGE)
-
-    def sequence(self, row: Int) -> Value:
-        stored = self._sequences.at(row).load()
-        return self._frame.check_index(stored, self.sequence_count, BAD_PAGE)
-
-    def page(self, sequence: Value, position: Value, head: Int, part: int) -> Pointer:
-        stored = self._table.at(sequence, position // PAGE).load()
-        page = self._frame.check_index(stored, self._pages, BAD_PAGE)
-        return self._memory.at(page, self._layer, head, part)
-
-
-class WriteCache(Template):
-    def stages(self) -> list[Stage]:
-        return [Stage(self._count, self._emit)]
-
-    def _count(self, frame: Frame) -> Int:
-        count: Int = ceil_div(frame.shape(self.kernel.root.operands[1])[0], WRITE_TILE)
-        return count
-
-    def _emit(self, frame: Frame, tile: Tile) -> None:
-        k, cache = frame.k, Cache(frame)
-        _, keys, values, *_ = self.kernel.root.operands
-        rows, heads, size = frame.shape(keys)
-        largest = float(ml_dtypes.finfo(frame.out.dtype).max)
-
-        def narrow(value: Value) -> Value:
-            clamped: Value = minimum(largest, maximum(-largest, value))
-            return clamped.astype(frame.out.dtype)
-
-        first = tile.number * WRITE_TILE
-        with k.loop(first, minimum(first + WRITE_TILE, rows)) as row, k.loop(0, heads) as head:
-            position, sequence, lines = cache.position(row), cache.sequence(row), Lines(frame)
-            key = cache.page(sequence, position, head, KEYS) + position % PAGE
-            value = cache.page(sequence, position, head, VALUES) + position % PAGE * size
-            lines.line(keys, (row, head)).sweep(
-                k, lambda at, x: (key + at.position * PAGE).scatter(narrow(x), PAGE, at.count)
-            )
-            lines.line(values, (row, head)).sweep(
-                k, lambda at, x: (value + at.position).store(narrow(x), at.count)
-            )
 
 
 class Softmax(NamedTuple):
@@ -125,7 +64,7 @@ class Softmax(NamedTuple):
         factor = 1 / self.total[0]
 
         def read(at: Column) -> Value:
-            return (self.values + at.position).load(k.lanes) * factor
+            return (self.values + at.position).load(k.wide, at.count) * factor
 
         Line(size, read).store(out)
 
@@ -141,21 +80,11 @@ class Attention(Template):
         self.tile_tokens = max(TILE_QUERIES // self.group, 1)
         self.width = round_up(self.size, isa.lanes)
         self.state_size = round_up(self.width + 2, CACHE_LINE // 4)
-        format, item = FORMATS[cache.type.dtype], ITEM_BYTES[cache.type.dtype]
-        key_bytes, value_bytes = PAGE * item, self.size * item
-        self.score = Microkernel(
-            FLOAT_DOT, format, PAGE // isa.lanes, key_bytes, key_bytes, SEGMENT, 4 * self.width
-        )
+        format = FORMATS[cache.type.dtype]
+        keys, values = (Layout(format, panel, isa.lanes, streams=1) for panel in (PAGE, self.size))
+        self.score = Microkernel(isa, FLOAT_DOT, keys, SEGMENT, self.size, 4 * self.width)
         # A value's last vector may run on into the next; those lanes are never stored.
-        self.weigh = Microkernel(
-            FLOAT_DOT,
-            format,
-            self.width // isa.lanes,
-            value_bytes,
-            value_bytes,
-            self.state_size,
-            4 * SEGMENT,
-        )
+        self.weigh = Microkernel(isa, FLOAT_DOT, values, self.state_size, None, 4 * SEGMENT)
 
     def stages(self) -> list[Stage]:
         return [Stage(self._count, self._attend), Stage(self._merge_count, self._merge)]
@@ -282,7 +211,6 @@ class Attention(Template):
                 count=rows,
                 rows=queries,
                 panel=pages.at(at, KEYS),
-                steps=self.size,
                 out=scores + at,
                 prefetch=pages.after(at, keys, KEYS),
             )
@@ -295,7 +223,7 @@ class Attention(Template):
                 count=rows,
                 rows=scores + at,
                 panel=pages.at(at, VALUES),
-                steps=steps,
+                depth=steps,
                 out=out,
                 prefetch=pages.after(at, keys, VALUES),
                 accumulate=at,
@@ -338,22 +266,20 @@ class _Pages(NamedTuple):
 
 def _exponentiate(k: Builder, scores: Pointer, own: Value, keys: Value, state: Softmax) -> None:
     """Turn a row's first `own` scores into weights, and the rest of its `keys` into zeros."""
-    stop = round_up(keys, 4 * k.lanes)
-    whole = maximum(own, 0) // k.lanes * k.lanes
-    with k.loop(whole, stop, k.lanes) as at:
-        visible = k.mask(k.lanes, maximum(own - at, 0))
-        (scores + at).store(visible.select((scores + at).load(k.lanes), -math.inf))
+    lanes = k.wide
+    stop, whole = round_up(keys, lanes), maximum(own, 0) // lanes * lanes
+    with k.loop(whole, stop, lanes) as at:
+        visible = k.mask(lanes, maximum(own - at, 0))
+        (scores + at).store(visible.select((scores + at).load(lanes), -math.inf))
 
-    peaks = [k.variable(k.value(-math.inf, "float32").splat(k.lanes)) for _ in range(4)]
-    with k.loop(0, stop, 4 * k.lanes) as at:
-        for index, running in enumerate(peaks):
-            running.value = maximum(running.value, (scores + at + index * k.lanes).load(k.lanes))
-    a, b, c, d = (running.value for running in peaks)
-    peak = maximum(maximum(a, b), maximum(c, d)).across(maximum)
+    peaks = k.variable(k.value(-math.inf, "float32").splat(lanes))
+    with k.loop(0, stop, lanes) as at:
+        peaks.value = maximum(peaks.value, (scores + at).load(lanes))
+    peak = peaks.value.across(maximum)
 
-    total = k.variable(k.zeros("float32"))
-    with k.loop(0, stop, k.lanes) as at:
-        weights = exp_of_negative((scores + at).load(k.lanes) - peak)
+    total = k.variable(k.value(0.0, "float32").splat(lanes))
+    with k.loop(0, stop, lanes) as at:
+        weights = exp_of_negative((scores + at).load(lanes) - peak)
         (scores + at).store(weights)
         total.value += weights
     state.peak[0], state.total[0] = peak, total.value.across(operator.add)

@@ -70,6 +70,9 @@ class Builder:
 
     def __init__(self, module: Module, function: ir.Function) -> None:
         self.module, self.isa, self.lanes = module, module.isa, module.isa.lanes
+        # Fused expressions work on two registers at once. LLVM splits each operation into
+        # neighbouring instructions, which hides some of the latency of a long chain such as exp.
+        self.wide = 2 * self.lanes
         self._entry = ir.IRBuilder(function.append_basic_block())
         self.llvm = ir.IRBuilder(function.append_basic_block())
         self._entry.position_before(self._entry.branch(self.llvm.block))
@@ -168,10 +171,12 @@ class Builder:
         with self.loop(start, stop, step) as index:
             yield index, minimum(stop - index, step)
 
-    def sweep(self, start: Int, stop: Int, body: Callable[[Int, Int | None], None]) -> None:
+    def sweep(
+        self, start: Int, stop: Int, lanes: int, body: Callable[[Int, Int | None], None]
+    ) -> None:
         """Call `body(position, count)` for whole vectors, with count None, then for the rest."""
-        rest = (stop - start) % self.lanes
-        with self.loop(start, stop - rest, self.lanes) as position:
+        rest = (stop - start) % lanes
+        with self.loop(start, stop - rest, lanes) as position:
             body(position, None)
         if isinstance(rest, Value) or rest:
             with self.when(rest > 0):

@@ -2,11 +2,12 @@
 
 from functools import partial
 
-from tilewright.backends.cpu.attention import Attention, WriteCache
+from tilewright.backends.cpu.attention import Attention
 from tilewright.backends.cpu.builder import Builder, Module
 from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile, product
 from tilewright.backends.cpu.gemm import Gemm
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.kv_cache import WriteCache
 from tilewright.backends.cpu.map_kernel import MapKernel
 from tilewright.backends.cpu.values import Int, Pointer, Value
 from tilewright.compiler.fusion import Kernel
@@ -67,7 +68,7 @@ class Code:
     def _count(self, kernel: Kernel, stage: Stage, k: Builder, *where: Pointer) -> Int:
         frame = Frame(k, kernel, self._sizes, *where)
         k.return_if(k.value(product(frame.shape(kernel.root))).equals(0))
-        return stage.count(frame)
+        return stage.tiles(frame)
 
     def _tile(
         self,

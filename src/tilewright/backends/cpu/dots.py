@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tilewright.backends.cpu.builder import Builder, Variable
@@ -21,15 +22,18 @@ Sums = list[list[Variable]]
 """A register tile, by row and then by vector of columns."""
 
 
+@dataclass(frozen=True)
 class Panel:
-    """Some vectors of columns from a packed matrix whose runs lie `stride` bytes apart."""
+    """Some vectors of columns of a right operand, from some point along K."""
 
-    def __init__(self, start: Pointer, format: Format, stride: int, vectors: range) -> None:
-        self.start, self.format, self.stride, self.vectors = start, format, stride, vectors
+    start: Pointer
+    format: Format
+    vectors: range
+    offset: Callable[[int], int]  # of a run, in bytes
 
-    def load(self, run: Int, dtype: str, vector: int) -> Value:
+    def load(self, run: int, dtype: str, vector: int) -> Value:
         lanes = self.start.k.lanes
-        return ((self.start + run * self.stride).view(dtype) + vector * lanes).load(lanes)
+        return ((self.start + self.offset(run)).view(dtype) + vector * lanes).load(lanes)
 
 
 class DotStep(ABC):
@@ -40,9 +44,9 @@ class DotStep(ABC):
     max_rows = 64  # in a register tile, where that is fewer than the instruction set's
     sums_in_memory = False  # where the step needs the registers for sums of its own
 
-    @abstractmethod
-    def layout(self, format: Format, panel: int, lanes: int) -> Layout:
+    def layout(self, plain: Layout) -> Layout:
         """The order in which the step wants its weights."""
+        return plain
 
     @abstractmethod
     def row_bytes(self, depth: Int) -> Int:
@@ -54,7 +58,7 @@ class DotStep(ABC):
 
     @abstractmethod
     def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
-        """Add the products of one step to the sums."""
+        """Add the products of one step to the sums. The panel starts at that step."""
 
     @abstractmethod
     def finisher(self, row: Pointer) -> Callable[[Value], Value]:
@@ -88,9 +92,6 @@ class FloatDot(DotStep):
 
     sum_type, depth, unroll = "float32", 1, 4
 
-    def layout(self, format: Format, panel: int, lanes: int) -> Layout:
-        return Layout(format, panel, lanes)
-
     def row_bytes(self, depth: Int) -> Int:
         return 4 * depth
 
@@ -99,7 +100,7 @@ class FloatDot(DotStep):
 
     def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
         def weight(vector: int) -> Value:
-            decoded = panel.format.decode(lambda *at: panel.load(step, *at), panel.vectors[vector])
+            decoded = panel.format.decode(lambda *at: panel.load(0, *at), panel.vectors[vector])
             assert isinstance(decoded, Value)
             return decoded
 
@@ -115,7 +116,7 @@ class FloatDot(DotStep):
 
 
 # The integer steps multiply unsigned weights by signed activations, so weights are stored with a
-# bias, and the bias times the sum of the activations is taken back out. A row starts with its scale.
+# bias, whose product with the activations is taken back out. A row starts with its scale.
 WEIGHT_BIAS = 128
 _HEADER_BYTES = 64
 _SMALLEST_SCALE = 1e-18  # below this, squares underflow
@@ -134,10 +135,10 @@ def _round(x: Value, factor: Value) -> Value:
 class VnniDot(DotStep):
     """`vpdpbusd`: four products per lane, summed in 32 bits."""
 
-    sum_type, depth, unroll = "int32", 4, 2
+    sum_type, depth, unroll = "int32", 4, 4
 
-    def layout(self, format: Format, panel: int, lanes: int) -> Layout:
-        return Layout(format, panel, lanes, run=4, bias=WEIGHT_BIAS)
+    def layout(self, plain: Layout) -> Layout:
+        return replace(plain, run=4, bias=WEIGHT_BIAS)
 
     def row_bytes(self, depth: Int) -> Int:
         return _HEADER_BYTES + depth
@@ -160,7 +161,7 @@ class VnniDot(DotStep):
         outer_product(
             sums,
             lambda row: (rows[row] + _HEADER_BYTES).view("int32")[step].splat(k.lanes),
-            lambda vector: panel.load(step, "int32", panel.vectors[vector]),
+            lambda vector: panel.load(0, "int32", panel.vectors[vector]),
             lambda total, a, w: self.instruction(total, w.view("int8"), a.view("int8")),
         )
 
@@ -188,13 +189,13 @@ class ShortSumDot(DotStep):
     """
 
     sum_type, depth, unroll = "int32", 2 * GROUP, 1
-    spare_registers, sums_in_memory, max_rows = 1, True, int(__import__("os").environ.get("MR", 4))
+    spare_registers, sums_in_memory, max_rows = 1, True, 4
     PAIRS = GROUP // 2
     NORM = 32767 // GROUP_NORM
     LANES = 8
 
-    def layout(self, format: Format, panel: int, lanes: int) -> Layout:
-        return Layout(format, panel, lanes, run=4, planes=GROUP, bias=WEIGHT_BIAS)
+    def layout(self, plain: Layout) -> Layout:
+        return replace(plain, run=4, planes=GROUP, bias=WEIGHT_BIAS)
 
     def row_bytes(self, depth: Int) -> Int:
         blocks: Int = ceil_div(depth, GROUP * self.LANES)
@@ -218,7 +219,7 @@ class ShortSumDot(DotStep):
                 peak.value = maximum(peak.value, maximum(abs(a + b), maximum(abs(a), abs(b))))
             squares.value = maximum(squares.value, _magnitude(norms[0] + norms[1]))
 
-        k.sweep(0, groups, measure)
+        k.sweep(0, groups, k.lanes, measure)
         norm = squares.value.across(maximum).view("float32").intrinsic("sqrt")
         scale = maximum(peak.value.across(maximum) / 126.9, _SMALLEST_SCALE)
         scale = maximum(scale, norm / (self.NORM - ROUNDING_NORM))
@@ -234,7 +235,7 @@ class ShortSumDot(DotStep):
                 total += a + b
             (block + self.PAIRS * k.lanes).store((total * -WEIGHT_BIAS).astype("int16"))
 
-        k.sweep(0, groups, quantize)
+        k.sweep(0, groups, k.lanes, quantize)
 
     def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
         # A 32-bit word covers two groups, so a block lasts for LANES / 2 steps.
@@ -254,11 +255,10 @@ class ShortSumDot(DotStep):
             for row, totals in enumerate(sums)
         ]
         for pair in range(self.PAIRS):
-            run = step * self.PAIRS + pair
             outer_product(
                 shorts,
                 lambda row: word(row, pair),  # noqa: B023
-                lambda vector: panel.load(run, "int32", panel.vectors[vector]),  # noqa: B023
+                lambda vector: panel.load(pair, "int32", panel.vectors[vector]),  # noqa: B023
                 multiply,
             )
         ones = k.value(1, "int16").splat(16)

@@ -1,7 +1,7 @@
 """A compiled plan that can be called on arrays."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from tilewright.backends.cpu.frame import BAD_INDEX, BAD_PAGE, FIRST_SIZE, STATU
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.native import Library
 from tilewright.backends.cpu.pool import address, shared_pool
+from tilewright.backends.cpu.walker import BUFFERS, STEP_WORDS
 from tilewright.compiler.arena import Placement, bucket, place
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.plan import Plan
@@ -22,6 +23,7 @@ _FAULTS = {
     BAD_PAGE: "a layer, position, sequence or page is outside the KV cache or its page table",
 }
 _KEPT_SCHEDULES = 64
+PAIR_BYTES = 16  # a frame slot and an offset
 
 
 class Schedule(NamedTuple):
@@ -72,25 +74,26 @@ class Executable:
         return schedule
 
     def _make_schedule(self, sizes: dict[str, int], threads: int) -> Schedule:
-        needs = {template: template.workspace(sizes, threads) for template in self.code.functions}
+        needs = {
+            template: cast(int, template.workspace(sizes, threads))
+            for template in self.code.functions
+        }
         placement = place(self.plan, sizes, [needs[each] for each in self.code.templates])
 
         def locate(owner: Node | Kernel) -> tuple[int, int]:
             owner = self.plan.buffer(owner) if isinstance(owner, Node) else owner
             if owner in placement.offsets:
                 return self._arena_slot, placement.offsets[owner]
-            return self._slots[owner], 0
+            return self._slots[cast(Node, owner)], 0
 
         pairs: list[tuple[int, int]] = []
-        rows: list[tuple[int, int, int]] = []
+        rows: list[tuple[int, ...]] = []
         for kernel, template in zip(self.plan.kernels, self.code.templates, strict=True):
-            for count, tile in self.code.functions[template]:
-                rows.append(
-                    (self._library.address(count), self._library.address(tile), 16 * len(pairs))
-                )
-            pairs += map(locate, (kernel, kernel.root, *kernel.reads))
-        steps, buffers = np.array(rows, np.int64).reshape(-1, 3), np.array(pairs, np.int64)
-        steps[:, 2] += address(buffers)
+            for names in self.code.functions[template]:
+                rows.append((*map(self._library.address, names), PAIR_BYTES * len(pairs)))
+            pairs += [locate(kernel), *map(locate, (kernel.root, *kernel.reads))]
+        steps, buffers = np.array(rows, np.int64).reshape(-1, STEP_WORDS), np.array(pairs, np.int64)
+        steps[:, BUFFERS] += address(buffers)
         return Schedule(placement, steps, address(steps), buffers)
 
     def __call__(self, inputs: Sequence[np.ndarray], sizes: dict[str, int]) -> list[np.ndarray]:

@@ -29,7 +29,7 @@ def extents(shape: Shape, sizes: Sizes) -> list[Int]:
 
 
 def product(numbers: Sequence[Int]) -> Int:
-    return math.prod(numbers)  # type: ignore[arg-type,return-value]
+    return math.prod(numbers)
 
 
 def unravel(flat: Int, shape: Sequence[Int]) -> tuple[Int, ...]:
@@ -138,7 +138,7 @@ class Tile(NamedTuple):
 class Stage(NamedTuple):
     """Tiles that may run in any order. A stage starts when the one before it has finished."""
 
-    count: Callable[[Frame], Int]
+    tiles: Callable[[Frame], Int]
     emit: Callable[[Frame, Tile], None]
 
 

@@ -1,6 +1,8 @@
 """The GEMM template: a prologue that encodes rows, a loop over panels, and an epilogue."""
 
-from typing import NamedTuple
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from tilewright.backends.cpu.frame import (
     Frame,
@@ -15,7 +17,7 @@ from tilewright.backends.cpu.frame import (
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.lines import Column, Line, Lines
 from tilewright.backends.cpu.microkernel import CACHE_LINE, Microkernel
-from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum
+from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum, round_up
 from tilewright.compiler.fusion import Kernel
 from tilewright.formats import FLOAT32
 from tilewright.ir.types import ITEM_BYTES
@@ -24,7 +26,8 @@ FEW_ROWS = 2  # up to here each thread encodes the rows for itself, which is che
 ENCODE_TILE = 4  # rows
 BLOCK_BYTES = 192 << 10  # of encoded rows, which stay in L2 while the panels stream past
 MIN_BLOCK_TILES = 16  # register tiles that share one fetch of a panel, however long their rows
-STREAM_AHEAD = 2048  # bytes to prefetch when a panel is read once
+OWN_ROWS = 32  # per thread, from which threads divide the rows before the panels
+STREAM_AHEAD = 256  # bytes to prefetch when a panel is read once
 SERIAL_WORK = 1 << 16  # products that are not worth sharing between threads
 
 
@@ -34,7 +37,7 @@ class Geometry(NamedTuple):
     columns: Int
     panels: Int
     row_stride: Int  # bytes
-    panel_bytes: Int
+    panel_bytes: Int  # in each stream
 
 
 class Gemm(Template):
@@ -45,11 +48,15 @@ class Gemm(Template):
         self.left = kernel.products[0].operands[0]
         self.rights = [node.operands[1] for node in kernel.products]
         self.is_packed = self.rights[0].type.layout is not None
-        self.layout = self.rights[0].type.layout or isa.layout(FLOAT32)
+        self.layout = self.rights[0].type.layout or replace(isa.layout(FLOAT32), streams=1)
         self.dot = isa.dot(self.layout.format)
-        self.microkernel = Microkernel.for_panels(isa, self.layout.format)
-        self.height = self.microkernel.height(isa)
-        assert self.layout == isa.layout(self.layout.format), "packed for another instruction set"
+        self.microkernel = Microkernel(isa, self.dot, self.layout, self.layout.panel)
+        if self.is_packed:
+            assert self.layout == isa.layout(self.layout.format), "packed for another processor"
+            g = self._geometry(defaultdict(int))
+            fixed: list[Any] = [g.depth, g.row_stride, g.panels * g.panel_bytes]
+            self.microkernel = Microkernel(isa, self.dot, self.layout, self.layout.panel, *fixed)
+        self.height = self.microkernel.height
 
     def stages(self) -> list[Stage]:
         stages = [Stage(self._encode_count, self._encode), Stage(self._count, self._multiply)]
@@ -60,7 +67,11 @@ class Gemm(Template):
         (columns,) = extents(self.rights[0].type.shape[1:], sizes)
         # An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
         stride = (ceil_div(self.dot.row_bytes(depth), CACHE_LINE) | 1) * CACHE_LINE
-        panel_bytes = depth * self.layout.panel * ITEM_BYTES[self.layout.format.dtype]
+        panel_bytes = (
+            ceil_div(depth, self.layout.streams)
+            * self.layout.panel
+            * ITEM_BYTES[self.layout.format.dtype]
+        )
         panels = ceil_div(columns, self.layout.panel)
         return Geometry(product(outer), depth, columns, panels, stride, panel_bytes)
 
@@ -124,6 +135,10 @@ class Gemm(Template):
         register_tiles = ceil_div(g.rows, self.height)
         fitting = maximum(BLOCK_BYTES // (g.row_stride * self.height), MIN_BLOCK_TILES)
         blocks = maximum(ceil_div(register_tiles, fitting), ceil_div(2 * frame.threads, g.panels))
+        # With enough rows, each thread keeps to its own, which then stay in its cache from one
+        # kernel to the next.
+        plenty = frame.threads * OWN_ROWS <= g.rows
+        blocks = plenty.select(round_up(blocks, frame.threads), blocks)
         serial = frame.k.value(g.rows * g.depth * g.columns) <= SERIAL_WORK
         rows = serial.select(g.rows, ceil_div(register_tiles, blocks) * self.height)
         return rows, serial.select(g.panels, 1)
@@ -148,14 +163,17 @@ class Gemm(Template):
         top, left = tile.number // across * tile_rows, tile.number % across * tile_panels
         bottom = minimum(top + tile_rows, g.rows)
         # A thread takes neighbouring panels in order. The register tiles of one panel each fetch
-        # their share of the next; a single one streams, fetching just ahead of itself.
+        # their share of the next; one that reads its panel in a single pass fetches just ahead.
         shares = ceil_div(bottom - top, self.height)
         with (
             k.loop(left, left + tile_panels) as panel,
             k.blocks(top, bottom, self.height) as (first, count),
         ):
             share = (first - top) // self.height * (g.panel_bytes // shares)
-            ahead = (shares > 1).select(g.panel_bytes + share, STREAM_AHEAD)
+            streams = bottom - top <= self.microkernel.single_pass_height
+            ahead = streams.select(STREAM_AHEAD, g.panel_bytes + share)
+            with k.loop(first, first + count) as row:
+                self._prefetch_epilogue(frame, row * g.columns + panel * width)
             for weights, out in zip(self._panels(frame, g), sums, strict=True):
                 self.microkernel(
                     k,
@@ -163,7 +181,7 @@ class Gemm(Template):
                     rows=encoded + first * g.row_stride,
                     row_stride=g.row_stride,
                     panel=weights + panel * g.panel_bytes,
-                    steps=g.depth // self.dot.depth,
+                    depth=g.depth,
                     out=out,
                     prefetch=weights + panel * g.panel_bytes + ahead,
                     prefetch_share=shares,
@@ -172,6 +190,14 @@ class Gemm(Template):
                 row_sums = [out + row * width for out in sums]
                 at = first + row
                 self._epilogue(frame, g, at, encoded + at * g.row_stride, panel * width, row_sums)
+
+    def _prefetch_epilogue(self, frame: Frame, offset: Value) -> None:
+        """The result and the residual come in short pieces, which hardware does not foresee."""
+        root = self.kernel.root.type
+        alike = [pointer for node, pointer in frame.stored.items() if node.type == root]
+        for pointer in (frame.out, *alike):
+            for column in range(0, self.layout.panel, CACHE_LINE // ITEM_BYTES[root.dtype]):
+                (pointer + offset + column).prefetch()
 
     def _epilogue(
         self,
@@ -184,7 +210,7 @@ class Gemm(Template):
     ) -> None:
         """Finish and store one row of one panel."""
         k, finish, width = frame.k, self.dot.finisher(encoded), self.layout.panel
-        lanes = 1 if g.columns == 1 else k.lanes
+        lanes = 1 if g.columns == 1 else k.wide
 
         def from_sums(pointer: Pointer) -> Line:
             return Line(g.columns, lambda at: finish((pointer + at.position + -left).load(lanes)))

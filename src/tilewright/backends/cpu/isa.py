@@ -9,6 +9,8 @@ from tilewright.formats import INT8, Format
 from tilewright.formats.packed import Layout
 from tilewright.hardware import processor
 
+STREAMS = 4  # on Zen 3, half as much bandwidth again as one; eight gain nothing more
+
 
 @dataclass(frozen=True)
 class Isa:
@@ -27,7 +29,7 @@ class Isa:
         return self.int8_dot if format is INT8 else FLOAT_DOT
 
     def layout(self, format: Format) -> Layout:
-        return self.dot(format).layout(format, self.panel, self.lanes)
+        return self.dot(format).layout(Layout(format, self.panel, self.lanes, STREAMS))
 
 
 _X86_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")

@@ -46,9 +46,9 @@ class Line:
 
             def visit(position: Int, count: Int | None, piece: int = start) -> None:
                 column = Column(position, count, piece)
-                body(column, self.read(column).splat(k.lanes))
+                body(column, self.read(column).splat(k.wide))
 
-            k.sweep(start, stop, visit)
+            k.sweep(start, stop, k.wide, visit)
 
     def store(self, target: Pointer) -> None:
         self.sweep(target.k, lambda at, value: (target + at.position).store(value, at.count))
@@ -57,14 +57,14 @@ class Line:
         """Store some columns of a line that has no cuts."""
 
         def store(offset: Int, count: Int | None) -> None:
-            value = self.read(Column(start + offset, count)).splat(target.k.lanes)
+            value = self.read(Column(start + offset, count)).splat(target.k.wide)
             (target + start + offset).store(value, count)
 
-        target.k.sweep(0, length, store)
+        target.k.sweep(0, length, target.k.wide, store)
 
 
 def memory_line(source: Pointer, width: Int, stride: Int = 1) -> Line:
-    lanes = source.k.lanes
+    lanes = source.k.wide
     if width == 1:
         value = source.load()
         return Line(1, lambda at: value)
@@ -147,7 +147,7 @@ class Lines:
         if axis < len(index):
 
             def read(at: Column) -> Value:
-                total = k.variable(neutral.splat(1 if width == 1 else k.lanes))
+                total = k.variable(neutral.splat(1 if width == 1 else k.wide))
                 with k.loop(0, self.frame.shape(source)[axis]) as position:
                     line = Lines(self.frame).line(
                         source, (*index[:axis], position, *index[axis + 1 :])
@@ -157,12 +157,12 @@ class Lines:
 
             return Line(width, read)
 
-        total = k.variable(neutral.splat(k.lanes))
+        total = k.variable(neutral.splat(k.wide))
 
         def add(at: Column, value: Value) -> None:
             value = value.astype(neutral.dtype)
             if at.count is not None:
-                value = k.mask(k.lanes, at.count).select(value, neutral)
+                value = k.mask(k.wide, at.count).select(value, neutral)
             total.value = combine(total.value, value)
 
         self.line(source, index).sweep(k, add)

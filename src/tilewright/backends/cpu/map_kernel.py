@@ -21,7 +21,7 @@ class MapKernel(Template):
                 axis = node.attributes["axis"]
                 work = work + frame.shape(node.operands[0])[axis] * frame.shape(node)[-1]
         if reduces_rows(self.kernel.root):
-            chunks = minimum(ceil_div(width, 4 * self.isa.lanes), ceil_div(work, TILE_ELEMENTS))
+            chunks = minimum(ceil_div(width, frame.k.wide), ceil_div(work, TILE_ELEMENTS))
         elif any(node.op in ("sum", "max", "concat", "hadamard") for node in self.kernel.nodes):
             chunks = 1
         else:
@@ -43,6 +43,6 @@ class MapKernel(Template):
             if chunks == 1:
                 line.store(out)
             else:
-                span = ceil_div(width, chunks * k.lanes) * k.lanes
+                span = ceil_div(width, chunks * k.wide) * k.wide
                 start = minimum(tile.number % chunks * span, width)
                 line.store_part(out, start, minimum(span, width - start))

@@ -1,15 +1,14 @@
 """The register tile: a few rows times one panel. Every GEMM, and attention, runs through it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self
 
 from tilewright.backends.cpu.builder import Builder, Variable
 from tilewright.backends.cpu.dots import DotStep, Panel, Sums
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div
-from tilewright.formats import Format
+from tilewright.formats.packed import Layout
 from tilewright.ir.types import ITEM_BYTES
 
 CACHE_LINE = 64
@@ -19,23 +18,24 @@ CACHE_LINE = 64
 class Microkernel:
     """Each sum runs over K in order, whatever the number of rows, so a row's bits never vary."""
 
+    isa: Isa
     dot: DotStep
-    format: Format
-    vectors: int  # of columns
-    step_bytes: int  # of the panel, per step
-    run_bytes: int  # of the panel, per run
+    layout: Layout
     out_stride: int  # in elements
-    row_stride: int | None  # in bytes; None where it is known only at run time
+    # Sizes that are compiled in; None where they are known only at run time.
+    depth: int | None = None
+    row_stride: int | None = None  # in bytes
+    stream_stride: int = 0  # in bytes
 
-    @classmethod
-    def for_panels(cls, isa: Isa, format: Format) -> Self:
-        """For packed weights. The sums of each row lie together."""
-        dot, layout = isa.dot(format), isa.layout(format)
-        row_bytes = layout.panel * ITEM_BYTES[format.dtype]
-        vectors = layout.panel // isa.lanes
-        return cls(
-            dot, format, vectors, row_bytes * dot.depth, row_bytes * layout.run, layout.panel, None
-        )
+    @property
+    def height(self) -> int:
+        """The most rows in a tile."""
+        return min(self.isa.rows, self.dot.max_rows)
+
+    @property
+    def single_pass_height(self) -> int:
+        """The most rows for which the panel is read only once."""
+        return max(rows for rows in range(1, self.height + 1) if len(self._passes(rows)) == 1)
 
     def __call__(
         self,
@@ -44,55 +44,77 @@ class Microkernel:
         count: Int,
         rows: Pointer,
         panel: Pointer,
-        steps: Int,
         out: Pointer,
         prefetch: Pointer,
         prefetch_share: Int = 1,
+        depth: Int = 0,
         row_stride: Int = 0,
         accumulate: Int = 0,
     ) -> None:
         """Multiply `count` rows, at most `height`, by a panel, and store or add the sums.
 
-        Meanwhile fetch as many bytes from `prefetch` as the panel has, divided by the share.
+        Meanwhile fetch a share of the panel at `prefetch`.
         """
-        parameters = f"int64 int8* int8* int64 {self.dot.sum_type}* int8* int64 int64 int64"
+        parameters = f"int64 int8* int8* {self.dot.sum_type}* int8* int64 int64 int64 int64"
         name = k.module.shared(self, parameters, self._microkernel)
-        pace = self.step_bytes * self.dot.unroll // prefetch_share
-        k.call(name, count, rows, panel, steps, out, prefetch, pace, row_stride, accumulate)
+        pace = self._turn_bytes // prefetch_share
+        k.call(name, count, rows, panel, out, prefetch, pace, depth, row_stride, accumulate)
 
-    def height(self, isa: Isa) -> int:
-        return min(isa.rows, self.dot.max_rows)
+    @property
+    def _turn_depth(self) -> int:
+        return self.dot.depth * self.dot.unroll
 
-    def tile_vectors(self, isa: Isa, rows: int) -> int:
-        """The widest register tile for so many rows. Few rows need many sums to hide latency."""
-        budget = isa.registers - 1 - self.dot.spare_registers - self.format.spare_registers
-        widths = (1 << bit for bit in range(4, 0, -1))
-        return min(self.vectors, next(v for v in widths if rows * v + min(rows, v) <= budget))
+    @property
+    def _turn_bytes(self) -> int:
+        """How far one turn of the loop moves along each stream."""
+        return self._offset(self._turn_depth // self.layout.run)
+
+    def _offset(self, run: int) -> int:
+        index, stream = divmod(run, self.layout.streams)
+        run_bytes = self.layout.panel * self.layout.run * ITEM_BYTES[self.layout.format.dtype]
+        return stream * self.stream_stride + index * run_bytes
+
+    def _passes(self, rows: int) -> list[range]:
+        """The panel's vectors, in the widest tiles that fit. Few rows need many to hide latency."""
+        spare = 1 + self.dot.spare_registers + self.layout.format.spare_registers
+        fitting = (
+            v for v in (16, 8, 4, 2) if rows * v + min(rows, v) + spare <= self.isa.registers
+        )
+        width, vectors = next(fitting), range(ceil_div(self.layout.panel, self.isa.lanes))
+        return [vectors[first : first + width] for first in vectors[::width]]
 
     def _microkernel(
         self,
         k: Builder,
         count: Value,
         first_row: Pointer,
-        start: Pointer,
-        steps: Value,
+        panel: Pointer,
         out: Pointer,
         prefetch: Pointer,
         pace: Value,
+        depth: Value,
         row_stride: Value,
         accumulate: Value,
     ) -> None:
-        for height in range(1, self.height(k.isa) + 1):
+        for height in range(1, self.height + 1):
             with k.when(count.equals(height)):
                 rows = [first_row + row * (self.row_stride or row_stride) for row in range(height)]
-                width = self.tile_vectors(k.isa, height)
-                passes = ceil_div(self.vectors, width)
-                ahead = _Prefetcher(k, prefetch, pace, self.step_bytes * self.dot.unroll, passes)
-                for first in range(0, self.vectors, width):
-                    vectors = range(first, min(first + width, self.vectors))
-                    panel = Panel(start, self.format, self.run_bytes, vectors)
+                passes, ahead = self._passes(height), k.variable(prefetch.address)
+                most = self._turn_bytes // len(passes)
+
+                def fetch(
+                    most: int = most, ahead: Variable = ahead, passes: int = len(passes)
+                ) -> None:
+                    for stream in range(self.layout.streams):
+                        for line in range(0, most, CACHE_LINE):
+                            (
+                                k.pointer(ahead.value, "int8") + self._offset(stream) + line
+                            ).prefetch()
+                    ahead.value += pace // passes
+
+                for vectors in passes:
                     with self._sums(k, out, height, vectors, accumulate > 0) as sums:
-                        self._walk(k, sums, rows, panel, steps, ahead)
+                        self._walk(k, sums, rows, panel, vectors, self.depth or depth, fetch)
 
     @contextmanager
     def _sums(
@@ -119,29 +141,22 @@ class Microkernel:
         k: Builder,
         sums: Sums,
         rows: list[Pointer],
-        panel: Panel,
-        steps: Value,
-        ahead: "_Prefetcher",
+        start: Pointer,
+        vectors: range,
+        depth: Int,
+        fetch: Callable[[], None],
     ) -> None:
-        unroll = self.dot.unroll
-        whole = steps - steps % unroll
-        with k.loop(0, whole, unroll) as step:
-            ahead.advance()
-            for offset in range(unroll):
-                self.dot.step(k, sums, rows, panel, step + offset)
-        if unroll > 1:
-            with k.loop(whole, steps) as step:
-                self.dot.step(k, sums, rows, panel, step)
+        def step(turn: Int, offset: int) -> None:
+            first = offset * self.dot.depth // self.layout.run
+            base = start + turn * self._turn_bytes
+            panel = Panel(base, self.layout.format, vectors, lambda run: self._offset(first + run))
+            self.dot.step(k, sums, rows, panel, k.value(turn * self.dot.unroll + offset))
 
-
-class _Prefetcher:
-    """Spreads the fetching of `most` bytes a turn, at `pace` bytes a turn, over several passes."""
-
-    def __init__(self, k: Builder, start: Pointer, pace: Value, most: int, passes: int) -> None:
-        self._k, self._address = k, k.variable(start.address)
-        self._pace, self._most = pace // passes, most // passes
-
-    def advance(self) -> None:
-        for line in range(0, self._most, CACHE_LINE):
-            (self._k.pointer(self._address.value, "int8") + line).prefetch()
-        self._address.value += self._pace
+        turns, rest = depth // self._turn_depth, depth % self._turn_depth // self.dot.depth
+        with k.loop(0, turns) as turn:
+            fetch()
+            for offset in range(self.dot.unroll):
+                step(turn, offset)
+        for offset in range(rest if isinstance(rest, int) else self.dot.unroll - 1):
+            with k.when(rest > offset):
+                step(turns, offset)

@@ -12,7 +12,11 @@ if TYPE_CHECKING:
 
 BITS = {
     **{f"int{bits}": bits for bits in (8, 16, 32, 64)},
-    **{"bool": 1, "float16": 16, "bfloat16": 16, "float32": 32, "float64": 64},
+    "bool": 1,
+    "float16": 16,
+    "bfloat16": 16,
+    "float32": 32,
+    "float64": 64,
 }
 POINTER = ir.PointerType()
 # The 16-bit floats are only stored and converted, so they travel as integers.
@@ -167,13 +171,12 @@ class Value:
 
     def across(self, combine: Any) -> Value:
         """Fold the lanes into a scalar, always in the same order."""
-        value, distance = self, self.lanes // 2
-        while distance:
-            value = combine(value, value.shuffle([lane ^ distance for lane in range(self.lanes)]))
-            distance //= 2
-        if self.lanes == 1:
-            return value
-        return Value(self.k, self.k.llvm.extract_element(value.raw, ir.IntType(32)(0)), self.dtype)
+        value = self
+        while (half := value.lanes // 2) > 1:
+            value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
+        lanes = (self.k.llvm.extract_element(value.raw, ir.IntType(32)(lane)) for lane in (0, 1))
+        result: Value = combine(*(Value(self.k, lane, self.dtype) for lane in lanes))
+        return result
 
     def view(self, dtype: str) -> Value:
         """The same bits as another type."""

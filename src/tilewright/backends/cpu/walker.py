@@ -13,15 +13,15 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tilewright.backends.cpu.builder import Builder, Module
+from tilewright.backends.cpu.builder import Builder, Module, Variable
 from tilewright.backends.cpu.frame import STATUS
-from tilewright.backends.cpu.values import Pointer, Value
+from tilewright.backends.cpu.values import Int, Pointer, Value
 
 # The pool's state in 64-bit words. Words that different threads write are 128 bytes apart.
 APART = 16
 TICKET, STEP, FRAME, END, THREAD_COUNT, FINISHED = range(6)
 UNFINISHED, SLEEPERS, MUTEX, CONDITION, CLAIMS = range(APART, 6 * APART, APART)
-# A step is these two functions and the address of its list of buffers.
+# A step is two functions and the address of its list of buffers.
 COUNT_FUNCTION, TILE_FUNCTION, BUFFERS, STEP_WORDS = range(4)
 
 TILE_BITS = 26  # of a ticket or a claim; the serial number has the rest and may wrap around
@@ -68,11 +68,17 @@ def _denormals_flushed(k: Builder) -> Iterator[None]:
     k.call("llvm.x86.sse.ldmxcsr", modes)
 
 
-def _relax(k: Builder, waited: Value) -> None:
+def _poll(k: Builder, pool: Pointer, thread: Int, seen: Variable, waited: Variable) -> None:
+    """Help with the open step if it is new, then pause."""
+    ticket = (pool + TICKET).load_atomic()
+    with k.when(~ticket.equals(seen.value)):
+        k.call("help", pool, ticket, thread)
+        seen.value, waited.value = ticket, 0
     if _IS_X86:
         k.call("llvm.x86.sse2.pause")
-    with k.when(waited >= SPINS):
+    with k.when(waited.value >= SPINS):
         k.call("sched_yield", returns=_INT)
+    waited.value += 1
 
 
 def _run_tile(k: Builder, pool: Pointer, step: Pointer, *tile: Value | int) -> None:
@@ -126,12 +132,7 @@ def _work(k: Builder, start: Pointer) -> None:
     pool, thread = k.pointer(start[0], "int64"), start[1]
     seen, waited = k.variable(0), k.variable(0)
     with _denormals_flushed(k), k.repeat():
-        ticket = (pool + TICKET).load_atomic()
-        with k.when(~ticket.equals(seen.value)):
-            k.call("help", pool, ticket, thread)
-            seen.value, waited.value = ticket, 0
-        _relax(k, waited.value)
-        waited.value += 1
+        _poll(k, pool, thread, seen, waited)
         with k.when(waited.value > SPINS + YIELDS), _locked(k, pool):
             (pool + SLEEPERS).atomic("add", 1)
             with k.repeat() as leave_if:
@@ -148,9 +149,4 @@ def _run(k: Builder, pool: Pointer, steps: Pointer, count: Value, frame: Value) 
         k.call("advance", pool, steps, 0)
         with k.repeat() as leave_if:
             leave_if((pool + FINISHED).load_atomic() > 0)
-            ticket = (pool + TICKET).load_atomic()
-            with k.when(~ticket.equals(seen.value)):
-                k.call("help", pool, ticket, 0)
-                seen.value, waited.value = ticket, 0
-            _relax(k, waited.value)
-            waited.value += 1
+            _poll(k, pool, 0, seen, waited)
