@@ -27,10 +27,22 @@ class EmulatedVnni(VnniDot):
     """`vpdpbusd` as Intel's manual defines it, in portable operations."""
 
     def instruction(self, total, unsigned, signed):
-        products = unsigned.cast("zext", "int32") * signed.cast("sext", "int32")
-        for byte in range(4):
-            total += products.shuffle(range(byte, products.lanes, 4))
-        return total
+        lanes = total.lanes
+
+        def vpdpbusd(k, sums, first, second):
+            products = first.load(4 * lanes).cast("zext", "int32") * second.load(4 * lanes).astype(
+                "int32"
+            )
+            sums.store(
+                sum((products.shuffle(range(n, 4 * lanes, 4)) for n in range(4)), sums.load(lanes))
+            )
+
+        # As a function, because thousands of inlined copies take minutes to compile.
+        slots = [total.k.stack(value.dtype, value.lanes) for value in (total, unsigned, signed)]
+        for slot, value in zip(slots, (total, unsigned, signed), strict=True):
+            slot.store(value)
+        total.k.call(total.k.module.shared("vpdpbusd", "int32* int8* int8*", vpdpbusd), *slots)
+        return slots[0].load(lanes)
 
 
 def runs_here(isa):

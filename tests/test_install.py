@@ -1,4 +1,4 @@
-"""The package as users get it: outside the checkout, with no PyTorch and no compiler on the path."""
+"""The package as users get it: outside the checkout, with no PyTorch and no compiler."""
 
 import os
 import subprocess

@@ -69,7 +69,8 @@ def gemm_assembly(isa, dtype):
     ],
 )
 def test_inner_loops_use_the_instruction_and_keep_their_sums_in_registers(isa, dtype, instruction):
-    blocks = re.split(r"^\.LBB", gemm_assembly(isa, dtype), flags=re.MULTILINE)
+    function = re.search(r"\nmicrokernel_\d+:.*?\.Lfunc_end", gemm_assembly(isa, dtype), re.DOTALL)
+    blocks = function[0].split("\n.LBB")
     loops = [block for block in blocks if "prefetcht" in block]
     assert len(loops) >= 4
     for loop in loops:

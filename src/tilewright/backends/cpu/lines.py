@@ -140,6 +140,8 @@ class Lines:
     def _reduce(self, node: Node, index: Index, width: Int) -> Line:
         k, (source,), axis = self.k, node.operands, node.attributes["axis"]
         # Sums are kept in float64, so that their error does not grow with the length.
+        combine: Callable[[Value, Value], Value]
+        neutral: Value
         combine, neutral = {
             "sum": (operator.add, k.value(0.0, "float64")),
             "max": (nan_maximum, k.value(-math.inf, "float32")),

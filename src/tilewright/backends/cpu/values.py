@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
@@ -169,14 +169,13 @@ class Value:
         raw = self.k.llvm.shuffle_vector(self.raw, self.raw, mask)
         return Value(self.k, raw, self.dtype, len(order))
 
-    def across(self, combine: Any) -> Value:
+    def across(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Fold the lanes into a scalar, always in the same order."""
         value = self
         while (half := value.lanes // 2) > 1:
             value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
         lanes = (self.k.llvm.extract_element(value.raw, ir.IntType(32)(lane)) for lane in (0, 1))
-        result: Value = combine(*(Value(self.k, lane, self.dtype) for lane in lanes))
-        return result
+        return combine(*(Value(self.k, lane, self.dtype) for lane in lanes))
 
     def view(self, dtype: str) -> Value:
         """The same bits as another type."""
