@@ -56,7 +56,10 @@ def emulated_avx512():
         isas.AVX512,
         name="avx512-emulated",
         int8_dot=EmulatedVnni(),
-        **{name: getattr(host, name) for name in ("cpu", "features", "fma", "converts_float16")},
+        **{
+            name: getattr(host, name)
+            for name in ("cpu", "features", "hints", "fma", "converts_float16")
+        },
     )
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.backends.cpu.builder import Builder, Module
+from tilewright.backends.cpu.builder import CACHE_LINE, Builder, Module
 from tilewright.backends.cpu.frame import FIRST_SIZE
 from tilewright.backends.cpu.isa import Isa, choose_isa
-from tilewright.backends.cpu.microkernel import CACHE_LINE, Microkernel
+from tilewright.backends.cpu.microkernel import Microkernel
 from tilewright.backends.cpu.native import Library
 from tilewright.backends.cpu.pool import address, shared_pool
 from tilewright.backends.cpu.values import Pointer, Value, round_up
@@ -44,8 +44,8 @@ def measure(seconds: float = 2.0) -> Peaks:
     memory[::4096] = 1  # untouched pages would all be the system's one page of zeros
 
     def rate(format: Format) -> float:
-        height = _microkernel(isa, format).height
-        work = 2 * tiles * CALLS * height * isa.panel * DEPTH[format]
+        tile = _microkernel(isa, format)
+        work = 2 * tiles * CALLS * tile.height * tile.layout.panel * DEPTH[format]
         return work / _best_time(isa, _multiply(isa, format), tiles, memory, seconds / 4)
 
     reads = [

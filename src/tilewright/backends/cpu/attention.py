@@ -10,14 +10,14 @@ import math
 import operator
 from typing import NamedTuple
 
-from tilewright.backends.cpu.builder import Builder
+from tilewright.backends.cpu.builder import CACHE_LINE, Builder
 from tilewright.backends.cpu.dots import FLOAT_DOT
 from tilewright.backends.cpu.elementwise import exp_of_negative
 from tilewright.backends.cpu.frame import Frame, Sizes, Stage, Template, Tile, extents
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.kv_cache import Cache
 from tilewright.backends.cpu.lines import Column, Line, Lines
-from tilewright.backends.cpu.microkernel import CACHE_LINE, Microkernel
+from tilewright.backends.cpu.microkernel import Microkernel
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum, round_up
 from tilewright.compiler.fusion import Kernel
 from tilewright.formats import FORMATS
@@ -117,6 +117,9 @@ class Attention(Template):
         slot = (row * self.heads + head) * self._segments(frame.sizes) + segment
         return Softmax(frame.workspace.view("float32") + slot * self.state_size, self.width)
 
+    def _out(self, frame: Frame, row: Int, head: Int) -> Pointer:
+        return frame.out + (row * self.heads + head) * self.size
+
     def _state(self, states: Pointer, query: Int) -> Softmax:
         return Softmax(states + query * self.state_size, self.width)
 
@@ -187,7 +190,7 @@ class Attention(Template):
                 with k.loop(0, self.state_size, k.lanes) as at:
                     (kept + at).store((state.values + at).load(k.lanes))
             with k.when(~split):
-                state.finish(k, frame.out + (row * self.heads + head) * self.size, self.size)
+                state.finish(k, self._out(frame, row, head), self.size)
 
     def _segment(
         self,
@@ -240,7 +243,7 @@ class Attention(Template):
             state.clear(k)
             with k.loop(0, ceil_div(length, SEGMENT)) as segment:
                 state.merge(k, self._partial(frame, row, head, segment))
-            state.finish(k, frame.out + (row * self.heads + head) * self.size, self.size)
+            state.finish(k, self._out(frame, row, head), self.size)
 
 
 class _Pages(NamedTuple):

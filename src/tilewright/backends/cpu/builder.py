@@ -13,6 +13,8 @@ from tilewright.backends.cpu.values import POINTER, Int, Operand, Pointer, Value
 if TYPE_CHECKING:
     from tilewright.backends.cpu.isa import Isa
 
+CACHE_LINE = 64
+
 Argument = Pointer | Value | int
 
 

@@ -6,6 +6,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from tilewright.backends.cpu.builder import Builder, Variable
@@ -195,7 +196,8 @@ class ShortSumDot(DotStep):
     LANES = 8
 
     def layout(self, plain: Layout) -> Layout:
-        return replace(plain, run=4, planes=GROUP, bias=WEIGHT_BIAS)
+        # A panel of two vectors stays in L1 while the rows go past.
+        return replace(plain, panel=2 * self.LANES, run=4, planes=GROUP, bias=WEIGHT_BIAS)
 
     def row_bytes(self, depth: Int) -> Int:
         blocks: Int = ceil_div(depth, GROUP * self.LANES)
@@ -245,28 +247,26 @@ class ShortSumDot(DotStep):
         def word(row: int, pair: Int) -> Value:
             return (rows[row] + _HEADER_BYTES).view("int32")[offset + pair * words].splat(k.lanes)
 
-        def multiply(total: Value, a: Value, w: Value) -> Value:
+        def multiply(w: Value, a: Value) -> Value:
             operands = w.view("int8"), a.view("int8")
-            pairs = k.call("llvm.x86.avx2.pmadd.ub.sw", *operands, returns=("int16", 16))
-            return (total + pairs).pinned()
+            return k.call("llvm.x86.avx2.pmadd.ub.sw", *operands, returns=("int16", 16))
 
         shorts = [
             [k.variable(word(row, self.PAIRS).view("int16")) for _ in totals]
             for row, totals in enumerate(sums)
         ]
+        # Pinning keeps LLVM from regrouping the additions, which spills, and keeps the order of two
+        # products and then two additions, which Zen 3 runs 7% faster than when they alternate.
         for pair in range(self.PAIRS):
-            outer_product(
-                shorts,
-                lambda row: word(row, pair),  # noqa: B023
-                lambda vector: panel.load(pair, "int32", panel.vectors[vector]),  # noqa: B023
-                multiply,
-            )
+            weights = [panel.load(pair, "int32", vector) for vector in panel.vectors]
+            for row, (first, second) in enumerate(shorts):
+                a = word(row, pair)
+                left, right = (multiply(w, a) for w in weights)
+                first.value = (first.value + left.pinned(right)).pinned()
+                second.value = (second.value + right).pinned()
         ones = k.value(1, "int16").splat(16)
-        for totals, row in zip(sums, shorts, strict=True):
-            for total, short in zip(totals, row, strict=True):
-                total.value += k.call(
-                    "llvm.x86.avx2.pmadd.wd", short.value, ones, returns=("int32", 8)
-                )
+        for total, short in zip(chain(*sums), chain(*shorts), strict=True):
+            total.value += k.call("llvm.x86.avx2.pmadd.wd", short.value, ones, returns=("int32", 8))
 
     def finisher(self, row: Pointer) -> Callable[[Value], Value]:
         scale = row.view("float32")[0]

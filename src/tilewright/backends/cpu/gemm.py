@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tilewright.backends.cpu.builder import CACHE_LINE
 from tilewright.backends.cpu.frame import (
     Frame,
     Sizes,
@@ -16,8 +17,8 @@ from tilewright.backends.cpu.frame import (
 )
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.lines import Column, Line, Lines
-from tilewright.backends.cpu.microkernel import CACHE_LINE, Microkernel
-from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum, round_up
+from tilewright.backends.cpu.microkernel import Microkernel
+from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum
 from tilewright.compiler.fusion import Kernel
 from tilewright.formats import FLOAT32
 from tilewright.ir.types import ITEM_BYTES
@@ -26,7 +27,6 @@ FEW_ROWS = 2  # up to here each thread encodes the rows for itself, which is che
 ENCODE_TILE = 4  # rows
 BLOCK_BYTES = 192 << 10  # of encoded rows, which stay in L2 while the panels stream past
 MIN_BLOCK_TILES = 16  # register tiles that share one fetch of a panel, however long their rows
-OWN_ROWS = 32  # per thread, from which threads divide the rows before the panels
 STREAM_AHEAD = 256  # bytes to prefetch when a panel is read once
 SERIAL_WORK = 1 << 16  # products that are not worth sharing between threads
 
@@ -135,10 +135,6 @@ class Gemm(Template):
         register_tiles = ceil_div(g.rows, self.height)
         fitting = maximum(BLOCK_BYTES // (g.row_stride * self.height), MIN_BLOCK_TILES)
         blocks = maximum(ceil_div(register_tiles, fitting), ceil_div(2 * frame.threads, g.panels))
-        # With enough rows, each thread keeps to its own, which then stay in its cache from one
-        # kernel to the next.
-        plenty = frame.threads * OWN_ROWS <= g.rows
-        blocks = plenty.select(round_up(blocks, frame.threads), blocks)
         serial = frame.k.value(g.rows * g.depth * g.columns) <= SERIAL_WORK
         rows = serial.select(g.rows, ceil_div(register_tiles, blocks) * self.height)
         return rows, serial.select(g.panels, 1)
@@ -192,12 +188,12 @@ class Gemm(Template):
                 self._epilogue(frame, g, at, encoded + at * g.row_stride, panel * width, row_sums)
 
     def _prefetch_epilogue(self, frame: Frame, offset: Value) -> None:
-        """The result and the residual come in short pieces, which hardware does not foresee."""
+        """The result and the residual come in short pieces, often from another core's cache."""
         root = self.kernel.root.type
         alike = [pointer for node, pointer in frame.stored.items() if node.type == root]
         for pointer in (frame.out, *alike):
             for column in range(0, self.layout.panel, CACHE_LINE // ITEM_BYTES[root.dtype]):
-                (pointer + offset + column).prefetch()
+                (pointer + offset + column).prefetch(to_write=pointer is frame.out)
 
     def _epilogue(
         self,

@@ -22,6 +22,7 @@ class Isa:
     int8_dot: DotStep
     cpu: str = "generic"  # LLVM's name for the baseline
     features: tuple[str, ...] = ()  # all that the baseline implies and the code may use
+    hints: tuple[str, ...] = ()  # extensions that a processor without them ignores
     fma: bool = False
     converts_float16: bool = False
 
@@ -45,6 +46,7 @@ AVX2 = Isa(
     int8_dot=ShortSumDot(),
     cpu="x86-64-v3",
     features=_X86_V3,
+    hints=("prfchw",),
     fma=True,
     converts_float16=True,
 )
@@ -57,6 +59,7 @@ AVX512 = Isa(
     int8_dot=VnniDot(),
     cpu="x86-64-v4",
     features=(*_X86_V4, "avx512vnni"),
+    hints=("prfchw",),
     fma=True,
     converts_float16=True,
 )

@@ -140,12 +140,10 @@ class Lines:
     def _reduce(self, node: Node, index: Index, width: Int) -> Line:
         k, (source,), axis = self.k, node.operands, node.attributes["axis"]
         # Sums are kept in float64, so that their error does not grow with the length.
-        combine: Callable[[Value, Value], Value]
-        neutral: Value
-        combine, neutral = {
-            "sum": (operator.add, k.value(0.0, "float64")),
-            "max": (nan_maximum, k.value(-math.inf, "float32")),
-        }[node.op]
+        combine: Callable[[Value, Value], Value] = operator.add
+        neutral = k.value(0.0, "float64")
+        if node.op == "max":
+            combine, neutral = nan_maximum, k.value(-math.inf, "float32")
         if axis < len(index):
 
             def read(at: Column) -> Value:

@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tilewright.backends.cpu.builder import Builder, Variable
+from tilewright.backends.cpu.builder import CACHE_LINE, Builder, Variable
 from tilewright.backends.cpu.dots import DotStep, Panel, Sums
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div
 from tilewright.formats.packed import Layout
 from tilewright.ir.types import ITEM_BYTES
-
-CACHE_LINE = 64
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def _optimize(module: Module) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
     isa = module.isa
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=isa.cpu,
-        features=",".join(f"+{feature}" for feature in isa.features),
+        features=",".join(f"+{feature}" for feature in isa.features + isa.hints),
         reloc="pic",
         codemodel="small",
     )

@@ -186,10 +186,11 @@ class Value:
         raw = getattr(self.k.llvm, instruction)(self.raw, llvm_type(dtype, self.lanes))
         return Value(self.k, raw, dtype, self.lanes)
 
-    def pinned(self) -> Value:
-        """The same x86 vector, but opaque, so that LLVM cannot reorder the sums that it is in."""
-        signature = ir.FunctionType(self.raw.type, [self.raw.type])
-        return self.like(self.k.llvm.asm(signature, "", "=x,0", [self.raw], side_effect=False))
+    def pinned(self, *after: Value) -> Value:
+        """The same x86 vector, but opaque to LLVM, and not ready until `after` are computed."""
+        raws = [value.raw for value in (self, *after)]
+        signature = ir.FunctionType(self.raw.type, [raw.type for raw in raws])
+        return self.like(self.k.llvm.asm(signature, "", "=x,0" + ",x" * len(after), raws, False))
 
     def astype(self, dtype: str) -> Value:
         from tilewright.backends.cpu.convert import convert  # which is written with this class
@@ -271,9 +272,9 @@ class Pointer:
         name = f"llvm.masked.scatter.{suffix(self.dtype, lanes)}.v{lanes}p0"
         self.k.call(name, value, self._strided(stride, lanes), mask)
 
-    def prefetch(self) -> None:
-        read, keep, data = (self.k.value(flag, "int32") for flag in (0, 3, 1))
-        self.k.call("llvm.prefetch.p0", self, read, keep, data)
+    def prefetch(self, to_write: bool = False) -> None:
+        flags = (self.k.value(flag, "int32") for flag in (int(to_write), 3, 1))  # to L1, as data
+        self.k.call("llvm.prefetch.p0", self, *flags)
 
     def load_atomic(self) -> Value:
         kind = llvm_type(self.dtype)
