@@ -23,13 +23,14 @@ class Plan:
 def make_plan(graph: Graph) -> Plan:
     verify(graph)
     graph = merge_duplicates(graph)
-    results: list[Node] = []
+    ordered: dict[Node, None] = {}
     for node in graph.outputs:
         while node.op == "reshape":
             node = node.operands[0]
         # A caller may write to a result, so it shares memory with no input and no other result.
-        shared = node.kind in (Kind.STORED, Kind.LITERAL, Kind.VIEW) or node in results
-        results.append(apply("copy", node) if shared else node)
+        shared = node.kind in (Kind.STORED, Kind.LITERAL, Kind.VIEW) or node in ordered
+        ordered[apply("copy", node) if shared else node] = None
+    results = list(ordered)
     kernels = fuse(ancestry(results), set(results))
 
     last_read = {node: index for index, kernel in enumerate(kernels) for node in kernel.reads}
@@ -39,7 +40,7 @@ def make_plan(graph: Graph) -> Plan:
             old = kernel.root.operands[0]
             if not (
                 (old in graph.donated or old.kind not in (Kind.STORED, Kind.VIEW))
-                and old not in results
+                and old not in ordered
                 and last_read[old] == index
                 and sum(node.operands.count(old) for node in kernel.nodes) == 1
             ):

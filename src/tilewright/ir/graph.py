@@ -89,23 +89,24 @@ class InvalidGraphError(TilewrightError):
 
 
 def verify(graph: Graph) -> None:
-    if not graph.donated <= set(graph.inputs):
+    inputs = set(graph.inputs)
+    if not graph.donated <= inputs:
         raise InvalidGraphError("only inputs can be donated")
     for node in graph.nodes:
-        if problem := _problem(node, graph):
+        if problem := _problem(node, inputs, graph.sizes):
             raise InvalidGraphError(f"{node}: {problem}")
 
 
-def _problem(node: Node, graph: Graph) -> str | None:
+def _problem(node: Node, inputs: set[Node], names: list[str]) -> str | None:
     if node.op not in OPS:
         return "unknown operation"
     if any(operand.serial >= node.serial for operand in node.operands):
         return "uses a value that comes after it"
     sizes = (node.attributes["name"],) if node.op == "size" else node.type.shape
-    if any(size not in graph.sizes if isinstance(size, str) else size < 0 for size in sizes):
+    if any(size not in names if isinstance(size, str) else size < 0 for size in sizes):
         return "has a size that is negative, or that no input supplies"
     if node.op == "input":
-        return None if node in graph.inputs else "is a value from another traced function"
+        return None if node in inputs else "is a value from another traced function"
     if node.op == "constant":
         stored = node.attributes["value"]
         if layout := node.type.layout:

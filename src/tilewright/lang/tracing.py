@@ -71,6 +71,7 @@ class Jitted:
         self._patterns = _annotations(function, self._signature) | dict(shapes)
         self._fixed: frozenset[str] = frozenset()  # named sizes whose values the function needs
         self._programs: dict[Hashable, Program] = {}
+        self._seen_calls: dict[Hashable, tuple[Program, dict[str, int]]] = {}
 
     def __get__(self, instance: object, owner: type) -> Any:
         if instance is None:
@@ -80,8 +81,19 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if constants.get(None) is not None:
             return self._function(*args, **kwargs)
-        call, program = self._prepare(args, kwargs)
-        return trees.unflatten(program.skeleton, iter(program.executable(call.arrays, call.sizes)))
+        # Binding and checking take longer than a small program runs, so a call on plain arrays
+        # remembers their outcome.
+        plain = not kwargs and all(type(argument) is np.ndarray for argument in args)
+        key = tuple([(array.shape, array.dtype) for array in args]) if plain else None
+        arrays: Sequence[np.ndarray] = args
+        if seen := self._seen_calls.get(key):
+            program, sizes = seen
+        else:
+            call, program = self._prepare(args, kwargs)
+            arrays, sizes = call.arrays, call.sizes
+            if plain and len(args) == len(self._signature.parameters):
+                self._seen_calls = _with_entry(self._seen_calls, key, (program, sizes))
+        return trees.unflatten(program.skeleton, iter(program.executable(arrays, sizes)))
 
     def executable(self, *args: Any, **kwargs: Any) -> Executable:
         """Compile for these arguments without running."""
@@ -113,8 +125,7 @@ class Jitted:
                     raise
                 fixed |= wanted
                 continue
-            recent = list(self._programs.items())[1 - KEPT_PROGRAMS :]
-            self._programs, self._fixed = dict([*recent, (key, program)]), fixed
+            self._programs, self._fixed = _with_entry(self._programs, key, program), fixed
             return call, program
 
     def _split(self, arguments: dict[str, Any], fixed: frozenset[str]) -> Call:
@@ -174,6 +185,11 @@ class Jitted:
         donated = frozenset(node for node in inputs if node.attributes["name"] in self._donate)
         plan = make_plan(Graph(tuple(inputs), outputs, donated))
         return Program(Executable(plan, choose_isa()), skeleton)
+
+
+def _with_entry(table: dict[Hashable, Any], key: Hashable, value: Any) -> dict[Hashable, Any]:
+    """A bounded copy: other threads may be reading the table."""
+    return dict([*list(table.items())[1 - KEPT_PROGRAMS :], (key, value)])
 
 
 def _annotations(function: Callable[..., Any], declared: Signature) -> dict[str, Pattern]:
