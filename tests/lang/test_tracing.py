@@ -1,3 +1,4 @@
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -127,11 +128,57 @@ def test_an_index_outside_its_table_raises(index):
         (lambda x: x + np.ones(4), "not float64; convert with tw.astype"),
         (lambda x: x if x else -x, "has no value"),
         (lambda x: np.asarray(x), "has no value"),
+        (lambda x: tw.concat([x, x[:, :2]]), r"concat: \(3, 4\), \(3, 2\) differ off the axis 0"),
+        (lambda x: x[True], "an index is an integer"),
+        (lambda x: x[:, np.array([0])], "an index is an integer"),
+        (lambda x: tw.take(x, 1.7), "take: takes int32 or int64"),
+        (lambda x: tw.astype(x, "int32") + 2**40, "does not fit in int32"),
+        (lambda x: x**0.5, "exponent must be an integer"),
+        (lambda x: tw.hadamard(tw.sum(x)), "hadamard: takes a last axis"),
+        (lambda x: {x}, "returns tensors in tuples, lists or dicts, not set"),
+        (lambda x: tw.jit(dense)(x[None], x), r"dense: x is \(1, 3, 4\)"),
     ],
 )
 def test_errors_name_the_cause(function, message):
     with pytest.raises(tw.InputError, match=message):
         tw.jit(function, shapes={"x": ["m", "n"]})(normal(3, 4))
+
+
+def test_the_result_is_checked():
+    def wrong(x: tw.Tensor["m", "n"]) -> tw.Tensor["m", "n"]:
+        return x.T
+
+    with pytest.raises(tw.ShapeError, match=r"the result is \(4, 3\), but must be \(m, n\)"):
+        tw.jit(wrong)(normal(3, 4))
+
+
+def repeated(step, count):
+    return lambda xp, x: functools.reduce(lambda y, _: step(xp, y), range(count), x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda xp, x: x / x.shape[0] * np.sqrt(x.shape[1], dtype="f"),
+        lambda xp, x: xp.minimum(xp.astype(x, "int32"), np.int64(2**32)) + np.int64(2**40),
+        lambda xp, x: xp.sum(x).T[None] + 1,
+        lambda xp, x: xp.reshape(x[[2, 0]] ** 3, -1),
+        lambda xp, x: x @ x[0],
+        repeated(lambda xp, y: xp.concat([y, y], axis=-1), 12),
+        repeated(lambda xp, y: y + xp.concat([y], axis=-1), 24),
+        repeated(lambda xp, y: y[::-1], 1100),
+    ],
+)
+def test_corners_agree_with_numpy(function):
+    x = normal(3, 4) * 5
+    result = tw.jit(lambda x: function(tw, x), shapes={"x": ["m", "n"]})(x)
+    np.testing.assert_allclose(result, function(np, x), rtol=1e-6, strict=True)
+
+
+def test_many_wide_rotations_fit_on_the_stack():
+    x = normal(1, 131072)
+    rotate = repeated(lambda xp, y: xp.hadamard(y), 40)
+    np.testing.assert_allclose(tw.jit(lambda x: rotate(tw, x))(x), x, atol=1e-4)
 
 
 def test_arguments_are_checked():

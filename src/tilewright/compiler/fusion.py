@@ -1,7 +1,7 @@
 """Decides which values reach memory. The others are computed inside the kernel that uses them."""
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from tilewright.ir.graph import Node
@@ -9,6 +9,8 @@ from tilewright.ir.ops import Kind
 
 # Kernels are emitted recursively, so a longer chain of operations is cut at this depth.
 MAX_DEPTH = 64
+# Each concatenation multiplies a kernel's code, and each rotation takes a line of its stack.
+BULKY, MAX_BULKY = ("concat", "hadamard"), 2
 
 
 @dataclass(eq=False)
@@ -57,6 +59,7 @@ def fuse(nodes: list[Node], outputs: set[Node]) -> list[Kernel]:
     # A place is a kernel's root, and whether this part of the kernel is an epilogue.
     places: dict[Node, tuple[Node, bool]] = {}
     depths: dict[Node, int] = {}
+    bulk: Counter[Node] = Counter()
     stored = {node for node in nodes if node.kind is Kind.STORED}
     kernels: list[Kernel] = []
     for node in reversed(nodes):
@@ -71,10 +74,12 @@ def fuse(nodes: list[Node], outputs: set[Node]) -> list[Kernel]:
             else:
                 sees_whole_lines = not in_epilogue and not reduces_rows(root)
                 fits = depth < MAX_DEPTH and (sees_whole_lines or node.kind is not Kind.LINE)
-            if fits and len(wanted) == 1:
+            if fits and len(wanted) == 1 and (node.op not in BULKY or bulk[root] < MAX_BULKY):
+                bulk[root] += node.op in BULKY
                 places[node], depths[node] = (root, in_epilogue), depth
                 continue
         places[node], depths[node] = (node, node in products), 0
+        bulk[node] += node.op in BULKY
         stored.add(node)
         kernels.append(Kernel(node))
 

@@ -66,6 +66,13 @@ def _astype(x: Type, *, dtype: str) -> Type:
     return Type(x.shape, dtype)
 
 
+def _convert(x: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype.startswith("int") and x.dtype.kind != "i":
+        limits, wide = np.iinfo(dtype), np.nan_to_num(x.astype(float))
+        return np.where(wide >= limits.max, limits.max, wide.clip(limits.min).astype(dtype))
+    return x
+
+
 def _reduce(name: str, x: Type, *, axis: int) -> Type:
     _require(name, x, "float32")
     return Type((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
@@ -115,9 +122,8 @@ def _take_rows(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 def _hadamard(x: Type) -> Type:
     _require("hadamard", x, "float32")
-    (width,) = known(x.shape[-1])
-    if width > MAX_DEPTH:
-        raise ShapeError(f"hadamard: {width} columns is more than the limit of {MAX_DEPTH}")
+    if not x.shape or (width := known(x.shape[-1])[0]) > MAX_DEPTH:
+        raise ShapeError(f"hadamard: takes a last axis of at most {MAX_DEPTH}, not {show(x.shape)}")
     return Type((*x.shape[:-1], width + -width % HADAMARD_BLOCK), x.dtype)
 
 
@@ -174,7 +180,7 @@ OPS: dict[str, Op] = {
         lambda x, axis, start, step, count: x.take(start + step * np.arange(count), axis),
     ),
     "copy": Op(Kind.ELEMENTWISE, lambda x: x, np.copy),
-    "astype": Op(Kind.ELEMENTWISE, _astype, lambda x, dtype: x),
+    "astype": Op(Kind.ELEMENTWISE, _astype, _convert),
     **{
         name: Op(Kind.ELEMENTWISE, partial(_arithmetic, name, dtypes), function)
         for name, (dtypes, function) in _ARITHMETIC.items()

@@ -26,7 +26,10 @@ def _check(name: str, cache: Type, heads: Type, *place: Type) -> tuple[int, int]
     layer, positions, sequences, table = place
     dtypes = {operand.dtype for operand in place}
     if heads.dtype != "float32" or cache.dtype not in CACHE_TYPES or dtypes != {"int32"}:
-        raise InputError(f"{name}: takes float32 heads, a float32 or float16 cache, int32 indices")
+        raise InputError(
+            f"{name}: takes float32 heads, a float32 or float16 cache, int32 indices, "
+            f"not {heads.dtype}, {cache.dtype} and {', '.join(sorted(dtypes))}"
+        )
     if not (
         (len(heads.shape), len(cache.shape), len(table.shape), layer.shape) == (3, 5, 2, ())
         and same_shape(positions.shape, heads.shape[:1])

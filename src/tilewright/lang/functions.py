@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.errors import ShapeError
 from tilewright.ir.graph import Node, apply
-from tilewright.ir.types import known, show, volume
+from tilewright.ir.types import known, same_shape, show, volume
 from tilewright.lang.tensor import (
     NamedSize,
     Operand,
@@ -15,6 +15,7 @@ from tilewright.lang.tensor import (
     converted,
     dtype_name,
     elementwise,
+    permuted,
     reshaped,
     take_rows,
     to_node,
@@ -46,8 +47,9 @@ def minimum(a: Operand, b: Operand) -> Tensor:
 
 
 def astype(x: Operand, dtype: Any) -> Tensor:
-    """Floats round to nearest. To an integer type they round toward zero and saturate."""
-    return Tensor(converted(to_node(x), dtype_name(dtype)))
+    """Floats round to nearest, or toward zero and with saturation if they become integers."""
+    node = to_node(x, "int64" if isinstance(x, int) else "float64")
+    return Tensor(converted(node, dtype_name(dtype)))
 
 
 def _axes(name: str, node: Node, axis: Axes) -> list[int]:
@@ -82,8 +84,8 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
     return sum(x, axis, keepdims) / math.prod(sizes, start=count)
 
 
-def reshape(x: Operand, shape: Sequence[Any]) -> Tensor:
-    node = to_node(x)
+def reshape(x: Operand, shape: Sequence[Any] | int) -> Tensor:
+    node, shape = to_node(x), shape if isinstance(shape, Sequence) else [shape]
     sizes = [size.name if isinstance(size, NamedSize) else operator.index(size) for size in shape]
     if -1 in sizes:
         have, names = volume(node.type.shape)
@@ -102,21 +104,24 @@ def reshape(x: Operand, shape: Sequence[Any]) -> Tensor:
 
 def permute_dims(x: Operand, axes: Sequence[int]) -> Tensor:
     node = to_node(x)
-    order = tuple(_axes("permute_dims", node, tuple(axes)))
-    return Tensor(
-        node if order == tuple(range(len(node.type.shape))) else apply("permute", node, axes=order)
-    )
+    return Tensor(permuted(node, tuple(_axes("permute_dims", node, tuple(axes)))))
 
 
 def concat(parts: Sequence[Operand], axis: int = 0) -> Tensor:
     nodes = [to_node(part) for part in parts]
     if len({len(node.type.shape) for node in nodes}) != 1:
         raise ShapeError("concat: takes one or more tensors of the same rank")
-    order = list(range(len(nodes[0].type.shape)))
-    (axis,) = _axes("concat", nodes[0], axis)
+    if len({node.type.dtype for node in nodes}) > 1:
+        nodes = [widened(part) for part in parts]
+    (axis,) = _axes("concat", nodes[0], operator.index(axis))
+    shapes = [node.type.shape for node in nodes]
+    others = [shape[:axis] + shape[axis + 1 :] for shape in shapes]
+    if not all(same_shape(other, others[0]) for other in others):
+        raise ShapeError(f"concat: {', '.join(map(show, shapes))} differ off the axis {axis}")
+    order = list(range(len(shapes[0])))
     order[axis], order[-1] = order[-1], order[axis]
-    joined = apply("concat", *(permute_dims(Tensor(node), order).node for node in nodes))
-    return permute_dims(Tensor(joined), order)
+    joined = apply("concat", *(permuted(node, tuple(order)) for node in nodes))
+    return Tensor(permuted(joined, tuple(order)))
 
 
 def take(table: Operand, indices: Operand) -> Tensor:

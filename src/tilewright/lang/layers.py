@@ -64,7 +64,7 @@ def paged_attention(
     Returns the context, shaped like `queries`, and the updated cache.
     """
     # As an array and not a literal, so that all layers share their kernels.
-    layer = np.array(layer, np.int32) if isinstance(layer, int) else layer
+    layer = np.array(layer, np.int32) if isinstance(layer, int | np.integer) else layer
     place = [to_node(operand) for operand in (layer, positions, sequences, page_table)]
     updated = apply("write_cache", to_node(cache), widened(keys), widened(values), *place)
     (size,) = known(*to_node(queries).type.shape[-1:])

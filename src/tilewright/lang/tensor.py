@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import reduce
 from types import EllipsisType
 from typing import Any, NoReturn, SupportsIndex
 
@@ -14,10 +15,13 @@ import numpy as np
 from tilewright.errors import InputError, OutOfRangeError, ShapeError
 from tilewright.formats.packed import Packed
 from tilewright.ir.graph import Node, apply, can_view
+from tilewright.ir.ops import Kind
 from tilewright.ir.types import INDEX_TYPES, ITEM_BYTES, Shape, Type, UnknownSizeError, known, show
 
 constants: ContextVar[dict[int, Node]] = ContextVar("constants")
 """While a function is being traced: the arrays that it has captured, by identity."""
+
+_MAX_VIEWS = 32  # of one another; the compiler follows them recursively
 
 # NumPy builds a type's name anew on every request, which takes microseconds.
 _DTYPE_NAMES = {np.dtype(name): name for name in ITEM_BYTES}
@@ -39,7 +43,7 @@ class NamedSize:
     def __repr__(self) -> str:
         return self.name
 
-    def _needed(self, *_: object) -> NoReturn:
+    def _needed(self, *_: object, **__: object) -> NoReturn:
         raise UnknownSizeError([self.name])
 
     def __eq__(self, other: object) -> bool:
@@ -48,7 +52,8 @@ class NamedSize:
     __index__ = __float__ = __bool__ = __hash__ = __neg__ = _needed
     __lt__ = __le__ = __gt__ = __ge__ = __mod__ = __rmod__ = __pow__ = __rpow__ = _needed
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _needed
-    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = _needed
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __divmod__ = _needed
+    __lshift__ = __rshift__ = __and__ = __abs__ = __array__ = __array_ufunc__ = _needed
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,10 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
-        return Tensor(apply("permute", self.node, axes=tuple(range(self.ndim))[::-1]))
+        return Tensor(permuted(self.node, tuple(range(self.ndim))[::-1]))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a tensor has no {name!r}: use functions, as in tw.sum(x)")
 
     def _has_no_value(self, *_: object, **__: object) -> NoReturn:
         raise InputError(
@@ -122,6 +130,11 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return elementwise("negative", self)
 
+    def __pow__(self, exponent: int) -> Tensor:
+        if type(exponent) is not int or not 1 <= exponent <= 16:
+            raise InputError(f"**: the exponent must be an integer from 1 to 16, not {exponent!r}")
+        return reduce(operator.mul, [self] * exponent)
+
     def __abs__(self) -> Tensor:
         return elementwise("abs", self)
 
@@ -139,8 +152,8 @@ class Tensor:
 
     def __getitem__(self, key: Any) -> Tensor:
         """Integers, slices, None and an ellipsis, as in NumPy; or an array of row numbers."""
-        if isinstance(key, Tensor | np.ndarray):
-            return take_rows(self, key)
+        if isinstance(key, Tensor | np.ndarray | list):
+            return take_rows(self, np.array(key) if isinstance(key, list) else key)
         parts = list(key) if isinstance(key, tuple) else [key]
         free = self.ndim - sum(part is not None and part is not ... for part in parts)
         ellipses = [place for place, part in enumerate(parts) if part is ...]
@@ -166,6 +179,10 @@ Operand = Tensor | np.ndarray | float
 def _select(node: Node, axis: int, part: slice | SupportsIndex) -> Node:
     if isinstance(part, slice) and part == slice(None):
         return node
+    if isinstance(part, bool) or not isinstance(part, slice | int | np.integer | NamedSize):
+        raise InputError(
+            f"an index is an integer, a slice, None, ... or one array of rows, not {part!r}"
+        )
     (size,) = known(node.type.shape[axis])
     if isinstance(part, slice):
         chosen = range(size)[part]
@@ -173,13 +190,24 @@ def _select(node: Node, axis: int, part: slice | SupportsIndex) -> Node:
         chosen = range(size)[index:][:1]
     else:
         raise OutOfRangeError(f"index {index} is outside an axis of size {size}")
-    return apply("slice", node, axis=axis, start=chosen.start, step=chosen.step, count=len(chosen))
+    return _view("slice", node, axis=axis, start=chosen.start, step=chosen.step, count=len(chosen))
 
 
 def reshaped(node: Node, shape: Shape) -> Node:
     if shape == node.type.shape:
         return node
-    return apply("reshape", node if can_view(node, shape) else apply("copy", node), shape=shape)
+    return _view("reshape", node if can_view(node, shape) else apply("copy", node), shape=shape)
+
+
+def permuted(node: Node, axes: tuple[int, ...]) -> Node:
+    return node if axes == tuple(range(len(node.type.shape))) else _view("permute", node, axes=axes)
+
+
+def _view(op: str, node: Node, **attributes: Any) -> Node:
+    base, depth = node, 0
+    while base.kind is Kind.VIEW:
+        base, depth = base.operands[0], depth + 1
+    return apply(op, node if depth < _MAX_VIEWS else apply("copy", node), **attributes)
 
 
 def to_node(value: Operand | Packed, number_type: str = "float32") -> Node:
@@ -189,10 +217,10 @@ def to_node(value: Operand | Packed, number_type: str = "float32") -> Node:
     captured = constants.get(None)
     if captured is None:
         raise InputError("tensor functions work inside a function that is decorated with tw.jit")
+    if isinstance(value, NamedSize):
+        raise UnknownSizeError([value.name])
     if isinstance(value, int | float | np.number):
-        with np.errstate(over="ignore"):
-            number = np.dtype(number_type).type(value).item()
-        return apply("scalar", value=number, dtype=number_type)
+        return _scalar(value, number_type)
     if id(value) not in captured:
         if isinstance(value, Packed):
             kind = Type(value.shape, value.layout.format.dtype, value.layout)
@@ -204,6 +232,20 @@ def to_node(value: Operand | Packed, number_type: str = "float32") -> Node:
             )
         captured[id(value)] = Node("constant", (), kind, {"value": value})
     return captured[id(value)]
+
+
+def _scalar(value: float | np.number, dtype: str) -> Node:
+    """A number takes the type that is asked for, but a NumPy integer keeps its width."""
+    if isinstance(value, np.integer):
+        dtype = "int32" if np.can_cast(value.dtype, np.int32) else "int64"
+        value = int(value)
+    elif dtype in INDEX_TYPES and not isinstance(value, int):
+        dtype = "float32"
+    try:
+        with np.errstate(over="ignore"):
+            return apply("scalar", value=np.dtype(dtype).type(value).item(), dtype=dtype)
+    except OverflowError:
+        raise InputError(f"{value} does not fit in {dtype}") from None
 
 
 def converted(node: Node, dtype: str) -> Node:
@@ -221,7 +263,7 @@ _KEEP_INTEGERS = {"add", "subtract", "multiply", "maximum", "minimum", "negative
 
 def elementwise(op: str, *operands: Operand) -> Tensor:
     """Apply an operation in float32, or in int32 or int64 if it and its operands allow."""
-    dtypes = {to_node(x).type.dtype for x in operands if not isinstance(x, int | np.integer)}
+    dtypes = {to_node(x).type.dtype for x in operands if not isinstance(x, int)}
     if op in _KEEP_INTEGERS and dtypes and dtypes <= set(INDEX_TYPES):
         dtype = max(dtypes)
         return Tensor(apply(op, *(converted(to_node(x, dtype), dtype) for x in operands)))
@@ -239,6 +281,15 @@ def take_rows(table: Operand, indices: Operand | int) -> Tensor:
 def _matmul(a: Operand, b: Operand | Packed) -> Tensor:
     left = widened(a)
     right = to_node(b) if isinstance(b, Packed) else widened(b)
+    if (
+        right.type.shape[1:] in ((), (1,))
+        and not right.type.layout
+        and left.type.shape[-1:] == right.type.shape[:1] != ()
+    ):
+        # One column would fill a whole panel with padding.
+        products = apply("multiply", left, reshaped(right, right.type.shape[:1]))
+        total = apply("sum", products, axis=len(left.type.shape) - 1)
+        return Tensor(reshaped(total, left.type.shape[:-1] + right.type.shape[1:]))
     rows, columns = left.type.shape[:-1], right.type.shape[1:]
     if len(left.type.shape) == 1:
         left = reshaped(left, (1, *left.type.shape))

@@ -17,13 +17,14 @@ from tilewright.compiler.plan import make_plan
 from tilewright.compiler.report import Report, describe
 from tilewright.errors import InputError, ShapeError
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.types import Shape, Type, UnknownSizeError, show
+from tilewright.ir.types import Shape, Type, UnknownSizeError, same_shape, show
 from tilewright.lang import trees
 from tilewright.lang.tensor import Annotation, NamedSize, Tensor, constants, dtype_name, to_node
 
 Pattern = Sequence[int | str | EllipsisType]
 KEPT_PROGRAMS = 128  # per function
-_SETTINGS = (bool, int, str, type(None), np.dtype)
+_RESULT = "the result"
+_SETTINGS = (bool, np.bool_, int, str, type(None), np.dtype)
 
 
 def _is_array(value: Any) -> bool:
@@ -37,6 +38,10 @@ def _is_array(value: Any) -> bool:
 def _is_result(value: Any) -> bool:
     if isinstance(value, NamedSize):
         raise UnknownSizeError([value.name])
+    if not isinstance(value, (Tensor, np.ndarray, np.number, float, *_SETTINGS, tuple, list, dict)):
+        raise InputError(
+            f"a jit function returns tensors in tuples, lists or dicts, not {type(value).__name__}"
+        )
     return isinstance(value, Tensor | np.ndarray)
 
 
@@ -80,7 +85,7 @@ class Jitted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if constants.get(None) is not None:
-            return self._function(*args, **kwargs)
+            return self._trace(self._signature.bind(*args, **kwargs))
         # Binding and checking take longer than a small program runs, so a call on plain arrays
         # remembers their outcome.
         plain = not kwargs and all(type(argument) is np.ndarray for argument in args)
@@ -146,9 +151,11 @@ class Jitted:
         }
         return Call(tuple(skeletons), tuple(types), parameters, arrays, named)
 
-    def _match(self, parameter: str, shape: tuple[int, ...], sizes: dict[str, int]) -> Shape:
+    def _match(self, parameter: str, shape: Shape, sizes: dict[str, Any]) -> Shape:
         """Check a shape against its annotation, and give it the annotation's names."""
-        declared: Any = tuple(self._patterns.get(parameter, [...]))
+        if parameter not in self._patterns:
+            return shape
+        declared: Any = tuple(self._patterns[parameter])
         pattern: Shape = declared
         if ... in declared:
             place = declared.index(...)
@@ -156,11 +163,25 @@ class Jitted:
             pattern = declared[:place] + shape[place : place + free] + declared[place + 1 :]
         pairs = zip(pattern, shape, strict=False)
         expected = tuple(sizes.setdefault(p, n) if isinstance(p, str) else p for p, n in pairs)
-        if len(pattern) != len(shape) or expected != shape:
+        if len(pattern) != len(shape) or not same_shape(expected, shape):
             wanted = show(declared).replace("Ellipsis", "...")
             values = "".join(f", {name} = {sizes[name]}" for name in sizes if name in declared)
             raise ShapeError(f"{self._name}: {parameter} is {shape}, but must be {wanted}{values}")
         return pattern
+
+    def _trace(self, bound: BoundArguments) -> Any:
+        """Run the function on tensors, and check them and its result against the annotations."""
+        sizes: dict[str, Any] = {}
+
+        def check(name: str, value: Any) -> None:
+            if isinstance(value, Tensor | np.ndarray):
+                self._match(name, to_node(value).type.shape, sizes)
+
+        for name, argument in bound.arguments.items():
+            check(name, argument)
+        result = self._function(*bound.args, **bound.kwargs)
+        check(_RESULT, result)
+        return result
 
     def _compile(self, call: Call, bound: BoundArguments) -> Program:
         inputs = [
@@ -176,9 +197,7 @@ class Jitted:
         results: list[Any] = []
         token = constants.set({})
         try:
-            skeleton = trees.flatten(
-                self._function(*traced.args, **traced.kwargs), _is_result, results
-            )
+            skeleton = trees.flatten(self._trace(traced), _is_result, results)
             outputs = tuple(map(to_node, results))
         finally:
             constants.reset(token)
@@ -194,8 +213,8 @@ def _with_entry(table: dict[Hashable, Any], key: Hashable, value: Any) -> dict[H
 
 def _annotations(function: Callable[..., Any], declared: Signature) -> dict[str, Pattern]:
     patterns: dict[str, Pattern] = {}
-    for name, parameter in declared.parameters.items():
-        annotation = parameter.annotation
+    annotations = {name: parameter.annotation for name, parameter in declared.parameters.items()}
+    for name, annotation in (annotations | {_RESULT: declared.return_annotation}).items():
         if isinstance(annotation, str) and "Tensor[" in annotation:
             # Postponed annotations are evaluated one by one: the others may name what is not there.
             annotation = eval(annotation, getattr(unwrap(function), "__globals__", {}))

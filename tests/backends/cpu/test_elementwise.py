@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import normal
+from support import assert_matches_evaluator, normal
 from torch.nn import functional
 
 import tilewright as tw
@@ -89,3 +89,4 @@ def test_float64_is_rounded_once(isa):
 def test_floats_saturate_as_integers(isa):
     x = np.float32([-1e9, -128.9, -1.9, 1.9, 127.9, 1e9, np.nan])
     assert convert(x, np.int8).tolist() == [-128, -128, -1, 1, 127, 127, 0]
+    assert_matches_evaluator(lambda x: (tw.astype(x, "int8"), tw.astype(x * 1e10, "int64")), x)

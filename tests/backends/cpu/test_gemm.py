@@ -40,6 +40,13 @@ def test_run_time_sizes_never_read_what_an_earlier_call_left_behind(isa):
     assert relative_error(multiply(x, w), x.astype(float) @ w) < 1e-6
 
 
+@pytest.mark.parametrize("columns", [(), (3,)])
+def test_very_deep_products_do_not_drift(columns):
+    x = np.full((2, 2**20), 0.1, "f")
+    result = tw.jit(lambda x, w: x @ w)(x, np.full((2**20, *columns), 0.1, "f"))
+    np.testing.assert_allclose(result, 2**20 / 100, rtol=1e-4)
+
+
 def int8_product(values, isa):
     packed = pack(values, isa)
     return tw.jit(lambda x: x @ packed, shapes=ROWS)
@@ -92,7 +99,7 @@ def test_int8_does_not_hide_a_row_that_is_not_finite(isa, poison):
 def test_offsets_past_32_bits():
     table = np.zeros((3, 2**31), np.int8)  # never touched but for one row's end
     table[2, -4:] = 1, 2, 3, 4
-    assert tw.jit(lambda table: table[:, -4:] @ np.ones((4, 1), "f"))(table).tolist() == [
+    assert tw.jit(lambda table: table[:, -4:] @ np.ones((4, 2), "f"))(table)[:, :1].tolist() == [
         [0],
         [0],
         [10],

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from tilewright.backends.cpu.builder import CACHE_LINE
@@ -27,6 +28,7 @@ FEW_ROWS = 2  # up to here each thread encodes the rows for itself, which is che
 ENCODE_TILE = 4  # rows
 BLOCK_BYTES = 192 << 10  # of encoded rows, which stay in L2 while the panels stream past
 MIN_BLOCK_TILES = 16  # register tiles that share one fetch of a panel, however long their rows
+DEPTH_BLOCK = 1024  # an unpacked product may be very deep: summing by blocks keeps it accurate
 STREAM_AHEAD = 256  # bytes to prefetch when a panel is read once
 SERIAL_WORK = 1 << 16  # products that are not worth sharing between threads
 
@@ -53,9 +55,13 @@ class Gemm(Template):
         self.microkernel = Microkernel(isa, self.dot, self.layout, self.layout.panel)
         if self.is_packed:
             assert self.layout == isa.layout(self.layout.format), "packed for another processor"
-            g = self._geometry(defaultdict(int))
-            fixed: list[Any] = [g.depth, g.row_stride, g.panels * g.panel_bytes]
-            self.microkernel = Microkernel(isa, self.dot, self.layout, self.layout.panel, *fixed)
+            g: Any = self._geometry(defaultdict(int))  # all but the rows are numbers
+            self.microkernel = replace(
+                self.microkernel,
+                depth=g.depth,
+                row_stride=g.row_stride,
+                stream_stride=g.panels * g.panel_bytes,
+            )
         self.height = self.microkernel.height
 
     def stages(self) -> list[Stage]:
@@ -171,17 +177,21 @@ class Gemm(Template):
             with k.loop(first, first + count) as row:
                 self._prefetch_epilogue(frame, row * g.columns + panel * width)
             for weights, out in zip(self._panels(frame, g), sums, strict=True):
-                self.microkernel(
-                    k,
-                    count=count,
-                    rows=encoded + first * g.row_stride,
-                    row_stride=g.row_stride,
-                    panel=weights + panel * g.panel_bytes,
-                    depth=g.depth,
-                    out=out,
-                    prefetch=weights + panel * g.panel_bytes + ahead,
-                    prefetch_share=shares,
-                )
+                start, rows = weights + panel * g.panel_bytes, encoded + first * g.row_stride
+                multiply = partial(self.microkernel, k, count=count, out=out, prefetch_share=shares)
+                if self.is_packed:
+                    multiply(rows=rows, panel=start, prefetch=start + ahead)
+                    continue
+                with k.blocks(0, maximum(g.depth, 1), DEPTH_BLOCK) as (at, depth):
+                    block = start + at * 4 * width
+                    multiply(
+                        rows=rows + at * 4,
+                        row_stride=g.row_stride,
+                        panel=block,
+                        prefetch=block + ahead,
+                        depth=minimum(depth, g.depth),
+                        accumulate=at,
+                    )
             with k.loop(0, count) as row:
                 row_sums = [out + row * width for out in sums]
                 at = first + row

@@ -118,19 +118,23 @@ class Microkernel:
     def _sums(
         self, k: Builder, out: Pointer, height: int, vectors: range, accumulate: Value
     ) -> Iterator[Sums]:
-        """A tile that starts at zero, or at what `out` holds, and is stored there at the end."""
+        """A tile of zeros, whose final values are stored in `out` or added to it."""
         places = [
             Variable(out + row * self.out_stride + vector * k.lanes, k.lanes)
             for row in range(height)
             for vector in vectors
         ]
-        in_memory = self.dot.sums_in_memory
-        sums = places if in_memory else [k.variable(k.zeros(out.dtype)) for _ in places]
-        with k.when(~accumulate if in_memory else accumulate):
-            for total, place in zip(sums, places, strict=True):
-                total.value = 0 if in_memory else place.value
+        sums = [k.variable(k.zeros(out.dtype)) for _ in places]
+        if self.dot.sums_in_memory:
+            sums = places
+            with k.when(~accumulate):
+                for place in places:
+                    place.value = 0
         yield [sums[start : start + len(vectors)] for start in range(0, len(sums), len(vectors))]
-        if not in_memory:
+        if sums is not places:
+            with k.when(accumulate):
+                for total, place in zip(sums, places, strict=True):
+                    total.value += place.value
             for total, place in zip(sums, places, strict=True):
                 place.value = total.value
 
