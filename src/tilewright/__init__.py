@@ -1,4 +1,8 @@
-"""Run transformer models at the hardware's limit, from pure Python."""
+"""Run transformer models at the hardware's limit, from pure Python.
+
+`load` opens a model. `jit` compiles a function of tensors, written with `sum`, `softmax`,
+`rms_norm` and the other functions of `tilewright.lang`, all of which are also found here.
+"""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,6 +14,9 @@ if TYPE_CHECKING:
     from tilewright.api.load import load
     from tilewright.api.model import Generation, Model, Stream
     from tilewright.lang import *  # noqa: F403
+    from tilewright.lang import Tensor, jit
+
+__version__ = "0.1.0"
 
 # The rest is imported on first use, so that the command line starts, and hears Ctrl-C, at once.
 _HOMES = {
@@ -27,7 +34,9 @@ __all__ = [
     "OutOfRangeError",
     "ShapeError",
     "Stream",
+    "Tensor",
     "TilewrightError",
+    "jit",
     "load",
 ]
 
@@ -42,7 +51,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_language()]
+    return sorted({*__all__, *_language()})
 
 
 def _language() -> list[str]:

@@ -190,7 +190,7 @@ def _publish(path: Path, key: str, size: int, chunks: Iterable[np.ndarray]) -> N
         partial.unlink(missing_ok=True)
 
 
-def _size_limit() -> int:
+def size_limit() -> int:
     try:
         return parse_size(os.environ.get("TILEWRIGHT_CACHE_SIZE") or "32GiB")
     except InputError as error:
@@ -203,7 +203,7 @@ def _make_room(path: Path, incoming: int) -> None:
     Looking costs a stat of every entry, so a process looks on its first write, and then only when
     it has used the room that it saw, or a sixteenth of the limit, as others may be writing too.
     """
-    limit = _size_limit()
+    limit = size_limit()
     place, slack = (path.parent, limit), limit // 16
     _allowance[place] = _allowance.get(place, 0) - incoming
     if _allowance[place] >= 0:

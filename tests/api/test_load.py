@@ -1,4 +1,6 @@
 import os
+import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -160,6 +162,48 @@ def test_a_full_disk_leaves_no_partial_files_and_the_model_still_runs(folder, tm
     assert not [
         path for path in (tmp_path / "cache").rglob("*") if path.is_file() and os.path.getsize(path)
     ]
+
+
+def test_a_model_refuses_to_be_pickled_before_copying_anything(folder):
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(tw.load(folder, kv_memory="1MiB", progress=None).generate)
+
+
+def test_the_default_budget_fits_a_limit_on_address_space(folder):
+    script = """
+    import resource, sys, tilewright as tw
+    resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
+    print(len(tw.load(sys.argv[1]).generate([1], max_new_tokens=5).token_ids))
+    """
+    assert run_python(script, folder, TILEWRIGHT_NUM_THREADS=2, OPENBLAS_NUM_THREADS=1) == "5"
+
+
+def test_unused_tensors_draw_a_warning(folder):
+    edit_config(folder, num_hidden_layers=1)
+    with pytest.warns(UserWarning, match="leaves 9 tensors unused, such as model.layers.1"):
+        tw.load(folder)
+
+
+def test_a_damaged_tokenizer_is_named_before_the_weights_are_fetched(folder, monkeypatch):
+    (folder / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1")
+    monkeypatch.setattr(Checkpoint, "weights", lambda self: pytest.fail("fetched the weights"))
+    with pytest.raises(tw.ModelError, match=r"tokenizer\.json is a Git LFS pointer"):
+        tw.load(folder)
+
+
+def test_a_stream_is_closed_while_another_thread_reads_it(folder):
+    model = tw.load(folder)
+    runner, started, closed = model.engine.forward, threading.Event(), threading.Event()
+    step, steps = runner.step, []
+    runner.step = lambda *batch: (steps.append(started.set()), closed.wait(30), step(*batch))[-1]
+    stream = model.stream([1])
+    reader = threading.Thread(target=list, args=[stream])
+    reader.start()
+    assert started.wait(30)
+    stream.close()
+    closed.set()
+    reader.join()
+    assert (len(steps), model.engine.pages_in_use) == (1, 0)
 
 
 def test_generating_imports_nothing_heavy(folder):

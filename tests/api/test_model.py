@@ -148,7 +148,7 @@ def test_a_folder_without_a_tokenizer_takes_ids(tmp_path):
     model, forward = smol_model(folder=tmp_path, vocabulary=50)
     expected = Generation("", greedy(forward.rule, [1, 2], 3), "length", 2)
     assert model.generate([1, 2], max_new_tokens=3) == expected
-    with pytest.raises(InputError, match=r"no tokenizer\.json: give the prompt as token ids"):
+    with pytest.raises(InputError, match=r"no tokenizer\.json, so it takes only token ids"):
         model.generate("hi")
     with pytest.raises(InputError, match="stop strings"):
         model.generate([1], stop="x")
@@ -157,11 +157,11 @@ def test_a_folder_without_a_tokenizer_takes_ids(tmp_path):
 def test_plain_generation_imports_no_slow_library():
     script = """
 import pathlib, sys, numpy
-from tilewright.api.model import Model
+from tilewright.api.model import Model, TextSettings
 from tilewright.engine.engine import Engine
 forward = lambda batch: numpy.ones((len(batch.outputs), 999), "float32")
 engine = Engine(forward, vocabulary=999, page_count=1, page_size=8, max_context=8)
-Model("fake", pathlib.Path(sys.argv[1]), engine, None).generate("a")
+Model("fake", TextSettings.read(pathlib.Path(sys.argv[1])), engine, None).generate("a")
 print(sys.modules.keys() & {"jinja2", "rich", "huggingface_hub", "typer"})
 """
     output = subprocess.check_output([sys.executable, "-c", script, smol_folder()], text=True)

@@ -62,7 +62,7 @@ def test_unknown_and_unsupported_options_are_refused_by_name():
 
 
 def test_a_checkpoints_unsupported_setting_is_refused_only_where_it_matters():
-    with pytest.raises(ModelError, match="num_beams=4 is not supported; pass num_beams=1"):
+    with pytest.raises(ModelError, match="num_beams=4 is not supported; remove it .* num_beams=1"):
         resolve({}, {"num_beams": 4})
     resolve({"num_beams": 1}, {"num_beams": 4})
     with pytest.raises(ModelError, match="min_p"):

@@ -14,7 +14,8 @@ def random_logits(size, spread=3.0):
 @pytest.mark.parametrize("temperature", [0.3, 1.0, 4.0])
 @pytest.mark.parametrize("k", [0, 1, 40, 10**6])
 @pytest.mark.parametrize("p", [0.0, 0.2, 0.9, 0.99, 1.0])
-def test_the_distribution_is_that_of_transformers(temperature, k, p):
+@pytest.mark.parametrize("least", [0.0, 0.05])
+def test_the_distribution_is_that_of_transformers(temperature, k, p, least):
     logits = random_logits(3000)
     scores = torch.tensor(logits, dtype=torch.float64)[None]
     scores = transformers.TemperatureLogitsWarper(temperature)(None, scores)
@@ -22,8 +23,10 @@ def test_the_distribution_is_that_of_transformers(temperature, k, p):
         scores = transformers.TopKLogitsWarper(k)(None, scores)
     if p < 1:
         scores = transformers.TopPLogitsWarper(p)(None, scores)
+    scores = transformers.MinPLogitsWarper(least)(None, scores)
 
-    tokens, weights = distribution(logits, Sampling(temperature=temperature, top_k=k, top_p=p))
+    sampling = Sampling(temperature=temperature, top_k=k, top_p=p, min_p=least)
+    tokens, weights = distribution(logits, sampling)
     assert sorted(tokens) == scores[0].isfinite().nonzero().ravel().tolist()
     expected = scores[0].softmax(0).numpy()[tokens]
     np.testing.assert_allclose(weights / weights.sum(), expected, rtol=1e-4, atol=1e-12)

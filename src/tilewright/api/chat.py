@@ -35,7 +35,7 @@ class ChatTemplate:
 
 def read_chat_template(folder: Path) -> ChatTemplate | None:
     """The template of a checkpoint, from whichever of the three usual files has it."""
-    config = _read_optional(folder / "tokenizer_config.json")
+    config = read_json(folder / "tokenizer_config.json", optional=True)
     source: Any
     if (path := folder / "chat_template.jinja").is_file():
         try:
@@ -43,7 +43,9 @@ def read_chat_template(folder: Path) -> ChatTemplate | None:
         except (OSError, UnicodeDecodeError) as error:
             raise ModelError(f"cannot read {path}: {error}") from None
     else:
-        source = (config | _read_optional(folder / "chat_template.json")).get("chat_template")
+        source = (config | read_json(folder / "chat_template.json", optional=True)).get(
+            "chat_template"
+        )
     if isinstance(source, list):  # several templates, by name
         named = [entry for entry in source if isinstance(entry, dict)]
         source = {entry.get("name"): entry.get("template") for entry in named}.get("default")
@@ -53,14 +55,10 @@ def read_chat_template(folder: Path) -> ChatTemplate | None:
         raise ModelError(f"the chat template in {folder} is damaged: it is not a string")
 
     tokens = _special_tokens(config)
-    legacy = _special_tokens(_read_optional(folder / "special_tokens_map.json"))
+    legacy = _special_tokens(read_json(folder / "special_tokens_map.json", optional=True))
     # As in transformers, the older file wins only where the config is in the older format too.
     newer = "added_tokens_decoder" in config
     return ChatTemplate(source, legacy | tokens if newer else tokens | legacy)
-
-
-def _read_optional(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -124,7 +124,10 @@ class Stream(Iterator[str]):
         return self.generation
 
     def close(self) -> None:
-        self._pieces.close()
+        """Stop the work. Any thread may call this."""
+        self._transcript.request.cancel()
+        with suppress(ValueError):  # another thread is reading, and will find the request cancelled
+            self._pieces.close()
 
     def __enter__(self) -> Self:
         return self

@@ -3,12 +3,14 @@
 import os
 from functools import partial
 
+from tilewright import store
 from tilewright.api.memory import count_pages
-from tilewright.api.model import Model
+from tilewright.api.model import Model, TextSettings
 from tilewright.api.options import is_integer
 from tilewright.api.precisions import PRECISIONS
 from tilewright.api.runner import Runner
 from tilewright.errors import InputError
+from tilewright.hardware.resources import thread_count
 from tilewright.ir.types import ITEM_BYTES
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.families import decoder_for
@@ -22,7 +24,7 @@ def load(
     device: str = "cpu",
     max_context: int | None = None,
     kv_memory: int | str | None = None,
-    progress: Progress = silent,
+    progress: Progress | None = None,
 ) -> Model:
     """Open a model by its name on the Hugging Face Hub, or from a folder.
 
@@ -38,8 +40,14 @@ def load(
         raise InputError(f"the device {device!r} is not supported: use cpu")
     kv_bytes = None if kv_memory is None else parse_size(kv_memory)
 
+    progress = progress or silent
+    # A bad environment variable should fail now, not after a download.
+    thread_count()
+    store.size_limit()
+
     checkpoint = Checkpoint(name, progress)
     decoder = decoder_for(checkpoint.config)
+    text = TextSettings.read(checkpoint.folder)
     limit = decoder.context
     if max_context is not None and not (is_integer(max_context) and 0 < max_context <= limit):
         raise InputError(
@@ -58,6 +66,4 @@ def load(
     runner = Runner(decoder, partial(decoder.forward, parameters), chosen.cache_type, page_count)
     runner.compile()
     engine = runner.engine(int(max_context or limit))
-    return Model(
-        checkpoint.name, checkpoint.folder, engine, precision, weight_bytes, runner.cache[0].nbytes
-    )
+    return Model(checkpoint.name, text, engine, precision, weight_bytes, runner.cache[0].nbytes)

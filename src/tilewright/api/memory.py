@@ -4,7 +4,7 @@ from tilewright.api.calibration import SEQUENCES
 from tilewright.api.precisions import Int8, Precision
 from tilewright.api.runner import page_bytes
 from tilewright.errors import InputError, ModelError
-from tilewright.hardware.resources import available_memory
+from tilewright.hardware.resources import address_space_left, available_memory
 from tilewright.ir.paged import PAGE
 from tilewright.progress import silent
 from tilewright.sizes import format_size
@@ -20,7 +20,9 @@ def count_pages(
     spare = _spare_bytes(precision, item_bytes)
     page, tokens = page_bytes(precision.decoder, precision.cache_type), max_context or PAGE
     wanted = -(-tokens // PAGE) * page
-    budget = max(int(spare * KV_SHARE), min(wanted, spare)) if kv_bytes is None else kv_bytes
+    # The weights, the libraries and the threads' stacks need address space too.
+    default = min(spare * KV_SHARE, address_space_left() / 8)
+    budget = max(int(default), min(wanted, spare)) if kv_bytes is None else kv_bytes
     if budget > spare:
         raise InputError(
             f"kv_memory is {format_size(budget)}, "

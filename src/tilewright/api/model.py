@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, Unpack, overload
+from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeAlias, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.api.chat import Message, read_chat_template
+from tilewright.api.chat import ChatTemplate, Message, read_chat_template
 from tilewright.api.generation import Generation, Stream, Transcript, transcribe
 from tilewright.api.options import Options, is_integer, read_defaults, resolve
 from tilewright.api.text import Detokenizer, Tokenizer
@@ -19,6 +19,24 @@ from tilewright.errors import InputError
 __all__ = ["Generation", "Model", "Stream"]
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]]
+_MISTAKES: dict[type, str] = {
+    dict: "; messages go to chat",
+    str: "; only generate takes several prompts",
+}
+
+
+class TextSettings(NamedTuple):
+    """What a checkpoint's small files say about text. They are read before any slow work."""
+
+    tokenizer: Tokenizer | None
+    template: ChatTemplate | None
+    defaults: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / "tokenizer.json"
+        tokenizer = Tokenizer(path) if path.is_file() else None
+        return cls(tokenizer, read_chat_template(folder), read_defaults(folder))
 
 
 class Model:
@@ -27,22 +45,23 @@ class Model:
     def __init__(
         self,
         name: str,
-        folder: Path,
+        text: TextSettings,
         engine: Engine,
         precision: str | None,
         weight_bytes: int = 0,
         page_bytes: int = 0,
     ) -> None:
+        self.name, self.engine, self.precision = name, engine, precision
         self.weight_bytes = weight_bytes  # as prepared for the kernels
         self.page_bytes = page_bytes  # of each KV page in use
-        self.name = name
-        self.folder = folder
-        self.engine = engine
-        self.precision = precision
-        path = folder / "tokenizer.json"
-        self._tokenizer = Tokenizer(path) if path.is_file() else None
-        self._template = read_chat_template(folder)
-        self._defaults = read_defaults(folder)
+        self._tokenizer, self._template, self._defaults = text
+
+    def __reduce__(self) -> NoReturn:
+        # Pickling would first copy the whole KV budget, which is most of the machine's memory.
+        raise TypeError(
+            "a Model cannot be pickled or copied: call tw.load in each process, "
+            "which shares the weights, or pass a list of prompts to generate"
+        )
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, precision={self.precision!r}, max_context={self.max_context})"
@@ -127,12 +146,16 @@ class Model:
             raise InputError(f"a prompt is a str or a list of token ids, not {type(ids).__name__}")
         for token in ids:
             if type(token) is not int and not is_integer(token):  # the first test is much faster
-                raise InputError(f"token ids are integers, not {type(token).__name__}")
+                hint = _MISTAKES.get(type(token), "")
+                raise InputError(f"token ids are integers, not {type(token).__name__}{hint}")
         return list(map(int, ids))
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self._tokenizer is None:
-            raise InputError(f"{self.name} has no tokenizer.json: give the prompt as token ids")
+            raise InputError(
+                f"{self.name} has no tokenizer.json, so it takes only token ids; transformers "
+                "writes one with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+            )
         return self._tokenizer.encode(
             text, max_context=self.max_context, add_special_tokens=add_special_tokens
         )
@@ -156,5 +179,5 @@ class Model:
 def _is_batch(prompt: object) -> bool:
     """Whether this is several prompts. An empty list is: mapping over nothing gives nothing."""
     if isinstance(prompt, list | tuple):
-        return not prompt or hasattr(prompt[0], "__len__")
+        return not prompt or (hasattr(prompt[0], "__len__") and not isinstance(prompt[0], dict))
     return getattr(prompt, "ndim", 0) > 1

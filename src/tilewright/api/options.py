@@ -21,6 +21,7 @@ class Options(TypedDict, total=False):
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    min_p: float | None
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
@@ -57,6 +58,7 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "temperature": ("a finite number of 0 or more", lambda v: _is_number(v) and v >= 0),
     "top_k": ("an integer of 0 or more", lambda v: is_integer(v) and v >= 0),
     "top_p": ("a number from 0 to 1", lambda v: _is_number(v) and 0 <= v <= 1),
+    "min_p": ("a number from 0 to 1", lambda v: _is_number(v) and 0 <= v <= 1),
     "seed": ("an integer", is_integer),
     "stop": (
         "a non-empty string or a list of them",
@@ -68,11 +70,17 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "repetition_penalty": ("a finite number above 0", lambda v: _is_number(v) and v > 0),
 }
 
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_HINTS = {
+    "max_length": "use max_new_tokens",
+    "pad_token_id": "prompts are never padded, so leave it out",
+    "stop_strings": "use stop",
+}
+
 # Settings of transformers that we do not implement, each with the value that turns it off.
 _UNSUPPORTED_FILTERS: dict[str, object] = {  # these matter only when sampling
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
-    "min_p": 0,
     "top_h": 1,
     "typical_p": 1,
 }
@@ -121,15 +129,15 @@ def resolve(
         if name not in _RULES and name not in _UNSUPPORTED:
             close = difflib.get_close_matches(name, _RULES, n=1)
             hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(_RULES)}"
-            raise InputError(f"unknown generation option {name!r}: {hint}")
+            raise InputError(f"unknown generation option {name!r}: {_HINTS.get(name, hint)}")
     given = {name: value for name, value in options.items() if value is not None}
     chosen = {name: value for name, value in defaults.items() if value is not None}
 
     if not given.get("do_sample", chosen.get("do_sample")):
         # A greedy checkpoint's sampling settings were never in effect, so they are no defaults.
-        for name in ("temperature", "top_k", "top_p", *_UNSUPPORTED_FILTERS):
+        for name in (*_SAMPLING, *_UNSUPPORTED_FILTERS):
             chosen.pop(name, None)
-        chosen["do_sample"] = not given.keys().isdisjoint(("temperature", "top_k", "top_p"))
+        chosen["do_sample"] = not given.keys().isdisjoint(_SAMPLING)
     chosen |= given
     samples = chosen["do_sample"] and chosen.get("temperature") != 0
 
@@ -143,6 +151,7 @@ def resolve(
         temperature=float(chosen.get("temperature", 1)) if samples else 0.0,
         top_k=int(chosen.get("top_k", 0)),
         top_p=float(chosen.get("top_p", 1)),
+        min_p=float(chosen.get("min_p", 0)),
         seed=chosen.get("seed"),
         end_tokens=frozenset(map(int, end_tokens)),
         logit_bias={int(k): float(v) for k, v in chosen.get("logit_bias", {}).items()},
@@ -162,7 +171,7 @@ def _check(name: str, value: object, from_checkpoint: bool) -> None:
     else:
         problem = f"{name}={reprlib.repr(value)} is not supported"
         if from_checkpoint:
-            problem += f"; pass {name}={_UNSUPPORTED[name]} to go without it"
+            problem += f"; remove it there, or from Python pass {name}={_UNSUPPORTED[name]}"
     if from_checkpoint:
         raise ModelError(f"in the checkpoint's generation config, {problem}")
     raise InputError(problem)

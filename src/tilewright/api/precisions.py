@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -57,6 +58,7 @@ class Precision(ABC):
         """The parameter tree with values in place of names, and the bytes that they take."""
         # Every name and shape is checked before any slow work starts.
         tensors = {leaf: leaf.tensors(weights) for leaf in self.leaves}
+        self._warn_of_unused(weights)
         key = store.key(
             type(self).__name__,
             store.source_digest(),
@@ -80,6 +82,13 @@ class Precision(ABC):
             weights.release()
         values = trees.replace(self.parameters, Weight, self._values(arrays).__getitem__)
         return values, sum(array.nbytes for array in arrays.values())
+
+    def _warn_of_unused(self, weights: Weights) -> None:
+        used = {name for leaf in self.leaves for name in leaf.parts}
+        # Older checkpoints store RoPE's frequencies, which follow from the config.
+        if unused := [name for name in weights if name not in used and "inv_freq" not in name]:
+            message = f"config.json leaves {len(unused)} tensors unused, such as {unused[0]}"
+            warnings.warn(f"{self.checkpoint.name}: {message}", stacklevel=4)
 
     def _values(self, arrays: Arrays) -> dict[Weight, Any]:
         return {

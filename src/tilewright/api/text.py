@@ -1,12 +1,14 @@
 """Text to token ids, and token ids back to text as they arrive."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from tilewright.engine.engine import ContextError
 from tilewright.errors import InputError, ModelError
+from tilewright.models.checkpoint import read_bytes, read_json
 
 _REPLACEMENT = "\ufffd"  # what bytes decode to when they are not, or not yet, a character
 _CHARACTER_BYTES = 4  # the most in UTF-8, and so the most tokens that one character spans
@@ -17,15 +19,28 @@ class Tokenizer:
     """A checkpoint's tokenizer.json."""
 
     def __init__(self, path: Path) -> None:
+        content = read_bytes(path)
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+            self._tokenizer = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
         except Exception as error:  # the library raises nothing more specific
             raise ModelError(f"{path} is damaged: {error}") from None
+        self._follow_config(read_json(path.with_name("tokenizer_config.json"), optional=True))
         # Settings left over from training would silently cut or pad prompts.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self._special = {token for token, details in added.items() if details.special}
+
+    def _follow_config(self, config: Mapping[str, Any]) -> None:
+        """For SentencePiece Llamas, transformers overrules tokenizer.json on where spaces go."""
+        is_llama = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+        if is_llama and getattr(self._tokenizer.model, "byte_fallback", False):
+            scheme = "always" if config.get("legacy") else "first"
+            self._tokenizer.normalizer = None
+            self._tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
+                prepend_scheme="never" if config.get("add_prefix_space") is False else scheme,
+                split=False,
+            )
 
     def encode(self, text: str, *, max_context: int, add_special_tokens: bool) -> list[int]:
         """The ids of `text`. A text far past `max_context` is refused without reading it all."""

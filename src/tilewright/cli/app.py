@@ -1,9 +1,11 @@
 """The table of commands, and how their failures are reported."""
 
+import warnings
 from typing import Annotated
 
 import typer
 
+import tilewright
 from tilewright.cli.chat import chat
 from tilewright.cli.generate import generate
 from tilewright.cli.output import report_error
@@ -16,9 +18,7 @@ app.command()(chat)
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"tilewright {version('tilewright')}")
+        print(f"tilewright {tilewright.__version__}")
         raise typer.Exit
 
 
@@ -34,6 +34,7 @@ def _root(
 
 def run(arguments: list[str]) -> int:
     """Run one command and return its exit status. Typer handles Ctrl-C and closed pipes."""
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         status = app(arguments or ["--help"], prog_name="tilewright", standalone_mode=False)
     except typer.TyperException as error:

@@ -30,6 +30,7 @@ DoSample = Annotated[
 Temperature = Annotated[float | None, _generating("0 is greedy; higher is more random.")]
 TopK = Annotated[int | None, _generating("Sample among this many of the likeliest tokens.")]
 TopP = Annotated[float | None, _generating("Sample among the likeliest tokens with this share.")]
+MinP = Annotated[float | None, _generating("Drop tokens below this share of the likeliest.")]
 Seed = Annotated[int | None, _generating("Make sampling repeatable.")]
 Stop = Annotated[list[str] | None, _generating("Stop before this text. Repeatable.")]
 IgnoreEos = Annotated[bool, _generating("Go on past end tokens.", "--ignore-eos")]

@@ -28,6 +28,7 @@ def chat(
     temperature: arg.Temperature = None,
     top_k: arg.TopK = None,
     top_p: arg.TopP = None,
+    min_p: arg.MinP = None,
     seed: arg.Seed = None,
     stop: arg.Stop = None,
     ignore_eos: arg.IgnoreEos = False,
@@ -75,7 +76,9 @@ def _typed_lines() -> Iterator[str]:
             else:  # `input` would write its prompt among the redirected answers
                 print("> ", end="", file=sys.stderr, flush=True)
                 yield input()
-        except (EOFError, KeyboardInterrupt):
+        except KeyboardInterrupt:  # drops the line, as a shell does
+            notify("")
+        except EOFError:
             notify("")
             return
 

@@ -31,6 +31,7 @@ def generate(
     temperature: arg.Temperature = None,
     top_k: arg.TopK = None,
     top_p: arg.TopP = None,
+    min_p: arg.MinP = None,
     seed: arg.Seed = None,
     stop: arg.Stop = None,
     ignore_eos: arg.IgnoreEos = False,

@@ -25,6 +25,7 @@ class Sampling:
     temperature: float = 0.0
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
+    min_p: float = 0.0  # as a share of the likeliest token's probability
     seed: int | None = None  # None draws a new one for each prompt
     end_tokens: Collection[int] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -61,7 +62,7 @@ def penalize_repeats(logits: Floats, history: list[int], penalty: float) -> None
 
 
 def distribution(logits: Floats, sampling: Sampling) -> tuple[Ids, Floats]:
-    """The tokens that pass top-k and then top-p, and weights in proportion to their chances."""
+    """The tokens that pass top-k, top-p and min-p, and weights in proportion to their chances."""
     if 0 < sampling.top_k < len(logits):
         tokens = top_k(logits, sampling.top_k)
         logits = logits[tokens]
@@ -71,7 +72,9 @@ def distribution(logits: Floats, sampling: Sampling) -> tuple[Ids, Floats]:
         weights = np.exp((logits - logits.max()) / np.float32(sampling.temperature))
     if sampling.top_p < 1:
         kept = top_p(weights, sampling.top_p)
-        return tokens[kept], weights[kept]
+        tokens, weights = tokens[kept], weights[kept]
+    if sampling.min_p:
+        return tokens[weights >= sampling.min_p], weights[weights >= sampling.min_p]
     return tokens, weights
 
 

@@ -1,6 +1,8 @@
 """How many cores and how much memory this process may use, inside a container or not."""
 
+import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -28,6 +30,13 @@ def available_memory(root: Path = Path("/")) -> int:
     if free_kib is None:  # macOS has no such estimate; it compresses and swaps to fit
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return max(0, min([free_kib * 1024, *_memory_headrooms(root)]))
+
+
+def address_space_left(root: Path = Path("/")) -> float:
+    """The bytes that can still be reserved under `ulimit -v`, whether or not they are touched."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    used_kib = _table(root / "proc/self/status").get("VmSize:", 0)
+    return math.inf if limit == resource.RLIM_INFINITY else limit - used_kib * 1024
 
 
 def _physical_cores(root: Path) -> int:

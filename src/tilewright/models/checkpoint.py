@@ -27,13 +27,20 @@ _MAX_HEADER = 100_000_000  # the format's own limit
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, with or without a byte order mark."""
+def read_bytes(path: Path) -> bytes:
     try:
         content = path.read_bytes()
     except OSError as error:
         raise _unreadable(path, error) from error
     _refuse_lfs_pointer(path, content)
+    return content
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    """The object in a JSON file, with or without a byte order mark."""
+    if optional and not path.is_file():
+        return {}
+    content = read_bytes(path)
     try:
         values = json.loads(content)
     except (ValueError, RecursionError) as error:

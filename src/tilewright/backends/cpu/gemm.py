@@ -140,7 +140,10 @@ class Gemm(Template):
         """Rows and panels per tile."""
         register_tiles = ceil_div(g.rows, self.height)
         fitting = maximum(BLOCK_BYTES // (g.row_stride * self.height), MIN_BLOCK_TILES)
-        blocks = maximum(ceil_div(register_tiles, fitting), ceil_div(2 * frame.threads, g.panels))
+        # Every thread should get two tiles at any cost, and eight if they stay tall.
+        needed, balanced = (ceil_div(count * frame.threads, g.panels) for count in (2, 8))
+        blocks = maximum(needed, minimum(balanced, register_tiles // MIN_BLOCK_TILES))
+        blocks = maximum(blocks, ceil_div(register_tiles, fitting))
         serial = frame.k.value(g.rows * g.depth * g.columns) <= SERIAL_WORK
         rows = serial.select(g.rows, ceil_div(register_tiles, blocks) * self.height)
         return rows, serial.select(g.panels, 1)
