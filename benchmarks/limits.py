@@ -18,6 +18,7 @@ class Peaks:
     """A second's worth, on all threads."""
 
     float32_flops: float
+    int16_ops: float
     int8_ops: float
     memory_bandwidth: float
 
@@ -76,8 +77,10 @@ def cost(shape: Shape, row: Row) -> Cost:
 def limit(shape: Shape, row: Row, peaks: Peaks) -> float:
     """Tokens a second if arithmetic ran at its peak and overlapped perfectly with memory."""
     token = cost(shape, row)
-    gemm_peak = peaks.int8_ops if row.precision == "int8" else peaks.float32_flops
-    arithmetic = token.gemm_ops / gemm_peak + token.attention_flops / peaks.float32_flops
+    gemm_peak = attention_peak = peaks.float32_flops
+    if row.precision == "int8":
+        gemm_peak, attention_peak = peaks.int8_ops, peaks.int16_ops
+    arithmetic = token.gemm_ops / gemm_peak + token.attention_flops / attention_peak
     return 1 / max(arithmetic, token.bytes / peaks.memory_bandwidth)
 
 

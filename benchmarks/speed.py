@@ -89,7 +89,7 @@ def measure_peaks() -> Peaks:
     from tilewright.tuning import peaks
 
     found = peaks.measure()
-    return Peaks(found.float32_flops, found.int8_ops, found.memory_bandwidth)
+    return Peaks(found.float32_flops, found.int16_ops, found.int8_ops, found.memory_bandwidth)
 
 
 def median_peaks(rounds: list[Peaks]) -> Peaks:

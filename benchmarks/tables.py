@@ -47,12 +47,13 @@ def machine(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
     lines = [f"{run.threads} threads of {run.processor}, measured on {' and '.join(dates)}."]
     if peaks := [astuple(figure.peaks) for figure in results.figures.values() if figure.peaks]:
-        flops, ops, bandwidth = (
+        flops, int16, int8, bandwidth = (
             " to ".join(dict.fromkeys(f"{pick(values) / 1e9:,.0f}" for pick in (min, max)))
             for values in zip(*peaks, strict=True)
         )
         lines.append(
-            f"Peaks during the runs: {flops} GFLOP/s in float32, {ops} GOP/s in int8, "
+            f"Peaks during the runs: {flops} GFLOP/s in float32, {int16} GOP/s in int16, "
+            f"{int8} GOP/s in int8, "
             f"{bandwidth} GB/s from memory."
         )
     return "\n".join([*lines, f"Versions: {versions}."])

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tilewright.backends.cpu import isa as isas
-from tilewright.backends.cpu.dots import VnniDot
+from tilewright.backends.cpu.dots import Int16Dot, VnniDot, VnniInt16Dot
 from tilewright.hardware import processor
 
 settings.register_profile(
@@ -45,6 +45,10 @@ class EmulatedVnni(VnniDot):
         return slots[0].load(lanes)
 
 
+class EmulatedVnniInt16(VnniInt16Dot):
+    instruction = Int16Dot.instruction
+
+
 def runs_here(isa):
     return processor.features().issuperset(isa.features)
 
@@ -56,6 +60,7 @@ def emulated_avx512():
         isas.AVX512,
         name="avx512-emulated",
         int8_dot=EmulatedVnni(),
+        int16_dot=EmulatedVnniInt16(),
         **{
             name: getattr(host, name)
             for name in ("cpu", "features", "hints", "fma", "converts_float16")

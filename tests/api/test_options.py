@@ -62,12 +62,12 @@ def test_unknown_and_unsupported_options_are_refused_by_name():
 
 
 def test_a_checkpoints_unsupported_setting_is_refused_only_where_it_matters():
-    with pytest.raises(ModelError, match="num_beams=4 is not supported; remove it .* num_beams=1"):
+    with pytest.raises(ModelError, match=r"num_beams=4 is not supported; remove it .* num_beams=1"):
         resolve({}, {"num_beams": 4})
     resolve({"num_beams": 1}, {"num_beams": 4})
-    with pytest.raises(ModelError, match="min_p"):
-        resolve({}, SAMPLING | {"min_p": 0.1})
-    resolve({"temperature": 0}, SAMPLING | {"min_p": 0.1})
+    with pytest.raises(ModelError, match="typical_p"):
+        resolve({}, SAMPLING | {"typical_p": 0.1})
+    resolve({"temperature": 0}, SAMPLING | {"typical_p": 0.1})
 
 
 def test_defaults_come_from_the_generation_config_or_else_the_config(tmp_path):

@@ -159,7 +159,7 @@ class Int8(Precision):
     statistics, so the model never has to fit in memory at the checkpoint's precision.
     """
 
-    cache_type = "float16"
+    cache_type = "int16"
 
     def matrix_bytes(self, item_bytes: int) -> int:
         return sum(matrix.shape[0] * _padded(matrix.shape[1]) for matrix in self.matrices)

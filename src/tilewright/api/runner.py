@@ -26,7 +26,7 @@ _SHAPES: dict[str, list[Any]] = {
 
 
 def page_bytes(decoder: Decoder, cache_type: str) -> int:
-    shape = cache_shape(1, decoder.layers, decoder.kv_heads, decoder.head_size)
+    shape = cache_shape(1, decoder.layers, decoder.kv_heads, decoder.head_size, cache_type)
     return math.prod(shape) * np.dtype(cache_type).itemsize
 
 
@@ -50,7 +50,9 @@ class Runner:
         ) -> tuple[Any, Tensor]:
             return forward(Batch(tokens, positions, sequences, page_table, outputs), cache)
 
-        shape = cache_shape(page_count, decoder.layers, decoder.kv_heads, decoder.head_size)
+        shape = cache_shape(
+            page_count, decoder.layers, decoder.kv_heads, decoder.head_size, cache_type
+        )
         size = page_count * page_bytes(decoder, cache_type)
         try:
             memory = lazy_zeros(size)

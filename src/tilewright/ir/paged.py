@@ -2,8 +2,11 @@
 
 A cache is [pages, layers, KV heads, 2, PAGE * head size]. Of the last two parts, the first holds
 values as [PAGE, head size] and the second keys as [head size, PAGE], so each is already the right
-operand of its matrix product. Both operations end with the same four operands, which say where each
-row belongs: the layer, the positions, the sequences and the page table.
+operand of its matrix product. In an int16 cache, neighbours along each product's inner axis are
+stored in pairs, and a part ends with a float32 scale for each token.
+
+Both operations end with the same four operands, which say where each row belongs: the layer, the
+positions, the sequences and the page table.
 """
 
 import numpy as np
@@ -14,11 +17,14 @@ from tilewright.ir.types import Type, known, same_shape, show
 PAGE = 64
 MAX_HEAD_SIZE, MAX_HEADS = 1024, 256  # a tile of queries lives on the stack
 VALUES, KEYS = 0, 1
-CACHE_TYPES = ("float32", "float16")
+CACHE_TYPES = ("float32", "int16")
+INT16_NORM = 32000  # of each key and value; rounding leaves it within int16
 
 
-def cache_shape(pages: int, layers: int, kv_heads: int, head_size: int) -> tuple[int, ...]:
-    return pages, layers, kv_heads, 2, PAGE * head_size
+def cache_shape(
+    pages: int, layers: int, kv_heads: int, head_size: int, dtype: str = "float32"
+) -> tuple[int, ...]:
+    return pages, layers, kv_heads, 2, PAGE * (head_size + 2 * (dtype == "int16"))
 
 
 def _check(name: str, cache: Type, heads: Type, *place: Type) -> tuple[int, int]:
@@ -27,14 +33,16 @@ def _check(name: str, cache: Type, heads: Type, *place: Type) -> tuple[int, int]
     dtypes = {operand.dtype for operand in place}
     if heads.dtype != "float32" or cache.dtype not in CACHE_TYPES or dtypes != {"int32"}:
         raise InputError(
-            f"{name}: takes float32 heads, a float32 or float16 cache, int32 indices, "
+            f"{name}: takes float32 heads, a float32 or int16 cache, int32 indices, "
             f"not {heads.dtype}, {cache.dtype} and {', '.join(sorted(dtypes))}"
         )
     if not (
         (len(heads.shape), len(cache.shape), len(table.shape), layer.shape) == (3, 5, 2, ())
         and same_shape(positions.shape, heads.shape[:1])
         and same_shape(sequences.shape, heads.shape[:1])
-        and known(*cache.shape[3:]) == (2, PAGE * known(heads.shape[2])[0])
+        and known(*cache.shape[3:])
+        == cache_shape(1, 1, 1, known(heads.shape[2])[0], cache.dtype)[3:]
+        and not (cache.dtype == "int16" and known(heads.shape[2])[0] % 2)
         and 0 not in (*heads.shape[1:], cache.shape[2])
     ):
         shapes = ", ".join(show(operand.shape) for operand in (cache, heads, *place))
@@ -66,23 +74,44 @@ def _at(array: np.ndarray, index: int) -> np.ndarray:
     return np.asarray(array[index])
 
 
-def _page(cache: np.ndarray, layer: int, page: int) -> tuple[np.ndarray, np.ndarray]:
-    """Views of one page's keys and values, both [KV heads, PAGE, head size]."""
+def _addresses(size: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Where each element of [PAGE, head size] lies in a page's values, and in its keys."""
+    run = 2 if dtype == np.int16 else 1
+    token, channel = np.ogrid[:PAGE, :size]
+    return (
+        (token // run * size + channel) * run + token % run,
+        (channel // run * PAGE + token) * run + channel % run,
+    )
+
+
+def _scales(stored: np.ndarray) -> np.ndarray:
+    return stored[..., -2 * PAGE :].view(np.float32)
+
+
+def _read(cache: np.ndarray, layer: int, page: int, size: int) -> list[np.ndarray]:
+    """One page's values and keys, both [KV heads, PAGE, head size]."""
     stored = _at(_at(cache, page), layer)
-    keys = stored[:, KEYS].reshape(len(stored), -1, PAGE).transpose(0, 2, 1)
-    return keys, stored[:, VALUES].reshape(len(stored), PAGE, -1)
+    scales = _scales(stored) if cache.dtype == np.int16 else np.ones((1, 2, 1))
+    return [
+        stored[:, part, addresses].astype(float) * scales[:, part, :, None]
+        for part, addresses in enumerate(_addresses(size, cache.dtype))
+    ]
 
 
 def write(
     cache: np.ndarray, keys: np.ndarray, values: np.ndarray, *place: np.ndarray
 ) -> np.ndarray:
-    """Store each row's keys and values. What the cache's type cannot hold saturates."""
+    """Store each row's keys and values."""
     layer, positions, sequences, table = place
-    cache, largest = cache.copy(), float(np.finfo(cache.dtype).max)
+    cache, addresses = cache.copy(), _addresses(keys.shape[-1], cache.dtype)
     for row, position in enumerate(positions):
         page = _at(_at(table, sequences[row]), position // PAGE)
-        for stored, new in zip(_page(cache, int(layer), int(page)), (keys, values), strict=True):
-            stored[:, position % PAGE] = new[row].clip(-largest, largest)
+        stored, slot = _at(_at(cache, int(page)), int(layer)), position % PAGE
+        for part, heads in ((KEYS, keys[row]), (VALUES, values[row])):
+            if cache.dtype == np.int16:
+                scales = np.maximum(np.linalg.norm(heads, axis=-1) / INT16_NORM, 1e-18)
+                _scales(stored)[:, part, slot], heads = scales, np.rint(heads / scales[:, None])
+            stored[:, part, addresses[part][slot]] = heads
     return cache
 
 
@@ -95,8 +124,9 @@ def attention(
     for row, position in enumerate(positions):
         pages = _at(table, sequences[row])
         _at(pages, position // PAGE)
-        stored = [_page(cache, int(layer), page) for page in pages[: position // PAGE + 1]]
-        keys, values = np.concat(stored, axis=2)[:, :, : position + 1].astype(float)
+        used = pages[: position // PAGE + 1]
+        stored = [_read(cache, int(layer), page, queries.shape[-1]) for page in used]
+        values, keys = np.concat(stored, axis=2)[:, :, : position + 1]
         scores = queries[row].reshape(len(keys), -1, keys.shape[-1]) @ keys.mT * scale
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         context = weights @ values / weights.sum(-1, keepdims=True)

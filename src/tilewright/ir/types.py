@@ -18,6 +18,7 @@ ITEM_BYTES = {
     "bfloat16": 2,
     "int64": 8,
     "int32": 4,
+    "int16": 2,
     "int8": 1,
 }
 INDEX_TYPES = ("int32", "int64")

@@ -61,6 +61,7 @@ def paged_attention(
 ) -> tuple[Tensor, Tensor]:
     """Store the rows' keys and values in a paged cache, then attend causally over it.
 
+    The cache is float32 or int16, in the shape that `tilewright.ir.paged.cache_shape` gives.
     Returns the context, shaped like `queries`, and the updated cache.
     """
     # As an array and not a literal, so that all layers share their kernels.

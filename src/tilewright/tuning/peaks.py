@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tilewright.backends.cpu.builder import CACHE_LINE, Builder, Module
+from tilewright.backends.cpu.dots import FLOAT_DOT, DotStep
 from tilewright.backends.cpu.frame import FIRST_SIZE
 from tilewright.backends.cpu.isa import Isa, choose_isa
 from tilewright.backends.cpu.microkernel import Microkernel
@@ -17,7 +18,7 @@ from tilewright.formats import FLOAT32, INT8, Format
 from tilewright.hardware.memory import lazy_zeros
 from tilewright.ir.types import ITEM_BYTES
 
-DEPTH = {FLOAT32: 128, INT8: 512}  # the operands of one register tile stay in L1
+ROW_BYTES = 512  # the operands of one register tile stay in L1
 CALLS = 200  # of the microkernel, per tile
 STREAM_BYTES = 1 << 30  # far more than any cache
 TILE_BYTES = 4 << 20
@@ -33,6 +34,7 @@ class Peaks:
     """Per second, with all threads. The rates are the register tile's, on operands in L1."""
 
     float32_flops: float
+    int16_ops: float
     int8_ops: float
     memory_bandwidth: float  # bytes read
 
@@ -43,10 +45,16 @@ def measure(seconds: float = 2.0) -> Peaks:
     memory = lazy_zeros(STREAM_BYTES)
     memory[::4096] = 1  # untouched pages would all be the system's one page of zeros
 
-    def rate(format: Format) -> float:
-        tile = _microkernel(isa, format)
-        work = 2 * tiles * CALLS * tile.height * tile.layout.panel * DEPTH[format]
-        return work / _best_time(isa, _multiply(isa, format), tiles, memory, seconds / 4)
+    def rate(dot: DotStep, format: Format) -> float:
+        depth = ROW_BYTES // ITEM_BYTES[format.dtype]
+        layout = dot.layout(replace(isa.layout(FLOAT32), format=format))
+        strides = (
+            round_up(dot.row_bytes(depth), CACHE_LINE),
+            ROW_BYTES * layout.panel // layout.streams,
+        )
+        tile = Microkernel(isa, dot, layout, layout.panel, depth, *strides)
+        work = 2 * tiles * CALLS * tile.height * layout.panel * depth
+        return work / _best_time(isa, _multiply(tile), tiles, memory, seconds / 6)
 
     reads = [
         _best_time(
@@ -54,24 +62,18 @@ def measure(seconds: float = 2.0) -> Peaks:
         )
         for pattern in PATTERNS
     ]
-    return Peaks(rate(FLOAT32), rate(INT8), STREAM_BYTES / min(reads))
+    rates = rate(FLOAT_DOT, FLOAT32), rate(isa.int16_dot, Format("int16")), rate(isa.int8_dot, INT8)
+    return Peaks(*rates, STREAM_BYTES / min(reads))
 
 
-def _microkernel(isa: Isa, format: Format) -> Microkernel:
-    dot, layout, depth = isa.dot(format), isa.layout(format), DEPTH[format]
-    row_stride = round_up(dot.row_bytes(depth), CACHE_LINE)
-    stream_stride = depth * layout.panel * ITEM_BYTES[format.dtype] // layout.streams
-    return Microkernel(isa, dot, layout, layout.panel, depth, row_stride, stream_stride)
-
-
-def _multiply(isa: Isa, format: Format) -> tuple[object, Body]:
+def _multiply(multiply: Microkernel) -> tuple[object, Body]:
     def body(k: Builder, memory: Pointer, tile: Value) -> None:
-        multiply = _microkernel(isa, format)
-        out, panel = k.stack(multiply.dot.sum_type, isa.rows * isa.panel), memory + 4096
+        out = k.stack(multiply.dot.sum_type, multiply.height * multiply.out_stride)
+        panel = memory + 4096
         with k.loop(0, CALLS):
             multiply(k, count=multiply.height, rows=memory, panel=panel, out=out, prefetch=panel)
 
-    return format, body
+    return multiply.layout, body
 
 
 def _read(streams: int, ahead: int) -> tuple[object, Body]:

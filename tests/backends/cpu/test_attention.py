@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
-from support import assert_matches_evaluator, normal
+from support import normal, plan_of
 
 import tilewright as tw
+from tilewright.ir.evaluate import evaluate
 from tilewright.ir.paged import PAGE, cache_shape
 
 SHAPES = {name: ["rows", ...] for name in ("q", "k", "v", "positions", "sequences")}
@@ -23,7 +24,9 @@ def batch(lengths, heads, kv_heads, size, dtype):
         normal(rows, heads, size) * 3,
         normal(rows, kv_heads, size, seed=1),
         normal(rows, kv_heads, size, seed=2),
-        np.full(cache_shape(table.size, 2, kv_heads, size), np.nan, dtype),
+        np.full(
+            cache_shape(table.size, 2, kv_heads, size, dtype), -1, f"i{np.dtype(dtype).itemsize}"
+        ).view(dtype),
         np.concat([np.arange(length, dtype="i") for length in lengths]),
         np.repeat(np.arange(len(lengths), dtype="i"), lengths),
         table,
@@ -32,11 +35,26 @@ def batch(lengths, heads, kv_heads, size, dtype):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "dtype"),
-    [(9, 3, 64, "float16"), (2, 2, 10, "float32"), (7, 1, 80, "float16"), (50, 1, 2, "float32")],
+    [
+        (9, 3, 64, "int16"),
+        (2, 2, 10, "float32"),
+        (5, 1, 2, "int16"),
+        (4, 2, 128, "float32"),
+        (7, 1, 80, "int16"),
+        (50, 1, 2, "float32"),
+    ],
 )
 def test_results_are_right_and_do_not_depend_on_chunks(isa, heads, kv_heads, size, dtype):
     arguments = batch([1, 530, 65, 2], heads, kv_heads, size, dtype)
-    whole, _ = assert_matches_evaluator(attend, *arguments, shapes=SHAPES, donate="cache")
+    exact = batch([1, 530, 65, 2], heads, kv_heads, size, "float32")
+    expected = evaluate(plan_of(attend, *exact).graph, *exact)[0]
+    whole, _ = tw.jit(attend, shapes=SHAPES, donate="cache")(*arguments)
+    # In int16, each of a segment's weights is rounded to 1/32,000 of their sum.
+    np.testing.assert_allclose(whole, expected, rtol=0, atol=1e-5 if dtype == "float32" else 2e-3)
+    if dtype == "int16":
+        stored = evaluate(plan_of(attend, *arguments).graph, *arguments)
+        np.testing.assert_allclose(stored[0], expected, rtol=0, atol=2e-3)
+        assert np.abs(stored[1].astype(int) - arguments[3])[..., : -2 * PAGE].max() <= 1
 
     q, k, v, cache, positions, sequences, table = batch(
         [1, 530, 65, 2], heads, kv_heads, size, dtype
@@ -50,7 +68,7 @@ def test_results_are_right_and_do_not_depend_on_chunks(isa, heads, kv_heads, siz
 
 
 def test_huge_scores_and_values_stay_finite(isa):
-    q, k, v, *rest = batch([300], 2, 1, 16, "float16")
+    q, k, v, *rest = batch([300], 2, 1, 16, "int16")
     context, _ = tw.jit(attend)(q * 1e4, k * 1e5, v * 1e5, *rest)
     assert np.isfinite(context).all()
 

@@ -13,7 +13,8 @@ from tilewright.backends.cpu.codegen import Code
 from tilewright.backends.cpu.native import assembly
 from tilewright.compiler.plan import make_plan
 from tilewright.hardware import processor
-from tilewright.ir.graph import Graph, Node, apply
+from tilewright.ir.graph import Graph, Node, ancestry, apply
+from tilewright.ir.paged import cache_shape
 from tilewright.ir.types import Type
 
 
@@ -44,15 +45,30 @@ def test_an_unknown_setting_is_refused(monkeypatch):
         isas.choose_isa()
 
 
-def gemm_assembly(isa, dtype):
+def parameter(dtype, *shape):
+    return Node("input", (), Type(shape, dtype), {"name": "x"})
+
+
+def assembly_of(isa, result):
+    inputs = tuple(node for node in ancestry([result]) if node.op == "input")
+    module = Module(isa)
+    Code(make_plan(Graph(inputs, (result,))), isa).emit(module)
+    return assembly(module)
+
+
+def kernel_assembly(isa, dtype):
+    """Attention for int16, and a GEMM for the types of weights."""
+    if dtype is np.int16:
+        cache = parameter("int16", *cache_shape(2, 1, 1, 64, "int16"))
+        place = [parameter("int32", *shape) for shape in [(), ("m",), ("m",), (1, 2)]]
+        heads = parameter("float32", "m", 1, 64)
+        cache = apply("write_cache", cache, heads, heads, *place)
+        return assembly_of(isa, apply("attention", cache, heads, *place, scale=1.0))
     packed = pack(np.zeros((256, 256), dtype), isa)
-    x = Node("input", (), Type(("m", 256), "float32"), {"name": "x"})
     w = Node(
         "constant", (), Type(packed.shape, packed.data.dtype.name, packed.layout), {"value": packed}
     )
-    module = Module(isa)
-    Code(make_plan(Graph((x,), (apply("matmul", x, w),))), isa).emit(module)
-    return assembly(module)
+    return assembly_of(isa, apply("matmul", parameter("float32", "m", 256), w))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for the host's architecture")
@@ -60,6 +76,8 @@ def gemm_assembly(isa, dtype):
     ("isa", "dtype", "instruction"),
     [
         (isas.AVX512, np.int8, r"vpdpbusd.*zmm"),
+        (isas.AVX512, np.int16, r"vpdpwssd.*zmm"),
+        (isas.AVX2, np.int16, r"vpmaddwd.*ymm"),
         (isas.AVX512, np.float32, r"vfmadd.*zmm"),
         (isas.AVX512, ml_dtypes.bfloat16, r"vfmadd.*zmm"),
         (isas.AVX512, np.float16, r"vfmadd.*zmm"),
@@ -69,7 +87,9 @@ def gemm_assembly(isa, dtype):
     ],
 )
 def test_inner_loops_use_the_instruction_and_keep_their_sums_in_registers(isa, dtype, instruction):
-    function = re.search(r"\nmicrokernel_\d+:.*?\.Lfunc_end", gemm_assembly(isa, dtype), re.DOTALL)
+    function = re.search(
+        r"\nmicrokernel_\d+:.*?\.Lfunc_end", kernel_assembly(isa, dtype), re.DOTALL
+    )
     blocks = function[0].split("\n.LBB")
     loops = [block for block in blocks if "prefetcht" in block]
     assert len(loops) >= 4

@@ -15,6 +15,7 @@ from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximu
 from tilewright.formats import Format
 from tilewright.formats.int8 import GROUP, GROUP_NORM, ROUNDING_NORM
 from tilewright.formats.packed import Layout
+from tilewright.ir.paged import INT16_NORM
 
 if TYPE_CHECKING:
     from tilewright.backends.cpu.lines import Line
@@ -269,8 +270,81 @@ class ShortSumDot(DotStep):
             total.value += k.call("llvm.x86.avx2.pmadd.wd", short.value, ones, returns=("int32", 8))
 
     def finisher(self, row: Pointer) -> Callable[[Value], Value]:
-        scale = row.view("float32")[0]
-        return lambda sums: sums.astype("float32") * scale
+        return _scaler(row)
+
+
+class Int16Dot(DotStep):
+    """Two int16 products per lane, summed in 32 bits, in portable operations.
+
+    A row is scaled to a Euclidean norm of INT16_NORM. Against another such row, no sum overflows.
+    """
+
+    sum_type, depth, unroll = "int32", 2, 2
+    spare_registers = 1
+
+    def layout(self, plain: Layout) -> Layout:
+        return replace(plain, run=2)
+
+    def row_bytes(self, depth: Int) -> Int:
+        return _HEADER_BYTES + 2 * depth
+
+    def values(self, row: Pointer) -> Pointer:
+        return (row + _HEADER_BYTES).view("int16")
+
+    def encode(self, k: Builder, line: Line, row: Pointer) -> None:
+        values = _on_stack(k, line)
+        stored = replace(
+            line, read=lambda at: (values + at.position).load(k.wide, at.count), cuts=frozenset()
+        )
+        squares = k.variable(k.value(0.0, "float32").splat(k.wide))
+
+        def add(_: object, x: Value) -> None:
+            squares.value = x.fma(x, squares.value)
+
+        stored.sweep(k, add)
+        norm = squares.value.across(operator.add).intrinsic("sqrt")
+        self.quantize(k, stored, maximum(_SMALLEST_SCALE, norm / INT16_NORM), row)
+
+    def quantize(self, k: Builder, line: Line, scale: Value, row: Pointer) -> None:
+        row.view("float32")[0], factor = scale, 1 / scale
+        replace(line, read=lambda at: _round(line.read(at), factor).astype("int16")).store(
+            self.values(row)
+        )
+
+    def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
+        outer_product(
+            sums,
+            lambda row: self.values(rows[row]).view("int32")[step].splat(k.lanes),
+            lambda vector: panel.load(0, "int32", panel.vectors[vector]),
+            lambda total, a, w: self.instruction(total, a.view("int16"), w.view("int16")),
+        )
+
+    def instruction(self, total: Value, a: Value, b: Value) -> Value:
+        products = a.astype("int32") * b.astype("int32")
+        even, odd = (products.shuffle(range(first, a.lanes, 2)) for first in (0, 1))
+        return total + (even + odd)
+
+    def finisher(self, row: Pointer) -> Callable[[Value], Value]:
+        return _scaler(row)
+
+
+class Avx2Int16Dot(Int16Dot):
+    max_rows = 4  # six fill every register, and spill
+
+    def instruction(self, total: Value, a: Value, b: Value) -> Value:
+        return (total + total.k.call("llvm.x86.avx2.pmadd.wd", a, b, returns=("int32", 8))).pinned()
+
+
+class VnniInt16Dot(Int16Dot):
+    spare_registers = 0
+
+    def instruction(self, total: Value, a: Value, b: Value) -> Value:
+        return total.k.call("llvm.x86.avx512.vpdpwssd.512", total, a, b, returns=("int32", 16))
+
+
+def _scaler(row: Pointer) -> Callable[[Value], Value]:
+    scale = row.view("float32")[0]
+    return lambda sums: sums.astype("float32") * scale
 
 
 def _on_stack(k: Builder, line: Line) -> Pointer:

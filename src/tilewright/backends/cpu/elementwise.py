@@ -4,6 +4,8 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from tilewright.backends.cpu.values import Value, maximum, minimum
 
 # Adding 1.5 * 2^23 to a small float32 rounds it to an integer, which then sits in the low bits.
@@ -23,30 +25,34 @@ def _series(terms: int, term: Callable[[int], float]) -> list[float]:
     return [term(n) for n in range(terms)]
 
 
-def _split_exp(x: Value) -> tuple[Value, Value]:
-    """Write e^x as a factor near 1 and a power of two, which is in the second result's low bits."""
-    shifted = x.fma(1 / math.log(2), ROUNDER)
-    power = shifted - ROUNDER
-    rest = power.fma(_LN2_HIGH - math.log(2), power.fma(-_LN2_HIGH, x))
-    return polynomial(rest, _series(8, lambda n: 1 / math.factorial(n))), shifted.view("int32")
-
-
 def _power_of_two(exponent: Value) -> Value:
+    """Only the exponent's low bits count."""
     return ((exponent + 127) << 23).view("float32")
 
 
 def exp(x: Value) -> Value:
-    factor, bits = _split_exp(minimum(89.0, maximum(-104.0, x)))
+    x = minimum(89.0, maximum(-104.0, x))
+    shifted = x.fma(1 / math.log(2), ROUNDER)
+    power = shifted - ROUNDER
+    rest = power.fma(_LN2_HIGH - math.log(2), power.fma(-_LN2_HIGH, x))
+    factor = polynomial(rest, _series(8, lambda n: 1 / math.factorial(n)))
     # In two halves, so that overflow and underflow happen in the multiplications.
-    exponent = (bits << 16) >> 16
+    exponent = (shifted.view("int32") << 16) >> 16
     half = exponent >> 1
     return factor * _power_of_two(half) * _power_of_two(exponent - half)
 
 
-def exp_of_negative(x: Value) -> Value:
-    """e^x for x <= 0, which is cheaper. It is exactly 0 from -88 down."""
-    factor, bits = _split_exp(maximum(-88.0, x))
-    return factor * _power_of_two(bits)
+def exp_of_negative(x: Value, degree: int = 6) -> Value:
+    """A cheaper e^x for x <= 0, with an error that is small beside 1. It is 0 from -88 down.
+
+    A degree of 6 is good for float32, and 4 for 18 bits.
+    """
+    x = maximum(-88.0, x)
+    shifted = x.fma(1 / math.log(2), ROUNDER)
+    rest = x.fma(1 / math.log(2), ROUNDER - shifted)
+    fit = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=[-0.5, 0.5])
+    coefficients = fit.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32).tolist()
+    return polynomial(rest, coefficients) * _power_of_two(shifted.view("int32"))
 
 
 def tanh(x: Value) -> Value:

@@ -3,7 +3,15 @@
 import os
 from dataclasses import dataclass
 
-from tilewright.backends.cpu.dots import FLOAT_DOT, DotStep, ShortSumDot, VnniDot
+from tilewright.backends.cpu.dots import (
+    FLOAT_DOT,
+    Avx2Int16Dot,
+    DotStep,
+    Int16Dot,
+    ShortSumDot,
+    VnniDot,
+    VnniInt16Dot,
+)
 from tilewright.errors import InputError
 from tilewright.formats import INT8, Format
 from tilewright.formats.packed import Layout
@@ -20,9 +28,10 @@ class Isa:
     rows: int  # the most in a register tile
     panel: int  # columns in a panel of packed weights
     int8_dot: DotStep
+    int16_dot: Int16Dot
     cpu: str = "generic"  # LLVM's name for the baseline
     features: tuple[str, ...] = ()  # all that the baseline implies and the code may use
-    hints: tuple[str, ...] = ()  # extensions that a processor without them ignores
+    hints: tuple[str, ...] = ()  # for LLVM; harmless on a processor that lacks them
     fma: bool = False
     converts_float16: bool = False
 
@@ -36,7 +45,9 @@ class Isa:
 _X86_V3 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _X86_V4 = (*_X86_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
-PORTABLE = Isa("portable", lanes=4, registers=16, rows=4, panel=16, int8_dot=FLOAT_DOT)
+PORTABLE = Isa(
+    "portable", lanes=4, registers=16, rows=4, panel=16, int8_dot=FLOAT_DOT, int16_dot=Int16Dot()
+)
 AVX2 = Isa(
     "avx2",
     lanes=8,
@@ -44,6 +55,7 @@ AVX2 = Isa(
     rows=6,
     panel=32,
     int8_dot=ShortSumDot(),
+    int16_dot=Avx2Int16Dot(),
     cpu="x86-64-v3",
     features=_X86_V3,
     hints=("prfchw",),
@@ -57,9 +69,10 @@ AVX512 = Isa(
     rows=6,
     panel=64,
     int8_dot=VnniDot(),
+    int16_dot=VnniInt16Dot(),
     cpu="x86-64-v4",
     features=(*_X86_V4, "avx512vnni"),
-    hints=("prfchw",),
+    hints=("prfchw", "fast-dpwssd"),  # without the second, LLVM splits vpdpwssd in two
     fma=True,
     converts_float16=True,
 )

@@ -1,10 +1,10 @@
 """Finding pages in the KV cache, and the kernel that fills them."""
 
-import numpy as np
+from typing import cast
 
 from tilewright.backends.cpu.frame import BAD_PAGE, Frame, Stage, Template, Tile
-from tilewright.backends.cpu.lines import Lines
-from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum
+from tilewright.backends.cpu.lines import Line, Lines, memory_line
+from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, minimum
 from tilewright.ir.paged import KEYS, PAGE, VALUES
 
 WRITE_TILE = 8  # tokens
@@ -39,6 +39,11 @@ class Cache:
         return self._memory.at(page, self._layer, head, part)
 
 
+def scales_of(part: Pointer, size: int) -> Pointer:
+    """The scales of an int16 page's keys or values."""
+    return (part + PAGE * size).view("float32")
+
+
 class WriteCache(Template):
     def stages(self) -> list[Stage]:
         return [Stage(self._count, self._emit)]
@@ -50,21 +55,33 @@ class WriteCache(Template):
     def _emit(self, frame: Frame, tile: Tile) -> None:
         k, cache = frame.k, Cache(frame)
         _, keys, values, *_ = self.kernel.root.operands
-        rows, heads, size = frame.shape(keys)
-        largest = float(np.finfo(frame.out.dtype).max)
-
-        def narrow(value: Value) -> Value:
-            clamped: Value = minimum(largest, maximum(-largest, value))
-            return clamped.astype(frame.out.dtype)
-
+        rows, heads, _ = frame.shape(keys)
         first = tile.number * WRITE_TILE
+        store = self._store_int16 if frame.out.dtype == "int16" else self._store
         with k.loop(first, minimum(first + WRITE_TILE, rows)) as row, k.loop(0, heads) as head:
             position, sequence, lines = cache.position(row), cache.sequence(row), Lines(frame)
-            key = cache.page(sequence, position, head, KEYS) + position % PAGE
-            value = cache.page(sequence, position, head, VALUES) + position % PAGE * size
-            lines.line(keys, (row, head)).sweep(
-                k, lambda at, x: (key + at.position * PAGE).scatter(narrow(x), PAGE, at.count)
-            )
-            lines.line(values, (row, head)).sweep(
-                k, lambda at, x: (value + at.position).store(narrow(x), at.count)
-            )
+            for part, node in ((KEYS, keys), (VALUES, values)):
+                page = cache.page(sequence, position, head, part)
+                store(lines.line(node, (row, head)), page, position % PAGE, part)
+
+    def _store(self, line: Line, page: Pointer, slot: Value, part: int) -> None:
+        if part == KEYS:
+            _scatter(line, page + slot, PAGE)
+        else:
+            line.store(page + slot * line.width)
+
+    def _store_int16(self, line: Line, page: Pointer, slot: Value, part: int) -> None:
+        k, dot, size = page.k, self.isa.int16_dot, line.width
+        assert isinstance(size, int)
+        row = k.stack("int8", cast(int, dot.row_bytes(size)))
+        dot.encode(k, line, row)
+        scales_of(page, size)[slot] = row.view("float32")[0]
+        if part == KEYS:
+            pairs = memory_line(dot.values(row).view("int32"), size // 2)
+            _scatter(pairs, page.view("int32") + slot, PAGE)
+        else:
+            _scatter(memory_line(dot.values(row), size), page + slot // 2 * 2 * size + slot % 2, 2)
+
+
+def _scatter(line: Line, start: Pointer, stride: int) -> None:
+    line.sweep(start.k, lambda at, x: (start + at.position * stride).scatter(x, stride, at.count))

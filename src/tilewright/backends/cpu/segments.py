@@ -1,0 +1,226 @@
+"""Attention's inner part: one register tile of queries against one segment of the context."""
+
+import math
+import operator
+from typing import NamedTuple
+
+from tilewright.backends.cpu.builder import CACHE_LINE, Builder
+from tilewright.backends.cpu.dots import FLOAT_DOT, DotStep
+from tilewright.backends.cpu.elementwise import exp_of_negative
+from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.kv_cache import Cache, scales_of
+from tilewright.backends.cpu.lines import Column, Line
+from tilewright.backends.cpu.microkernel import Microkernel
+from tilewright.backends.cpu.values import Int, Pointer, Value, maximum, minimum, round_up
+from tilewright.formats import FLOAT32, Format
+from tilewright.formats.packed import Layout
+from tilewright.ir.paged import INT16_NORM, KEYS, PAGE, VALUES
+
+SEGMENT = 4 * PAGE
+
+
+class Softmax(NamedTuple):
+    """One query's state after some keys: its weighted sum of values, then its peak and total."""
+
+    values: Pointer
+    width: int
+
+    @property
+    def peak(self) -> Pointer:
+        return self.values + self.width
+
+    @property
+    def total(self) -> Pointer:
+        return self.values + self.width + 1
+
+    def clear(self, k: Builder) -> None:
+        with k.loop(0, self.width, k.lanes) as at:
+            (self.values + at).store(k.zeros("float32"))
+        self.peak[0], self.total[0] = -math.inf, 0.0
+
+    def merge(self, k: Builder, later: "Softmax") -> None:
+        old, new = self.peak[0], later.peak[0]
+        rises = new > old
+        decay = exp_of_negative(-abs(new - old))
+        keep, add = rises.select(decay, 1.0), rises.select(1.0, decay)
+        self.peak[0] = rises.select(new, old)
+        self.total[0] = self.total[0].fma(keep, later.total[0] * add)
+        with k.loop(0, self.width, k.lanes) as at:
+            sums, more = (self.values + at).load(k.lanes), (later.values + at).load(k.lanes)
+            (self.values + at).store(sums.fma(keep, more * add))
+
+    def finish(self, k: Builder, out: Pointer, size: int) -> None:
+        factor = 1 / self.total[0]
+
+        def read(at: Column) -> Value:
+            return (self.values + at.position).load(k.wide, at.count) * factor
+
+        Line(size, read).store(out)
+
+
+class Pages(NamedTuple):
+    """The pages of one segment, for one KV head."""
+
+    cache: Cache
+    sequence: Value
+    head: Value
+    start: Value
+    length: Value  # of the whole context
+
+    def at(self, offset: Value, part: int) -> Pointer:
+        return self.cache.page(self.sequence, self.start + offset, self.head, part)
+
+    def after(self, offset: Value, keys: Value, part: int) -> Pointer:
+        """What is read next: this segment's keys, then its values, then the next segment's keys."""
+        k, wraps = offset.k, offset + PAGE >= keys
+        ahead = wraps.select(0, offset + PAGE) if part == KEYS else offset + PAGE
+        ahead = minimum(ahead, self.length - 1 - self.start)
+        same, other = (self.at(ahead, each).address for each in (part, KEYS + VALUES - part))
+        return k.pointer(wraps.select(other, same), "int8")
+
+
+class Segment:
+    """Scores, softmax and weighted sum, in float32."""
+
+    exp_degree = 6
+
+    def __init__(
+        self, isa: Isa, size: int, dot: DotStep = FLOAT_DOT, format: Format = FLOAT32
+    ) -> None:
+        self.size, self.dot = size, dot
+        self.width = round_up(size, isa.lanes)
+        self.state_size = round_up(self.width + 2, CACHE_LINE // 4)
+        self.query_bytes = round_up(dot.row_bytes(size), CACHE_LINE)
+        self._weight_bytes = round_up(dot.row_bytes(SEGMENT), CACHE_LINE)
+        keys, values = (dot.layout(Layout(format, panel, isa.lanes, 1)) for panel in (PAGE, size))
+        self._score = Microkernel(isa, dot, keys, SEGMENT, size, self.query_bytes)
+        # A value's last vector may run on into the next; those lanes are never stored.
+        self._weigh = Microkernel(isa, dot, values, self.state_size, None, self._weight_bytes)
+        self.height = self._score.height
+
+    def state(self, states: Pointer, index: Int) -> Softmax:
+        return Softmax(states + index * self.state_size, self.width)
+
+    def attend(
+        self,
+        k: Builder,
+        pages: Pages,
+        queries: Pointer,
+        lengths: Pointer,
+        rows: Value,
+        out: Pointer,
+    ) -> None:
+        """Leave a state in `out` for each of `rows` queries, which see `lengths` keys in all."""
+        scores = k.stack("float32", self.height * SEGMENT)
+        visible = k.variable(0)
+        with k.loop(0, rows) as row:
+            visible.value = maximum(visible.value, lengths[row] - pages.start)
+        keys = minimum(visible.value, SEGMENT)
+
+        with k.loop(0, keys, PAGE) as at:
+            page, ahead = pages.at(at, KEYS), pages.after(at, keys, KEYS)
+            self._score(k, count=rows, rows=queries, panel=page, out=scores + at, prefetch=ahead)
+            self._finish_scores(k, scores + at, queries, rows, pages, at)
+        with k.loop(0, rows) as row:
+            own = minimum(lengths[row] - pages.start, SEGMENT)
+            _exponentiate(
+                k, scores + row * SEGMENT, own, keys, self.state(out, row), self.exp_degree
+            )
+        self._sum_values(k, pages, scores, rows, keys, out)
+
+    def _finish_scores(
+        self, k: Builder, sums: Pointer, queries: Pointer, rows: Value, pages: Pages, at: Value
+    ) -> None:
+        """Turn one page's sums into scores. In float32 they already are."""
+
+    def _sum_values(
+        self, k: Builder, pages: Pages, weights: Pointer, rows: Value, keys: Value, out: Pointer
+    ) -> None:
+        with k.blocks(0, round_up(keys, self.dot.depth), PAGE) as (at, depth):
+            self._weigh(
+                k,
+                count=rows,
+                rows=weights + at,
+                panel=pages.at(at, VALUES),
+                depth=depth,
+                out=out,
+                prefetch=pages.after(at, keys, VALUES),
+                accumulate=at,
+            )
+
+
+class Int16Segment(Segment):
+    """Both products in int16, on a cache with a scale for each key and each value."""
+
+    exp_degree = 4
+
+    def __init__(self, isa: Isa, size: int) -> None:
+        self._int16 = isa.int16_dot
+        super().__init__(isa, size, self._int16, Format("int16"))
+
+    def _finish_scores(
+        self, k: Builder, sums: Pointer, queries: Pointer, rows: Value, pages: Pages, at: Value
+    ) -> None:
+        scales = scales_of(pages.at(at, KEYS), self.size)
+        for line in range(0, PAGE, CACHE_LINE // 4):  # which `_sum_values` reads first
+            (scales_of(pages.at(at, VALUES), self.size) + line).prefetch()
+        with k.loop(0, rows) as row:
+            finish = self.dot.finisher(queries + row * self.query_bytes)
+            for column in range(0, PAGE, k.wide):
+                place = sums + row * SEGMENT + column
+                place.store(
+                    finish(place.view("int32").load(k.wide)) * (scales + column).load(k.wide)
+                )
+
+    def _sum_values(
+        self, k: Builder, pages: Pages, weights: Pointer, rows: Value, keys: Value, out: Pointer
+    ) -> None:
+        """The values' scales move into the weights. Those sum to INT16_NORM: nothing overflows."""
+        stop, stride = round_up(keys, k.wide), self._weight_bytes
+        scales, encoded = k.stack("float32", SEGMENT), k.stack("int8", self.height * stride)
+        with k.blocks(0, keys, PAGE) as (at, count):
+            source = scales_of(pages.at(at, VALUES), self.size)
+            for column in range(
+                0, PAGE, k.wide
+            ):  # past the last key lies whatever was there before
+                (scales + at + column).store((source + column).load(k.wide, count - column))
+
+        with k.loop(0, rows) as row:
+
+            def weight(at: Column) -> Value:
+                own = weights + row * SEGMENT + at.position
+                return own.load(k.wide) * (scales + at.position).load(k.wide)
+
+            total = k.variable(k.value(0.0, "float32").splat(k.wide))
+            with k.loop(0, stop, k.wide) as at:
+                total.value += weight(Column(at))
+            scale = total.value.across(operator.add) / INT16_NORM
+            self._int16.quantize(k, Line(stop, weight), scale, encoded + row * stride)
+
+        super()._sum_values(k, pages, encoded.view("int16"), rows, keys, out)
+        with k.loop(0, rows) as row, k.loop(0, self.width, k.lanes) as at:
+            sums = self.state(out, row).values + at
+            sums.store(self.dot.finisher(encoded + row * stride)(sums.view("int32").load(k.lanes)))
+
+
+def _exponentiate(
+    k: Builder, scores: Pointer, own: Value, keys: Value, state: Softmax, degree: int
+) -> None:
+    """Turn a row's first `own` scores into weights, and the rest of its `keys` into zeros."""
+    lanes = k.wide
+    stop, whole = round_up(keys, lanes), maximum(own, 0) // lanes * lanes
+    with k.loop(whole, stop, lanes) as at:
+        visible = k.mask(lanes, maximum(own - at, 0))
+        (scores + at).store(visible.select((scores + at).load(lanes), -math.inf))
+
+    peaks = k.variable(k.value(-math.inf, "float32").splat(lanes))
+    with k.loop(0, stop, lanes) as at:
+        peaks.value = maximum(peaks.value, (scores + at).load(lanes))
+    peak = peaks.value.across(maximum)
+
+    total = k.variable(k.value(0.0, "float32").splat(lanes))
+    with k.loop(0, stop, lanes) as at:
+        weights = exp_of_negative((scores + at).load(lanes) - peak, degree)
+        (scores + at).store(weights)
+        total.value += weights
+    state.peak[0], state.total[0] = peak, total.value.across(operator.add)
