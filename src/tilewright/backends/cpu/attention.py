@@ -112,8 +112,8 @@ class Attention(Template):
         begin = part * SEGMENT
         # Nothing before this tile knew where its first keys are.
         first_keys = cache.page(sequence, begin, kv_head, KEYS).view("int8")
-        with k.loop(0, self.part_bytes, CACHE_LINE) as line:
-            (first_keys + line).prefetch()
+        with k.loop(0, self.part_bytes, CACHE_LINE) as offset:
+            (first_keys + offset).prefetch()
 
         longest = k.variable(0)
         with k.loop(0, count) as query:
