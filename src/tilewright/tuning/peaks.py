@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tilewright.backends.cpu.native import Library
 from tilewright.backends.cpu.pool import address, shared_pool
 from tilewright.backends.cpu.values import Pointer, Value, round_up
 from tilewright.formats import FLOAT32, INT8, Format
+from tilewright.formats.packed import Layout
 from tilewright.hardware.memory import lazy_zeros
 from tilewright.ir.types import ITEM_BYTES
 
@@ -47,12 +48,9 @@ def measure(seconds: float = 2.0) -> Peaks:
 
     def rate(dot: DotStep, format: Format) -> float:
         depth = ROW_BYTES // ITEM_BYTES[format.dtype]
-        layout = dot.layout(replace(isa.layout(FLOAT32), format=format))
-        strides = (
-            round_up(dot.row_bytes(depth), CACHE_LINE),
-            ROW_BYTES * layout.panel // layout.streams,
-        )
-        tile = Microkernel(isa, dot, layout, layout.panel, depth, *strides)
+        layout = dot.layout(Layout(format, isa.panel, isa.lanes, streams=1))
+        row_stride = round_up(dot.row_bytes(depth), CACHE_LINE)
+        tile = Microkernel(isa, dot, layout, layout.panel, depth, row_stride)
         work = 2 * tiles * CALLS * tile.height * layout.panel * depth
         return work / _best_time(isa, _multiply(tile), tiles, memory, seconds / 6)
 

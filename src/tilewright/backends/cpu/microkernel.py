@@ -25,6 +25,10 @@ class Microkernel:
     row_stride: int | None = None  # in bytes
     stream_stride: int = 0  # in bytes
 
+    def __post_init__(self) -> None:
+        runs = self._turn_depth // self.layout.run
+        assert runs % self.layout.streams == 0, "a turn must take the same from every stream"
+
     @property
     def height(self) -> int:
         """The most rows in a tile."""
