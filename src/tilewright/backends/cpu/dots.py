@@ -177,7 +177,7 @@ class VnniDot(DotStep):
 
 
 class ShortSumDot(DotStep):
-    """`vpmaddubsw` with 16-bit sums: 1.5 times the rate of widening after every product.
+    """`vpmaddubsw` with 16-bit sums: 1.7 times the rate of `vpmaddwd` on widened values.
 
     The sums are exact for any input, because each row's scale keeps two bounds:
 
