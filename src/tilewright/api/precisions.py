@@ -113,12 +113,10 @@ def _chunks(matrix: Matrix, weights: Weights, panel: int) -> Iterator[tuple[int,
     """The stacked tensors in runs of whole panels, each with the number of its first column."""
     parts, (count, depth) = matrix.tensors(weights), matrix.shape
     step = max(CHUNK_VALUES // (depth * panel), 1) * panel
-    offsets = np.cumsum([0, *map(len, parts)])
+    offsets, dtype = np.cumsum([0, *map(len, parts)]), _common_type(parts)
     for start in range(0, count, step):
         pieces = [
-            part[max(start - offset, 0) : max(start + step - offset, 0)].astype(
-                _common_type(parts), copy=False
-            )
+            part[max(start - offset, 0) : max(start + step - offset, 0)].astype(dtype, copy=False)
             for part, offset in zip(parts, offsets, strict=False)
         ]
         yield start, np.concat(pieces)

@@ -1,24 +1,19 @@
 """Dot steps: how rows of activations are encoded, and the instructions that multiply them."""
 
-from __future__ import annotations
-
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import TYPE_CHECKING
 
 from tilewright.backends.cpu.builder import Builder, Variable
 from tilewright.backends.cpu.elementwise import ROUNDER
+from tilewright.backends.cpu.lines import Line, memory_line
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum
 from tilewright.formats import Format
 from tilewright.formats.int8 import GROUP, GROUP_NORM, ROUNDING_NORM
 from tilewright.formats.packed import Layout
 from tilewright.ir.paged import INT16_NORM
-
-if TYPE_CHECKING:
-    from tilewright.backends.cpu.lines import Line
 
 Sums = list[list[Variable]]
 """A register tile, by row and then by vector of columns."""
@@ -292,10 +287,7 @@ class Int16Dot(DotStep):
         return (row + _HEADER_BYTES).view("int16")
 
     def encode(self, k: Builder, line: Line, row: Pointer) -> None:
-        values = _on_stack(k, line)
-        stored = replace(
-            line, read=lambda at: (values + at.position).load(k.wide, at.count), cuts=frozenset()
-        )
+        stored = memory_line(_on_stack(k, line), line.width)
         squares = k.variable(k.value(0.0, "float32").splat(k.wide))
 
         def add(_: object, x: Value) -> None:

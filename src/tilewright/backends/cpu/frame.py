@@ -8,15 +8,17 @@ frame slot and an offset, so the table of steps stays valid when addresses chang
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.backends.cpu.builder import Argument, Builder
-from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.values import Int, Pointer, Value
 from tilewright.compiler.fusion import Kernel
 from tilewright.ir.graph import Node, is_contiguous
 from tilewright.ir.ops import Kind
 from tilewright.ir.types import Shape, split_axes
+
+if TYPE_CHECKING:
+    from tilewright.backends.cpu.isa import Isa
 
 STATUS, THREADS, FIRST_SIZE = range(3)
 BAD_INDEX, BAD_PAGE = 1, 2  # values of the status
@@ -145,7 +147,7 @@ class Stage(NamedTuple):
 class Template(ABC):
     """Generates one kind of kernel."""
 
-    def __init__(self, kernel: Kernel, isa: Isa) -> None:
+    def __init__(self, kernel: Kernel, isa: "Isa") -> None:
         self.kernel, self.isa = kernel, isa
 
     @abstractmethod

@@ -128,12 +128,13 @@ class Microkernel:
             for row in range(height)
             for vector in vectors
         ]
-        sums = [k.variable(k.zeros(out.dtype)) for _ in places]
         if self.dot.sums_in_memory:
             sums = places
             with k.when(~accumulate):
                 for place in places:
                     place.value = 0
+        else:
+            sums = [k.variable(k.zeros(out.dtype)) for _ in places]
         yield [sums[start : start + len(vectors)] for start in range(0, len(sums), len(vectors))]
         if sums is not places:
             with k.when(accumulate):
