@@ -243,9 +243,12 @@ def _scalar(value: float | np.number, dtype: str) -> Node:
         dtype = "float32"
     try:
         with np.errstate(over="ignore"):
-            return apply("scalar", value=np.dtype(dtype).type(value).item(), dtype=dtype)
+            rounded = np.dtype(dtype).type(value).item()
     except OverflowError:
         raise InputError(f"{value} does not fit in {dtype}") from None
+    # A real is rounded only where it is used: `matmul` also applies activations in float64.
+    is_real = isinstance(rounded, float) and np.isfinite(rounded)
+    return apply("scalar", value=float(value) if is_real else rounded, dtype=dtype)
 
 
 def converted(node: Node, dtype: str) -> Node:

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
 
-from tilewright.backends.cpu.values import POINTER, Int, Operand, Pointer, Value, llvm_type, minimum
+from tilewright.backends.cpu.values import (
+    POINTER,
+    Int,
+    Operand,
+    Pointer,
+    Value,
+    item_bytes,
+    llvm_type,
+    minimum,
+)
 
 if TYPE_CHECKING:
     from tilewright.backends.cpu.isa import Isa
@@ -52,6 +61,14 @@ class Module:
         return self._shared[key]
 
 
+def _substitute(argument: Any, new: Callable[[Value | Pointer], Any]) -> Any:
+    if isinstance(argument, Value | Pointer):
+        return new(argument)
+    if isinstance(argument, tuple) and hasattr(argument, "_make"):
+        return argument._make(_substitute(field, new) for field in argument)
+    return argument
+
+
 class Variable:
     """A value that loops and branches may change. One from `k.variable` ends up in a register."""
 
@@ -78,6 +95,9 @@ class Builder:
         self._entry = ir.IRBuilder(function.append_basic_block())
         self.llvm = ir.IRBuilder(function.append_basic_block())
         self._entry.position_before(self._entry.branch(self.llvm.block))
+
+    def lanes_of(self, dtype: str) -> int:
+        return 4 * self.lanes // item_bytes(dtype)
 
     def value(self, number: Operand, dtype: str = "int64") -> Value:
         if isinstance(number, Value):
@@ -121,6 +141,31 @@ class Builder:
             function = ir.Function(self.module.llvm, signature, name)
         return Value(self, self.llvm.call(function, raws), *(returns or ("int64", 1)))
 
+    def outline(self, body: Callable[..., Int | None], *arguments: Any) -> Value:
+        """Run `body(k, *arguments)` as a function, which equal calls share.
+
+        Scalars and pointers, also inside named tuples, are its parameters. The rest is compiled in.
+        """
+        passed: list[tuple[Value | Pointer, str]] = []
+
+        def collect(argument: Value | Pointer) -> str:
+            passed.append((argument, argument.dtype + "*" * isinstance(argument, Pointer)))
+            return passed[-1][1]
+
+        def function(k: Builder, *parameters: Value | Pointer) -> Int | None:
+            supply = iter(parameters)
+            return body(k, *(_substitute(each, lambda _: next(supply)) for each in arguments))
+
+        function.__name__ = body.__name__
+        fixed = tuple(_substitute(argument, collect) for argument in arguments)
+        key = body.__qualname__, getattr(body, "__self__", None), fixed
+        name = self.module.shared(key, " ".join(kind for _, kind in passed), function)
+        return self.call(name, *(argument for argument, _ in passed))
+
+    def function_address(self, name: str) -> Value:
+        raw = self.llvm.ptrtoint(self.module.llvm.globals[name], llvm_type("int64"))
+        return Value(self, raw, "int64")
+
     def call_address(self, address: Value, *arguments: Argument) -> Value:
         raws = [self._raw(argument) for argument in arguments]
         signature = ir.FunctionType(llvm_type("int64"), [raw.type for raw in raws])
@@ -137,6 +182,12 @@ class Builder:
         flag = condition if isinstance(condition, Value) else self.value(condition, "bool")
         with self.llvm.if_then(flag.raw):
             yield
+
+    @contextmanager
+    def either(self, condition: Value) -> Iterator[tuple[Any, Any]]:
+        """Yields two context managers: for when it holds, and for when it does not."""
+        with self.llvm.if_else(condition.raw) as branches:
+            yield branches
 
     def return_if(self, condition: Value, result: Int = 0) -> None:
         with self.when(condition):

@@ -17,6 +17,8 @@ def convert(x: Value, dtype: str) -> Value:
     if dtype in _HALVES:
         single = x if x.dtype == "float32" else _round_to_odd(convert(x, "float64"))
         return _to_float16(single) if dtype == "float16" else _to_bfloat16(single)
+    if x.dtype == "uint8":
+        return convert(x.cast("zext", "int32"), dtype)
     wider = BITS[dtype] > BITS[x.dtype]
     if dtype.startswith("float"):
         return x.cast(("fpext" if wider else "fptrunc") if x.is_float else "sitofp", dtype)

@@ -129,6 +129,9 @@ def _round(x: Value, factor: Value) -> Value:
     return x.fma(factor, ROUNDER).view("int32")
 
 
+ByteDot = DotStep
+
+
 class VnniDot(DotStep):
     """`vpdpbusd`: four products per lane, summed in 32 bits."""
 

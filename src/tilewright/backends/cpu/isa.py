@@ -1,11 +1,13 @@
 """The instruction sets that kernels are generated for, and the choice among them."""
 
 import os
+import platform
 from dataclasses import dataclass
 
 from tilewright.backends.cpu.dots import (
     FLOAT_DOT,
     Avx2Int16Dot,
+    ByteDot,
     DotStep,
     Int16Dot,
     ShortSumDot,
@@ -18,6 +20,7 @@ from tilewright.formats.packed import Layout
 from tilewright.hardware import processor
 
 STREAMS = 4  # on Zen 3, half as much bandwidth again as one; eight gain nothing more
+HOST = platform.machine().replace("arm64", "aarch64")  # as LLVM calls it
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Isa:
     hints: tuple[str, ...] = ()  # for LLVM; harmless on a processor that lacks them
     fma: bool = False
     converts_float16: bool = False
+    architecture: str = HOST
+    l2_bytes: int = 512 << 10  # in each core of a typical processor
+    byte_dot: ByteDot | None = None  # for exact 8-bit products, which otherwise widen to int16
+    bfloat16_dot: DotStep | None = None
 
     def dot(self, format: Format) -> DotStep:
         return self.int8_dot if format is INT8 else FLOAT_DOT
@@ -61,6 +68,7 @@ AVX2 = Isa(
     hints=("prfchw",),
     fma=True,
     converts_float16=True,
+    architecture="x86_64",
 )
 AVX512 = Isa(
     "avx512",
@@ -73,8 +81,11 @@ AVX512 = Isa(
     cpu="x86-64-v4",
     features=(*_X86_V4, "avx512vnni"),
     hints=("prfchw", "fast-dpwssd"),  # without the second, LLVM splits vpdpwssd in two
+    l2_bytes=1 << 20,
+    byte_dot=VnniDot(),
     fma=True,
     converts_float16=True,
+    architecture="x86_64",
 )
 
 # What each value of TILEWRIGHT_ISA allows, best first. AMX and NEON have no kernels of their own.

@@ -1,7 +1,7 @@
 """From a module to machine code in this process, by way of the object cache."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 
 import llvmlite
@@ -58,9 +58,14 @@ class Library:
     """Loaded machine code, which is unloaded when this object is dropped."""
 
     def __init__(
-        self, identity: object, isa: Isa, exports: Iterable[str], emit: Callable[[Module], None]
+        self,
+        identity: object,
+        isa: Isa,
+        exports: Iterable[str],
+        emit: Callable[[Module], None],
+        imports: Mapping[str, int] | None = None,
     ) -> None:
-        """`identity` must determine all that `emit` does."""
+        """`identity` must determine all that `emit` does. `imports` are functions' addresses."""
         target = llvm.get_process_triple(), isa.name, isa.cpu, isa.features
         key = store.key("code", store.source_digest(), llvmlite.__version__, target, identity)
         if entry := store.read(key):
@@ -71,6 +76,8 @@ class Library:
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in exports:
             builder.export_symbol(name)
+        for name, address in (imports or {}).items():
+            builder.import_symbol(name, address)
         # A linker keeps some memory for every library that it has seen, so each gets its own.
         _initialize()
         linker = llvm.create_lljit_compiler(suppress_errors=True)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 BITS = {
     **{f"int{bits}": bits for bits in (8, 16, 32, 64)},
+    "uint8": 8,
     "bool": 1,
     "float16": 16,
     "bfloat16": 16,
@@ -21,6 +22,10 @@ BITS = {
 POINTER = ir.PointerType()
 # The 16-bit floats are only stored and converted, so they travel as integers.
 _FLOATS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
+
+
+def item_bytes(dtype: str) -> int:
+    return BITS[dtype] // 8
 
 
 def llvm_type(dtype: str, lanes: int = 1) -> ir.Type:
@@ -164,10 +169,25 @@ class Value:
         one = self.k.llvm.insert_element(kind(ir.Undefined), self.raw, ir.IntType(32)(0))
         return Value(self.k, one, self.dtype, lanes).shuffle([0] * lanes)
 
-    def shuffle(self, order: Sequence[int]) -> Value:
+    def shuffle(self, order: Sequence[int], second: Value | None = None) -> Value:
+        """Pick lanes. Those of `second` are numbered after this vector's."""
         mask = ir.Constant(llvm_type("int32", len(order)), list(order))
-        raw = self.k.llvm.shuffle_vector(self.raw, self.raw, mask)
+        raw = self.k.llvm.shuffle_vector(self.raw, (self if second is None else second).raw, mask)
         return Value(self.k, raw, self.dtype, len(order))
+
+    def lookup(self, table: Sequence[float]) -> Value:
+        """The float32 entries at these indices, which wrap around the table's 2^n entries."""
+        if len(table) == self.lanes == 8 and "avx2" in self.k.isa.features:
+            entries = self.k.vector(table, "float32")
+            return self.k.call("llvm.x86.avx2.permps", entries, self, returns=("float32", 8))
+        if len(table) == self.lanes == 16 and "avx512f" in self.k.isa.features:
+            entries, name = self.k.vector(table, "float32"), "llvm.x86.avx512.permvar.sf.512"
+            return self.k.call(name, entries, self, returns=("float32", 16))
+        if len(table) == 1:
+            return self.k.value(table[0], "float32")
+        half = len(table) // 2
+        is_upper = self << 32 - half.bit_length() < 0
+        return is_upper.select(self.lookup(table[half:]), self.lookup(table[:half]))
 
     def across(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Fold the lanes into a scalar, always in the same order."""
@@ -212,6 +232,21 @@ def maximum(a: Any, b: Any) -> Any:
 def minimum(a: Any, b: Any) -> Any:
     smaller = a < b
     return smaller.select(a, b) if isinstance(smaller, Value) else min(a, b)
+
+
+def choose(condition: Value | bool, if_true: Any, if_false: Any) -> Any:
+    """`select`, for a condition that may be known while compiling."""
+    if isinstance(condition, Value):
+        return condition.select(if_true, if_false)
+    return if_true if condition else if_false
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """One vector of 2^n equal ones, end to end."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    return low.shuffle(range(2 * low.lanes), high)
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -272,6 +307,10 @@ class Pointer:
         name = f"llvm.masked.scatter.{suffix(self.dtype, lanes)}.v{lanes}p0"
         self.k.call(name, value, self._strided(stride, lanes), mask)
 
+    def clear(self, count: Int) -> None:
+        zero, no = self.k.value(0, "int8"), self.k.value(0, "bool")
+        self.k.call("llvm.memset.p0.i64", self, zero, count * item_bytes(self.dtype), no)
+
     def prefetch(self, to_write: bool = False) -> None:
         flags = (self.k.value(flag, "int32") for flag in (int(to_write), 3, 1))  # to L1, as data
         self.k.call("llvm.prefetch.p0", self, *flags)
@@ -292,7 +331,7 @@ class Pointer:
         return Value(self.k, self.k.llvm.extract_value(pair, 1), "bool")
 
     def _strided(self, stride: Int, lanes: int) -> ir.Value:
-        step = stride * (BITS[self.dtype] // 8)
+        step = stride * item_bytes(self.dtype)
         addresses = self.k.vector(range(lanes), "int64") * step + self.address
         return self.k.llvm.inttoptr(addresses.raw, ir.VectorType(POINTER, lanes))
 

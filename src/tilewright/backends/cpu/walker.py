@@ -9,18 +9,20 @@ A step is announced by its ticket: a serial number and a count of tiles. Serial 
 so a late worker's claim fails, and a worker reads the plan only while it holds a claim.
 """
 
-import platform
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tilewright.backends.cpu import scratch
 from tilewright.backends.cpu.builder import Builder, Module, Variable
 from tilewright.backends.cpu.frame import STATUS
 from tilewright.backends.cpu.values import Int, Pointer, Value
 
 # The pool's state in 64-bit words. Words that different threads write are 128 bytes apart.
 APART = 16
-TICKET, STEP, FRAME, END, THREAD_COUNT, FINISHED = range(6)
-UNFINISHED, SLEEPERS, MUTEX, CONDITION, CLAIMS = range(APART, 6 * APART, APART)
+TICKET, STEP, FRAME, END, THREAD_COUNT, FINISHED, FLOAT_MODE, WORKERS, STARTED = range(9)
+UNFINISHED, SLEEPERS, MUTEX, CONDITION, TURN, ARENA, SPARE_ARENAS = range(APART, 8 * APART, APART)
+CLAIMS = 8 * APART
 # A step is two functions and the address of its list of buffers.
 COUNT_FUNCTION, TILE_FUNCTION, BUFFERS, STEP_WORDS = range(4)
 
@@ -29,77 +31,120 @@ MAX_TILES = (1 << TILE_BITS) - 1
 SPINS = 256  # before a waiting thread starts to offer its core to others
 YIELDS = 2000  # before a worker sleeps: about a millisecond, which spans the gap between two tokens
 
-EXPORTS = ("initialize", "work", "run")
-_IS_X86 = platform.machine() in ("x86_64", "AMD64")
+STACK_BYTES = 8 << 20
+
+# Options of a run. One that is ALONE stays on its caller's thread, and waits for no other.
+ALONE, FLUSH_DENORMALS = 1, 2
+CREATE, RUN = EXPORTS = "tilewright_pool_create", "tilewright_pool_run"
 _INT = ("int32", 1)
 
 
 def emit_walker(module: Module) -> None:
     module.define("advance", "int64* int64* int64", _advance, export=False)
     module.define("help", "int64* int64 int64", _help, export=False)
-    module.define("initialize", "int64*", _initialize)
-    module.define("work", "int64*", _work)
-    module.define("run", "int64* int64* int64 int64", _run)
+    module.define("work", "int64*", _work, export=False)
+    module.define(CREATE, "int64", _create)
+    module.define(RUN, "int64* int64* int64 int64* int64 int64 int64", _run)
 
 
-def _initialize(k: Builder, pool: Pointer) -> None:
-    k.call("pthread_mutex_init", pool + MUTEX, 0, returns=_INT)
+def _create(k: Builder, threads: Value) -> Value:
+    """A pool's address, or 0. It is never freed: its workers last as long as the process."""
+    words = CLAIMS + threads * APART
+    address = scratch.allocate(k, 8 * words)
+    k.return_if(address.equals(0))
+    pool = k.pointer(address, "int64")
+    pool.clear(words)
+    pool[THREAD_COUNT] = threads
+    for mutex in (MUTEX, TURN):
+        k.call("pthread_mutex_init", pool + mutex, 0, returns=_INT)
     k.call("pthread_cond_init", pool + CONDITION, 0, returns=_INT)
+    return address
+
+
+def _start_workers(k: Builder, pool: Pointer) -> None:
+    attributes, blocked, before, handle = (k.stack("int8", 128) for _ in range(4))
+    k.call("pthread_attr_init", attributes, returns=_INT)
+    k.call("pthread_attr_setstacksize", attributes, STACK_BYTES, returns=_INT)
+    # Workers inherit this mask, which leaves signals to threads that can act on them.
+    k.call("sigfillset", blocked, returns=_INT)
+    how = k.value(int(signal.SIG_SETMASK), "int32")
+    k.call("pthread_sigmask", how, blocked, before, returns=_INT)
+    with k.loop(1, pool[THREAD_COUNT]):  # if the system refuses a thread, others take its tiles
+        k.call("pthread_create", handle, attributes, k.function_address("work"), pool, returns=_INT)
+    k.call("pthread_sigmask", how, before, blocked, returns=_INT)
+    k.call("pthread_attr_destroy", attributes, returns=_INT)
+    pool[STARTED] = 1
 
 
 @contextmanager
-def _locked(k: Builder, pool: Pointer) -> Iterator[None]:
-    k.call("pthread_mutex_lock", pool + MUTEX, returns=_INT)
+def _locked(k: Builder, mutex: Pointer) -> Iterator[None]:
+    k.call("pthread_mutex_lock", mutex, returns=_INT)
     yield
-    k.call("pthread_mutex_unlock", pool + MUTEX, returns=_INT)
+    k.call("pthread_mutex_unlock", mutex, returns=_INT)
 
 
-@contextmanager
-def _denormals_flushed(k: Builder) -> Iterator[None]:
-    """x86 takes a hundred cycles over a denormal. The caller's mode is restored afterwards."""
-    if not _IS_X86:
-        yield
-        return
-    modes = k.stack("int32", 2)
-    k.call("llvm.x86.sse.stmxcsr", modes)
-    modes[1] = 0x9FC0  # round to nearest, no exceptions, denormals read and written as zero
-    k.call("llvm.x86.sse.ldmxcsr", modes + 1)
-    yield
-    k.call("llvm.x86.sse.ldmxcsr", modes)
+_NO_TRAPS, _DENORMALS_AS_ZERO = 0x1F80, 0x9FC0  # in x86's MXCSR; the second also rounds to nearest
+
+
+def _float_mode(k: Builder) -> Value:
+    mode = k.stack("int32", 1)
+    mode[0] = 0
+    if k.isa.architecture == "x86_64":
+        k.call("llvm.x86.sse.stmxcsr", mode)
+    return mode[0].astype("int64")
+
+
+def _set_float_mode(k: Builder, new: Int) -> None:
+    if k.isa.architecture == "x86_64":
+        mode = k.stack("int32", 1)
+        mode[0] = k.value(new).astype("int32")
+        k.call("llvm.x86.sse.ldmxcsr", mode)
 
 
 def _poll(k: Builder, pool: Pointer, thread: Int, seen: Variable, waited: Variable) -> None:
     """Help with the open step if it is new, then pause."""
     ticket = (pool + TICKET).load_atomic()
     with k.when(~ticket.equals(seen.value)):
+        _set_float_mode(k, (pool + FLOAT_MODE).load_atomic())
         k.call("help", pool, ticket, thread)
         seen.value, waited.value = ticket, 0
-    if _IS_X86:
+    if k.isa.architecture == "x86_64":
         k.call("llvm.x86.sse2.pause")
     with k.when(waited.value >= SPINS):
         k.call("sched_yield", returns=_INT)
     waited.value += 1
 
 
-def _run_tile(k: Builder, pool: Pointer, step: Pointer, *tile: Value | int) -> None:
-    k.call_address(step[TILE_FUNCTION], pool[FRAME], step[BUFFERS], *tile)
+def _run_tile(k: Builder, frame: Value, step: Pointer, *tile: Value | int) -> None:
+    k.call_address(step[TILE_FUNCTION], frame, step[BUFFERS], *tile)
+
+
+def _tile_count(k: Builder, frame: Value, step: Pointer) -> Value:
+    """No tiles run once the call has been abandoned."""
+    tiles = k.variable(0)
+    with k.when(k.pointer(frame, "int64")[STATUS].equals(0)):
+        tiles.value = k.call_address(step[COUNT_FUNCTION], frame, step[BUFFERS])
+    return tiles.value
+
+
+def _run_all(k: Builder, frame: Value, step: Pointer, tiles: Value, thread: Int) -> None:
+    with k.loop(0, tiles) as tile:
+        _run_tile(k, frame, step, tile, thread, tile.equals(0).astype("int64"))
 
 
 def _advance(k: Builder, pool: Pointer, first: Pointer, thread: Value) -> None:
     """Open the next step that is worth sharing, and run those before it."""
     with k.loop(first.address, pool[END], 8 * STEP_WORDS) as address:
         step = k.pointer(address, "int64")
-        with k.when(k.pointer(pool[FRAME], "int64")[STATUS].equals(0)):
-            tiles = k.call_address(step[COUNT_FUNCTION], pool[FRAME], step[BUFFERS])
-            shared = (tiles > 1) & (tiles <= MAX_TILES) & (pool[THREAD_COUNT] > 1)
-            with k.when(shared):
-                pool[STEP], pool[UNFINISHED] = address, tiles
-                (pool + TICKET).atomic("xchg", (pool[TICKET] | MAX_TILES) + 1 + tiles)
-                with k.when((pool + SLEEPERS).load_atomic() > 0), _locked(k, pool):
-                    k.call("pthread_cond_broadcast", pool + CONDITION, returns=_INT)
-            k.return_if(shared)
-            with k.loop(0, tiles) as tile:
-                _run_tile(k, pool, step, tile, thread, tile.equals(0).astype("int64"))
+        tiles = _tile_count(k, pool[FRAME], step)
+        shared = (tiles > 1) & (tiles <= MAX_TILES) & (pool[THREAD_COUNT] > 1)
+        with k.when(shared):
+            pool[STEP], pool[UNFINISHED] = address, tiles
+            (pool + TICKET).atomic("xchg", (pool[TICKET] | MAX_TILES) + 1 + tiles)
+            with k.when((pool + SLEEPERS).load_atomic() > 0), _locked(k, pool + MUTEX):
+                k.call("pthread_cond_broadcast", pool + CONDITION, returns=_INT)
+        k.return_if(shared)
+        _run_all(k, pool[FRAME], step, tiles, thread)
     (pool + FINISHED).atomic("xchg", 1)
 
 
@@ -118,7 +163,7 @@ def _help(k: Builder, pool: Pointer, ticket: Value, thread: Value) -> None:
             leave_if(taken >= stop - start)
             with k.when(claim.replace(seen, serial + taken + 1)):
                 step = k.pointer(pool[STEP], "int64")
-                _run_tile(k, pool, step, start + taken, thread, is_first.value)
+                _run_tile(k, pool[FRAME], step, start + taken, thread, is_first.value)
                 is_first.value, done.value = 0, done.value + 1
         with k.when(done.value > 0):
             was_last = (pool + UNFINISHED).atomic("sub", done.value).equals(done.value)
@@ -127,13 +172,13 @@ def _help(k: Builder, pool: Pointer, ticket: Value, thread: Value) -> None:
         k.return_if(~(pool + TICKET).load_atomic().equals(ticket))
 
 
-def _work(k: Builder, start: Pointer) -> None:
-    """A worker's whole life. `start` holds the pool's address and the worker's number."""
-    pool, thread = k.pointer(start[0], "int64"), start[1]
+def _work(k: Builder, pool: Pointer) -> None:
+    """A worker's whole life."""
+    thread = (pool + WORKERS).atomic("add", 1) + 1
     seen, waited = k.variable(0), k.variable(0)
-    with _denormals_flushed(k), k.repeat():
+    with k.repeat():
         _poll(k, pool, thread, seen, waited)
-        with k.when(waited.value > SPINS + YIELDS), _locked(k, pool):
+        with k.when(waited.value > SPINS + YIELDS), _locked(k, pool + MUTEX):
             (pool + SLEEPERS).atomic("add", 1)
             with k.repeat() as leave_if:
                 leave_if(~(pool + TICKET).load_atomic().equals(seen.value))
@@ -141,12 +186,48 @@ def _work(k: Builder, start: Pointer) -> None:
             (pool + SLEEPERS).atomic("sub", 1)
 
 
-def _run(k: Builder, pool: Pointer, steps: Pointer, count: Value, frame: Value) -> None:
-    """Run a plan to its end, with the caller as thread 0."""
-    pool[FRAME], pool[END], pool[FINISHED] = frame, (steps + count * STEP_WORDS).address, 0
+def _run(
+    k: Builder,
+    pool: Pointer,
+    steps: Pointer,
+    count: Value,
+    frame: Pointer,
+    arena_slot: Value,
+    arena_bytes: Value,
+    options: Value,
+) -> Value:
+    """Run a plan to its end, with the caller as thread 0. Returns 1 if there is no memory for it.
+
+    The arena's address is put in the frame. All threads take the caller's floating-point mode,
+    unless denormals, each of which may cost x86 a hundred cycles, are to be flushed.
+    """
+    end, failed = (steps + count * STEP_WORDS).address, k.variable(1)
+    with k.either(options & ALONE > 0) as (alone, together):
+        with alone, scratch.borrowed(k, pool + SPARE_ARENAS, APART, arena_bytes) as arena:
+            frame[arena_slot], failed.value = arena, 0
+            with k.loop(steps.address, end, 8 * STEP_WORDS) as address:
+                step = k.pointer(address, "int64")
+                _run_all(k, frame.address, step, _tile_count(k, frame.address, step), 0)
+        with (
+            together,
+            _locked(k, pool + TURN),
+            scratch.borrowed(k, pool + ARENA, 1, arena_bytes) as arena,
+        ):
+            frame[arena_slot], failed.value = arena, 0
+            pool[FRAME], pool[END], pool[FINISHED] = frame.address, end, 0
+            _lead(k, pool, steps, options & FLUSH_DENORMALS > 0)
+    return failed.value
+
+
+def _lead(k: Builder, pool: Pointer, steps: Pointer, flush: Value) -> None:
+    with k.when(pool[STARTED].equals(0)):
+        _start_workers(k, pool)
+    own = _float_mode(k)
+    pool[FLOAT_MODE] = flush.select(_DENORMALS_AS_ZERO, own | _NO_TRAPS)
+    _set_float_mode(k, pool[FLOAT_MODE])
     seen, waited = k.variable(pool[TICKET]), k.variable(0)
-    with _denormals_flushed(k):
-        k.call("advance", pool, steps, 0)
-        with k.repeat() as leave_if:
-            leave_if((pool + FINISHED).load_atomic() > 0)
-            _poll(k, pool, 0, seen, waited)
+    k.call("advance", pool, steps, 0)
+    with k.repeat() as leave_if:
+        leave_if((pool + FINISHED).load_atomic() > 0)
+        _poll(k, pool, 0, seen, waited)
+    _set_float_mode(k, own)
