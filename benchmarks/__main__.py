@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import quality, random_llama, speed, tables
+from .gemm import command as gemm
+from .gemm import results as gemm_results
+from .gemm import tables as gemm_tables
 from .home import CHECKOUT, MODELS, RANDOM, TITLES, TRAINED
 from .processes import limit_threads
 from .results import Figure, Results, Run
@@ -18,6 +21,7 @@ def parse() -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
     timing = commands.add_parser("speed", help="measure rates, start-up and memory")
     scoring = commands.add_parser("quality", help="measure KL divergence from float32")
+    gemm.add_options(commands.add_parser("gemm", help="measure matrix products"))
     report = commands.add_parser("report", help="rewrite the tables and the chart in the docs")
     commands.add_parser("random-llama", help=f"write the model {RANDOM} (6.4 GB)")
 
@@ -30,6 +34,7 @@ def parse() -> argparse.Namespace:
     timing.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     timing.add_argument("--rounds", type=int, default=3)
     scoring.add_argument("--text", nargs="+", type=Path, help="default: Python's docs and code")
+    report.add_argument("--gemm-results", type=Path, default=gemm_results.FILE)
     report.add_argument("--page", type=Path, default=CHECKOUT / "docs/performance.md")
     report.add_argument("--chart", type=Path, default=CHECKOUT / "docs/performance.svg")
     return parser.parse_args()
@@ -49,9 +54,6 @@ def measure(args: argparse.Namespace) -> None:
         if not (MODELS / model / "hf/config.json").exists():
             remedy = "the random-llama command" if model == RANDOM else "benchmarks/setup.sh"
             raise SystemExit(f"{model} is missing: run {remedy}")
-    # A stopped worker cannot notice that we have gone, so unwind and end it.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    limit_threads(args.threads)
     results = Results.read(args.results) if args.results.exists() else Results()
     run = Run.now(args.threads)
     results.begin(run)
@@ -66,7 +68,8 @@ def report(args: argparse.Namespace) -> None:
     from . import chart
 
     results = Results.read(args.results)
-    args.page.write_text(tables.rewrite(args.page.read_text(), results))
+    parts = tables.render(results) | gemm_tables.render(gemm_results.read(args.gemm_results))
+    args.page.write_text(tables.rewrite(args.page.read_text(), parts))
     chart.draw(results, args.chart)
 
 
@@ -77,7 +80,10 @@ def main() -> None:
     elif args.command == "report":
         report(args)
     else:
-        measure(args)
+        # A stopped worker cannot notice that we have gone, so unwind and end it.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        limit_threads(args.threads)
+        (gemm.measure if args.command == "gemm" else measure)(args)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ class Worker:
 
     def __init__(self, child: subprocess.Popen[str]) -> None:
         self.child = child
-        self._reply()  # the model has loaded
+        self._reply()  # it is ready
 
     def ask(self, request: str, **arguments: object) -> Any:
         self.child.send_signal(signal.SIGCONT)

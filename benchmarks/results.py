@@ -3,6 +3,7 @@
 import json
 import platform
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -13,7 +14,8 @@ from typing import Self
 from .home import HOME
 from .limits import Peaks, Shape
 
-PACKAGES = "tilewright", "openvino", "ctranslate2", "transformers", "torch"
+LLAMA_CPP = "llama-cpp-python"
+PACKAGES = "tilewright", "openvino", "ctranslate2", "transformers", "torch", LLAMA_CPP
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,25 @@ class Run:
     versions: dict[str, str]
 
     @classmethod
-    def now(cls, threads: int) -> Self:
-        versions = {"python": platform.python_version()} | {p: version(p) for p in PACKAGES}
-        for source in HOME.glob("llama_cpp_python-*.tar.gz"):
-            versions["llama-cpp-python"] = source.name.split("-")[1].removesuffix(".tar.gz")
+    def now(cls, threads: int, packages: Iterable[str] = PACKAGES) -> Self:
+        versions = {"python": platform.python_version()}
+        for package in packages:
+            versions |= llama_cpp_version() if package == LLAMA_CPP else {package: version(package)}
         return cls(datetime.now(UTC).isoformat(timespec="seconds"), processor(), threads, versions)
+
+    def require_same_machine(self, earlier: Iterable["Run"], option: str) -> None:
+        for old in earlier:
+            if (old.processor, old.threads) != (self.processor, self.threads):
+                raise SystemExit(
+                    f"the results file is from {old.threads} threads of {old.processor}: "
+                    f"name another with {option}"
+                )
+
+
+def llama_cpp_version() -> dict[str, str]:
+    """It is built from an archive and not installed, so the archive's name has the version."""
+    source = next(HOME.glob("llama_cpp_python-*.tar.gz"), None)
+    return {LLAMA_CPP: source.name.split("-")[1].removesuffix(".tar.gz")} if source else {}
 
 
 def processor() -> str:
@@ -87,12 +103,7 @@ class Results:
         path.write_text(f'{{"runs": {lines(runs)},\n"shapes": {shapes},\n"figures": {figures}}}\n')
 
     def begin(self, run: Run) -> None:
-        for old in self.runs.values():
-            if (old.processor, old.threads) != (run.processor, run.threads):
-                raise SystemExit(
-                    f"the results file is from {old.threads} threads of {old.processor}: "
-                    "name another with --results"
-                )
+        run.require_same_machine(self.runs.values(), "--results")
         self.runs[run.date] = run
 
     def add(self, figure: Figure, run: Run) -> None:

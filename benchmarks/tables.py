@@ -129,11 +129,10 @@ def render(results: Results) -> dict[str, str]:
     return {part.__name__: part(results) for part in parts}
 
 
-def rewrite(page: str, results: Results) -> str:
+def rewrite(page: str, tables: dict[str, str]) -> str:
     """Replace what lies between each `<!-- table: NAME -->` and the next `<!-- end -->`."""
-    tables = render(results)
     return re.sub(
-        r"(<!-- table: (\w+) -->).*?(<!-- end -->)",
+        r"(<!-- table: ([\w-]+) -->).*?(<!-- end -->)",
         lambda found: f"{found[1]}\n\n{tables[found[2]]}\n\n{found[3]}",
         page,
         flags=re.DOTALL,

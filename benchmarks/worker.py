@@ -4,6 +4,8 @@ import json
 import os
 import random
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .engines import LOADERS, Engine
@@ -12,6 +14,8 @@ from .rows import STARTUP_PROMPT
 
 # Ordinary tokens of every benchmarked vocabulary. Random prompts leave no prefix to reuse.
 TOKENS = range(1000, 40000)
+
+Requests = dict[str, Callable[..., object]]
 
 
 def rates(engine: Engine, prompt: int, steps: int, sequences: int) -> dict[str, float]:
@@ -31,19 +35,27 @@ def first_token(engine: Engine) -> str:
     return engine.first_token(STARTUP_PROMPT)
 
 
-def main() -> None:
-    # Replies get a descriptor of their own, since libraries print to standard output.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+def load() -> Requests:
     random.seed(0)
     name, model, precision, threads = json.loads(sys.argv[1])
     engine = LOADERS[name](MODELS / model, precision, threads)
+    return {
+        "rates": partial(rates, engine),
+        "sizes": partial(sizes, engine),
+        "first_token": partial(first_token, engine),
+    }
+
+
+def serve(load: Callable[[], Requests]) -> None:
+    # Replies get a descriptor of their own, since libraries print to standard output.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    requests = load()
     print("null", file=replies, flush=True)
-    requests: dict[str, Any] = {"rates": rates, "sizes": sizes, "first_token": first_token}
     for line in sys.stdin:
         request, arguments = json.loads(line)
-        print(json.dumps(requests[request](engine, **arguments)), file=replies, flush=True)
+        print(json.dumps(requests[request](**arguments)), file=replies, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    serve(load)

@@ -1,0 +1,1 @@
+"""Matrix products beside NumPy, PyTorch, oneDNN, ONNX Runtime and SciPy."""
