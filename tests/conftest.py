@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from tilewright.backends.cpu import isa as isas
 from tilewright.backends.cpu.dots import Int16Dot, VnniDot, VnniInt16Dot
+from tilewright.blas import kernels
 from tilewright.hardware import processor
 
 settings.register_profile(
@@ -60,6 +61,7 @@ def emulated_avx512():
         isas.AVX512,
         name="avx512-emulated",
         int8_dot=EmulatedVnni(),
+        byte_dot=EmulatedVnni(),
         int16_dot=EmulatedVnniInt16(),
         **{
             name: getattr(host, name)
@@ -81,3 +83,11 @@ def isa(request, monkeypatch):
     chosen = isas.choose_isa()
     assert chosen.name == request.param
     return chosen
+
+
+@pytest.fixture
+def library_isa(isa):
+    """The same, for `matmul`, whose shortcuts would lead to the last instruction set's kernels."""
+    kernels.shortcuts.clear()
+    yield isa
+    kernels.shortcuts.clear()

@@ -1,7 +1,7 @@
 """Run transformer models at the hardware's limit, from pure Python.
 
-`load` opens a model. `jit` compiles a function of tensors, written with `sum`, `softmax`,
-`rms_norm` and the other functions of `tilewright.lang`, all of which are also found here.
+`load` opens a model. `matmul` multiplies matrices. `jit` compiles a function of tensors, written
+with `sum`, `softmax` and the other functions of `tilewright.lang`, which are also found here.
 """
 
 from importlib import import_module
@@ -13,6 +13,7 @@ from tilewright.errors import InputError, ModelError, OutOfRangeError, ShapeErro
 if TYPE_CHECKING:
     from tilewright.api.load import load
     from tilewright.api.model import Generation, Model, Stream
+    from tilewright.blas import gemm, grouped_matmul, matmul, pack
     from tilewright.lang import *  # noqa: F403
     from tilewright.lang import Tensor, jit
 
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 
 # The rest is imported on first use, so that the command line starts, and hears Ctrl-C, at once.
 _HOMES = {
+    **dict.fromkeys(("gemm", "grouped_matmul", "matmul", "pack"), "blas"),
     "load": "api.load",
     "Generation": "api.model",
     "Model": "api.model",
@@ -36,8 +38,12 @@ __all__ = [
     "Stream",
     "Tensor",
     "TilewrightError",
+    "gemm",
+    "grouped_matmul",
     "jit",
     "load",
+    "matmul",
+    "pack",
 ]
 
 

@@ -9,7 +9,7 @@ from tilewright.formats.base import Format, Load, Vector
 class BFloat16(Format):
     """Two columns share a 32-bit word, so that widening is one shift or one mask."""
 
-    spare_registers = 1
+    spare_registers, fewest_vectors = 1, 2
 
     def column_order(self, panel: int, lanes: int) -> np.ndarray:
         return np.arange(panel).reshape(-1, 2, lanes).transpose(0, 2, 1).ravel()

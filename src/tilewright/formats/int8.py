@@ -1,5 +1,6 @@
 """Eight-bit weights with one scale for each output column."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tilewright.formats.base import Format
@@ -17,16 +18,16 @@ MAX_DEPTH = 131072  # sums of 127 * 127 stay within int32
 
 class Int8(Format):
     def quantize(self, xp: Any, columns: Any) -> tuple[Any, Any]:
-        """Split float32 [N, K] into int8 [N, K] and scales [N, 1].
-
-        `xp` is NumPy, or anything else with its function names.
-        """
         count, depth = columns.shape
         groups = xp.reshape(columns, (count, GROUP, depth // GROUP))
         norms = xp.sqrt(xp.max(xp.sum(groups * groups, axis=1), axis=-1, keepdims=True))
         peaks = xp.max(xp.abs(columns), axis=-1, keepdims=True)
-        scales = xp.maximum(xp.maximum(peaks / 127, norms / (GROUP_NORM - ROUNDING_NORM)), 1e-18)
+        scales = self.scales(xp.maximum, peaks, norms)
         return xp.astype(xp.round(columns / scales), "int8"), scales
+
+    def scales(self, maximum: Callable[[Any, Any], Any], peaks: Any, norms: Any) -> Any:
+        """From each column's largest magnitude, and the largest norm among its groups."""
+        return maximum(maximum(peaks / 127, norms / (GROUP_NORM - ROUNDING_NORM)), 1e-18)
 
 
 INT8 = Int8("int8")

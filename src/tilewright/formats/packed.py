@@ -1,10 +1,19 @@
 """A weight matrix laid out in the order in which a GEMM kernel reads it."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.formats.base import Format
+
+
+class Strides(NamedTuple):
+    """The bytes from one stream, panel or run to the next: numbers, or a kernel's values."""
+
+    stream: Any
+    panel: Any
+    run: Any
 
 
 @dataclass(frozen=True)
@@ -28,9 +37,31 @@ class Layout:
     planes: int = 1
     bias: int = 0
 
-    def shape(self, depth: int, columns: int) -> tuple[int, ...]:
-        runs = -(-depth // (self.run * self.streams))
-        return self.streams, -(-columns // self.panel), runs, self.panel, self.run
+    def shape(self, depth: Any, columns: Any) -> tuple[Any, ...]:
+        runs = (depth + self.run * self.streams - 1) // (self.run * self.streams)
+        return self.streams, (columns + self.panel - 1) // self.panel, runs, self.panel, self.run
+
+    def run_bytes(self, columns: Any) -> Any:
+        return columns * (self.run * self.format.bits) // 8
+
+    def strides(self, depth: Any, columns: Any) -> Strides:
+        """Of the first three axes. A subclass may order them otherwise, or leave gaps."""
+        _, panels, runs, *_ = self.shape(depth, columns)
+        run = self.run_bytes(self.panel)
+        return Strides(panels * runs * run, runs * run, run)
+
+    def offset(self, strides: Strides, run: Any, column: Any = 0) -> Any:
+        """Where a run of a column lies. Runs are counted along K, through all the streams."""
+        along = run % self.streams * strides.stream + run // self.streams * strides.run
+        return along + column // self.panel * strides.panel + self.run_bytes(column % self.panel)
+
+    def depth_of(self, run: Any, member: int, depth: Any) -> Any:
+        """Which value along K a member of a run is."""
+        if self.planes == 1:
+            return run * self.run + member
+        pairs = self.planes // 2
+        plane = member % 2 * pairs + run % pairs
+        return plane * (depth // self.planes) + run // pairs * 2 + member // 2
 
     def arrange(self, columns: np.ndarray, out: np.ndarray, first: int = 0) -> None:
         """Write [N, K] values into `out`, from the panel that starts with the column `first`."""
@@ -59,7 +90,8 @@ class Layout:
         return values[np.argsort(self._depth_order(len(values)))] if self.planes > 1 else values
 
     def _depth_order(self, depth: int) -> np.ndarray:
-        return np.arange(depth).reshape(2, self.planes // 2, -1, 2).transpose(2, 1, 3, 0).ravel()
+        runs = np.arange(depth // self.run)
+        return np.stack([self.depth_of(runs, i, depth) for i in range(self.run)], 1).ravel()
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,14 @@ HUGE_PAGE = 2 << 20
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names it only from 3.13
 
 
+def aligned_zeros(nbytes: int) -> np.ndarray:
+    """Bytes that start on a cache line. Small ones come from the heap: mappings are limited."""
+    if nbytes >= HUGE_PAGE:
+        return lazy_zeros(nbytes)
+    whole = np.zeros(nbytes + 64, np.uint8)
+    return whole[-whole.__array_interface__["data"][0] % 64 :][:nbytes]
+
+
 def lazy_zeros(nbytes: int, huge_pages: bool = True) -> np.ndarray:
     """Page-aligned zero bytes, private to this process after a fork, unmapped with their last view.
 

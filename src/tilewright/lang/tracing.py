@@ -206,6 +206,15 @@ class Jitted:
         return Program(Executable(plan, choose_isa()), skeleton)
 
 
+def trace_elementwise(function: Callable[[Tensor], Any]) -> Node:
+    """What a function makes of one float32 number."""
+    token = constants.set({})
+    try:
+        return to_node(function(Tensor(Node("input", (), Type((), "float32"), {"name": "x"}))))
+    finally:
+        constants.reset(token)
+
+
 def _with_entry(table: dict[Hashable, Any], key: Hashable, value: Any) -> dict[Hashable, Any]:
     """A bounded copy: other threads may be reading the table."""
     return dict([*list(table.items())[1 - KEPT_PROGRAMS :], (key, value)])

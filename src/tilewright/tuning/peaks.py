@@ -10,7 +10,7 @@ from tilewright.backends.cpu.builder import CACHE_LINE, Builder, Module
 from tilewright.backends.cpu.dots import FLOAT_DOT, DotStep
 from tilewright.backends.cpu.frame import FIRST_SIZE
 from tilewright.backends.cpu.isa import Isa, choose_isa
-from tilewright.backends.cpu.microkernel import Microkernel
+from tilewright.backends.cpu.microkernel import Microkernel, Panels, Rows, Share, Strip
 from tilewright.backends.cpu.native import Library
 from tilewright.backends.cpu.pool import address, shared_pool
 from tilewright.backends.cpu.values import Pointer, Value, round_up
@@ -49,10 +49,9 @@ def measure(seconds: float = 2.0) -> Peaks:
     def rate(dot: DotStep, format: Format) -> float:
         depth = ROW_BYTES // ITEM_BYTES[format.dtype]
         layout = dot.layout(Layout(format, isa.panel, isa.lanes, streams=1))
-        row_stride = round_up(dot.row_bytes(depth), CACHE_LINE)
-        tile = Microkernel(isa, dot, layout, layout.panel, depth, row_stride)
+        tile = Microkernel(isa, dot, layout)
         work = 2 * tiles * CALLS * tile.height * layout.panel * depth
-        return work / _best_time(isa, _multiply(tile), tiles, memory, seconds / 6)
+        return work / _best_time(isa, _multiply(tile, depth), tiles, memory, seconds / 6)
 
     reads = [
         _best_time(
@@ -64,14 +63,17 @@ def measure(seconds: float = 2.0) -> Peaks:
     return Peaks(*rates, STREAM_BYTES / min(reads))
 
 
-def _multiply(multiply: Microkernel) -> tuple[object, Body]:
-    def body(k: Builder, memory: Pointer, tile: Value) -> None:
-        out = k.stack(multiply.dot.sum_type, multiply.height * multiply.out_stride)
-        panel = memory + 4096
-        with k.loop(0, CALLS):
-            multiply(k, count=multiply.height, rows=memory, panel=panel, out=out, prefetch=panel)
+def _multiply(multiply: Microkernel, depth: int) -> tuple[object, Body]:
+    layout, height = multiply.layout, multiply.height
 
-    return multiply.layout, body
+    def body(k: Builder, memory: Pointer, tile: Value) -> None:
+        rows = Rows(memory, round_up(multiply.dot.row_bytes(depth), CACHE_LINE))
+        panels = Panels(memory + 4096, layout.strides(depth, layout.panel))
+        out = Rows(k.stack("int32", height * layout.panel), 4 * layout.panel)
+        with k.loop(0, CALLS):
+            multiply(k, Strip(rows, panels, out, height, layout.panel, depth, Share(panels.start)))
+
+    return layout, body
 
 
 def _read(streams: int, ahead: int) -> tuple[object, Body]:

@@ -4,13 +4,13 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
 from tilewright.backends.cpu.builder import Builder, Variable
 from tilewright.backends.cpu.elementwise import ROUNDER
 from tilewright.backends.cpu.lines import Line, memory_line
-from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum
-from tilewright.formats import Format
+from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, item_bytes, maximum
 from tilewright.formats.int8 import GROUP, GROUP_NORM, ROUNDING_NORM
 from tilewright.formats.packed import Layout
 from tilewright.ir.paged import INT16_NORM
@@ -21,16 +21,16 @@ Sums = list[list[Variable]]
 
 @dataclass(frozen=True)
 class Panel:
-    """Some vectors of columns of a right operand, from some point along K."""
+    """A register tile's columns of a right operand, from some point along K."""
 
-    start: Pointer
-    format: Format
-    vectors: range
-    offset: Callable[[int], int]  # of a run, in bytes
+    run: Callable[[int], Pointer]
+    layout: Layout
+    count: Value | None = None  # of columns, where memory may end with them
 
-    def load(self, run: int, dtype: str, vector: int) -> Value:
-        lanes = self.start.k.lanes
-        return ((self.start + self.offset(run)).view(dtype) + vector * lanes).load(lanes)
+    def load(self, run: int, dtype: str, vector: int, per_lane: int = 1) -> Value:
+        lanes = self.layout.lanes * per_lane
+        count = None if self.count is None else self.count - vector * lanes
+        return (self.run(run).view(dtype) + vector * lanes).load(lanes, count)
 
 
 class DotStep(ABC):
@@ -40,6 +40,17 @@ class DotStep(ABC):
     spare_registers = 0  # that a step needs beside its sums and operands
     max_rows = 64  # in a register tile, where that is fewer than the instruction set's
     sums_in_memory = False  # where the step needs the registers for sums of its own
+    fewest_vectors = 1  # in a register tile
+    cycles = 0.5  # that one step takes for each vector of sums, on a typical core
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.sum_type})"
+
+    def __eq__(self, other: object) -> bool:
+        return repr(other) == repr(self)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
 
     def layout(self, plain: Layout) -> Layout:
         """The order in which the step wants its weights."""
@@ -57,9 +68,18 @@ class DotStep(ABC):
     def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
         """Add the products of one step to the sums. The panel starts at that step."""
 
-    @abstractmethod
+    def scale(self, row: Pointer) -> Value:
+        """What a row's encoded values are multiplied by, to give the true ones."""
+        return row.view("float32")[0]
+
+    def unbiased(self, row: Pointer) -> Callable[[Value], Value]:
+        """What takes the weights' bias out of a row's sums."""
+        return lambda sums: sums
+
     def finisher(self, row: Pointer) -> Callable[[Value], Value]:
         """What turns a row's sums into float32."""
+        scale, unbiased = self.scale(row), self.unbiased(row)
+        return lambda sums: unbiased(sums).astype("float32") * scale
 
 
 def outer_product(
@@ -85,93 +105,112 @@ def outer_product(
 
 
 class FloatDot(DotStep):
-    """Multiply and add in float32. It takes weights in any format, through the format's decoder."""
+    """Multiply and add floats. It takes weights in any format, through the format's decoder."""
 
-    sum_type, depth, unroll = "float32", 1, 4
+    depth, unroll = 1, 4
+
+    def __init__(self, sum_type: str = "float32") -> None:
+        self.sum_type = sum_type
 
     def row_bytes(self, depth: Int) -> Int:
-        return 4 * depth
+        return item_bytes(self.sum_type) * depth
 
     def encode(self, k: Builder, line: Line, row: Pointer) -> None:
-        line.store(row.view("float32"))
+        line.store(row.view(self.sum_type))
 
     def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
         def weight(vector: int) -> Value:
-            decoded = panel.format.decode(lambda *at: panel.load(0, *at), panel.vectors[vector])
+            decoded = panel.layout.format.decode(partial(panel.load, 0), vector)
             assert isinstance(decoded, Value)
-            return decoded
+            return decoded.astype(self.sum_type)
 
         outer_product(
             sums,
-            lambda row: rows[row].view("float32")[step].splat(k.lanes),
+            lambda row: rows[row].view(self.sum_type)[step].splat(panel.layout.lanes),
             weight,
             lambda total, a, w: a.fma(w, total),
         )
 
-    def finisher(self, row: Pointer) -> Callable[[Value], Value]:
-        return lambda sums: sums
+    def scale(self, row: Pointer) -> Value:
+        return row.k.value(1.0, "float32")
 
 
-# The integer steps multiply unsigned weights by signed activations, so weights are stored with a
+# The x86 byte steps multiply unsigned weights by signed activations, so weights are stored with a
 # bias, whose product with the activations is taken back out. A row starts with its scale.
 WEIGHT_BIAS = 128
-_HEADER_BYTES = 64
-_SMALLEST_SCALE = 1e-18  # below this, squares underflow
+HEADER_BYTES = 64
+SMALLEST_SCALE = 1e-18  # below this, squares underflow
+MAX_BLOCK = 1024  # the longest line to encode whose width is known only at run time
 
 
-def _magnitude(x: Value) -> Value:
+def magnitude(x: Value) -> Value:
     """|x| as integers, which order as the floats do and put NaN on top, so that it is not lost."""
     return abs(x).view("int32")
 
 
-def _round(x: Value, factor: Value) -> Value:
+def nearest(x: Value, factor: Value) -> Value:
     """x * factor to the nearest integer. Only the low 16 bits of each lane are meaningful."""
     return x.fma(factor, ROUNDER).view("int32")
 
 
-ByteDot = DotStep
-
-
-class VnniDot(DotStep):
-    """`vpdpbusd`: four products per lane, summed in 32 bits."""
+class ByteDot(DotStep):
+    """Four products of bytes per lane, summed in 32 bits. It is exact for all values."""
 
     sum_type, depth, unroll = "int32", 4, 4
+    weight_bias = 0
+
+    @abstractmethod
+    def instruction(self, total: Value, weights: Value, activations: Value) -> Value: ...
 
     def layout(self, plain: Layout) -> Layout:
-        return replace(plain, run=4, bias=WEIGHT_BIAS)
+        return replace(plain, run=4, bias=self.weight_bias)
 
     def row_bytes(self, depth: Int) -> Int:
-        return _HEADER_BYTES + depth
+        return HEADER_BYTES + depth
 
     def encode(self, k: Builder, line: Line, row: Pointer) -> None:
         values = _on_stack(k, line)
-        peak, total = k.variable(k.zeros("int32")), k.variable(k.zeros("int32"))
+        peak = k.variable(k.zeros("int32"))
         with k.loop(0, line.width, k.lanes) as at:
-            peak.value = maximum(peak.value, _magnitude((values + at).load(k.lanes)))
-        scale = maximum(_SMALLEST_SCALE, peak.value.across(maximum).view("float32") / 127)
-        factor = 1 / scale
-        with k.loop(0, line.width, k.lanes) as at:
-            rounded = _round((values + at).load(k.lanes), factor).astype("int8")
-            (row + _HEADER_BYTES + at).store(rounded)
-            total.value += rounded.astype("int32")
-        row.view("float32")[0] = scale
-        row.view("int32")[1] = total.value.across(operator.add) * WEIGHT_BIAS
+            peak.value = maximum(peak.value, magnitude((values + at).load(k.lanes)))
+        scale = maximum(SMALLEST_SCALE, peak.value.across(maximum).view("float32") / 127)
+        row.view("float32")[0], factor = scale, 1 / scale
+
+        def rounded(at: Value) -> Value:
+            return nearest((values + at).load(k.lanes), factor).astype("int8")
+
+        self.store_bytes(k, rounded, line.width, row, self.weight_bias)
+
+    def store_bytes(
+        self, k: Builder, read: Callable[[Value], Value], width: Int, row: Pointer, bias: int
+    ) -> None:
+        """Store signed bytes as a row, to be multiplied by weights that are `bias` too large."""
+        total = k.variable(k.zeros("int32"))
+        with k.loop(0, width, k.lanes) as at:
+            values = read(at)
+            (row + HEADER_BYTES + at).store(values)
+            total.value += values.astype("int32")
+        row.view("int32")[1] = total.value.across(operator.add) * bias
 
     def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
         outer_product(
             sums,
-            lambda row: (rows[row] + _HEADER_BYTES).view("int32")[step].splat(k.lanes),
-            lambda vector: panel.load(0, "int32", panel.vectors[vector]),
+            lambda row: (rows[row] + HEADER_BYTES).view("int32")[step].splat(k.lanes),
+            lambda vector: panel.load(0, "int32", vector),
             lambda total, a, w: self.instruction(total, w.view("int8"), a.view("int8")),
         )
 
-    def instruction(self, total: Value, unsigned: Value, signed: Value) -> Value:
-        name = f"llvm.x86.avx512.vpdpbusd.{total.lanes * 32}"
-        return total.k.call(name, total, unsigned, signed, returns=("int32", total.lanes))
+    def unbiased(self, row: Pointer) -> Callable[[Value], Value]:
+        excess = row.view("int32")[1]
+        return lambda sums: sums - excess
 
-    def finisher(self, row: Pointer) -> Callable[[Value], Value]:
-        scale, excess = row.view("float32")[0], row.view("int32")[1]
-        return lambda sums: (sums - excess).astype("float32") * scale
+
+class VnniDot(ByteDot):
+    weight_bias = WEIGHT_BIAS
+
+    def instruction(self, total: Value, weights: Value, activations: Value) -> Value:
+        name = f"llvm.x86.avx512.vpdpbusd.{total.lanes * 32}"
+        return total.k.call(name, total, weights, activations, returns=("int32", total.lanes))
 
 
 class ShortSumDot(DotStep):
@@ -190,6 +229,7 @@ class ShortSumDot(DotStep):
 
     sum_type, depth, unroll = "int32", 2 * GROUP, 1
     spare_registers, sums_in_memory, max_rows = 1, True, 4
+    fewest_vectors, cycles = 2, 5.8
     PAIRS = GROUP // 2
     NORM = 32767 // GROUP_NORM
     LANES = 8
@@ -200,7 +240,7 @@ class ShortSumDot(DotStep):
 
     def row_bytes(self, depth: Int) -> Int:
         blocks: Int = ceil_div(depth, GROUP * self.LANES)
-        return _HEADER_BYTES + blocks * (self.PAIRS + 1) * self.LANES * 2
+        return HEADER_BYTES + blocks * (self.PAIRS + 1) * self.LANES * 2
 
     def encode(self, k: Builder, line: Line, row: Pointer) -> None:
         values, groups = _on_stack(k, line), line.width // GROUP
@@ -218,20 +258,20 @@ class ShortSumDot(DotStep):
             for a, b in pairs(group, count):
                 norms = [a.fma(a, norms[0]), b.fma(b, norms[1])]
                 peak.value = maximum(peak.value, maximum(abs(a + b), maximum(abs(a), abs(b))))
-            squares.value = maximum(squares.value, _magnitude(norms[0] + norms[1]))
+            squares.value = maximum(squares.value, magnitude(norms[0] + norms[1]))
 
         k.sweep(0, groups, k.lanes, measure)
         norm = squares.value.across(maximum).view("float32").intrinsic("sqrt")
-        scale = maximum(peak.value.across(maximum) / 126.9, _SMALLEST_SCALE)
+        scale = maximum(peak.value.across(maximum) / 126.9, SMALLEST_SCALE)
         scale = maximum(scale, norm / (self.NORM - ROUNDING_NORM))
         row.view("float32")[0] = scale
         factor = 1 / scale
 
         def quantize(group: Int, count: Int | None) -> None:
-            block = (row + _HEADER_BYTES).view("int16") + group * (self.PAIRS + 1)
+            block = (row + HEADER_BYTES).view("int16") + group * (self.PAIRS + 1)
             total = k.zeros("int32")
             for index, pair in enumerate(pairs(group, count)):
-                a, b = (_round(x, factor) for x in pair)
+                a, b = (nearest(x, factor) for x in pair)
                 (block + index * k.lanes).store(((a & 0xFF) | b << 8).astype("int16"))
                 total += a + b
             (block + self.PAIRS * k.lanes).store((total * -WEIGHT_BIAS).astype("int16"))
@@ -244,7 +284,7 @@ class ShortSumDot(DotStep):
         offset = step // words * words * self.PAIRS + step
 
         def word(row: int, pair: Int) -> Value:
-            return (rows[row] + _HEADER_BYTES).view("int32")[offset + pair * words].splat(k.lanes)
+            return (rows[row] + HEADER_BYTES).view("int32")[offset + pair * words].splat(k.lanes)
 
         def multiply(w: Value, a: Value) -> Value:
             operands = w.view("int8"), a.view("int8")
@@ -257,7 +297,7 @@ class ShortSumDot(DotStep):
         # Pinning keeps LLVM from regrouping the additions, which spills, and keeps the order of two
         # products and then two additions, which Zen 3 runs 7% faster than when they alternate.
         for pair in range(self.PAIRS):
-            weights = [panel.load(pair, "int32", vector) for vector in panel.vectors]
+            weights = [panel.load(pair, "int32", vector) for vector in range(2)]
             for row, (first, second) in enumerate(shorts):
                 a = word(row, pair)
                 left, right = (multiply(w, a) for w in weights)
@@ -267,9 +307,6 @@ class ShortSumDot(DotStep):
         for total, short in zip(chain(*sums), chain(*shorts), strict=True):
             total.value += k.call("llvm.x86.avx2.pmadd.wd", short.value, ones, returns=("int32", 8))
 
-    def finisher(self, row: Pointer) -> Callable[[Value], Value]:
-        return _scaler(row)
-
 
 class Int16Dot(DotStep):
     """Two int16 products per lane, summed in 32 bits, in portable operations.
@@ -277,17 +314,17 @@ class Int16Dot(DotStep):
     A row is scaled to a Euclidean norm of INT16_NORM. Against another such row, no sum overflows.
     """
 
-    sum_type, depth, unroll = "int32", 2, 2
-    spare_registers = 1
+    sum_type, depth, unroll = "int32", 2, 4
+    spare_registers, cycles = 1, 0.625
 
     def layout(self, plain: Layout) -> Layout:
         return replace(plain, run=2)
 
     def row_bytes(self, depth: Int) -> Int:
-        return _HEADER_BYTES + 2 * depth
+        return HEADER_BYTES + 2 * depth
 
     def values(self, row: Pointer) -> Pointer:
-        return (row + _HEADER_BYTES).view("int16")
+        return (row + HEADER_BYTES).view("int16")
 
     def encode(self, k: Builder, line: Line, row: Pointer) -> None:
         stored = memory_line(_on_stack(k, line), line.width)
@@ -298,11 +335,11 @@ class Int16Dot(DotStep):
 
         stored.sweep(k, add)
         norm = squares.value.across(operator.add).intrinsic("sqrt")
-        self.quantize(k, stored, maximum(_SMALLEST_SCALE, norm / INT16_NORM), row)
+        self.quantize(k, stored, maximum(SMALLEST_SCALE, norm / INT16_NORM), row)
 
     def quantize(self, k: Builder, line: Line, scale: Value, row: Pointer) -> None:
         row.view("float32")[0], factor = scale, 1 / scale
-        replace(line, read=lambda at: _round(line.read(at), factor).astype("int16")).store(
+        replace(line, read=lambda at: nearest(line.read(at), factor).astype("int16")).store(
             self.values(row)
         )
 
@@ -310,17 +347,14 @@ class Int16Dot(DotStep):
         outer_product(
             sums,
             lambda row: self.values(rows[row]).view("int32")[step].splat(k.lanes),
-            lambda vector: panel.load(0, "int32", panel.vectors[vector]),
-            lambda total, a, w: self.instruction(total, a.view("int16"), w.view("int16")),
+            lambda vector: panel.load(0, panel.layout.format.dtype, vector, 2).astype("int16"),
+            lambda total, a, w: self.instruction(total, a.view("int16"), w),
         )
 
     def instruction(self, total: Value, a: Value, b: Value) -> Value:
         products = a.astype("int32") * b.astype("int32")
         even, odd = (products.shuffle(range(first, a.lanes, 2)) for first in (0, 1))
         return total + (even + odd)
-
-    def finisher(self, row: Pointer) -> Callable[[Value], Value]:
-        return _scaler(row)
 
 
 class Avx2Int16Dot(Int16Dot):
@@ -331,20 +365,15 @@ class Avx2Int16Dot(Int16Dot):
 
 
 class VnniInt16Dot(Int16Dot):
-    spare_registers = 0
+    spare_registers, cycles = 0, 0.5
 
     def instruction(self, total: Value, a: Value, b: Value) -> Value:
-        return total.k.call("llvm.x86.avx512.vpdpwssd.512", total, a, b, returns=("int32", 16))
-
-
-def _scaler(row: Pointer) -> Callable[[Value], Value]:
-    scale = row.view("float32")[0]
-    return lambda sums: sums.astype("float32") * scale
+        name = f"llvm.x86.avx512.vpdpwssd.{total.lanes * 32}"
+        return total.k.call(name, total, a, b, returns=("int32", total.lanes))
 
 
 def _on_stack(k: Builder, line: Line) -> Pointer:
-    assert isinstance(line.width, int), "packed weights fix the depth"
-    values = k.stack("float32", line.width)
+    values = k.stack("float32", line.width if isinstance(line.width, int) else MAX_BLOCK)
     line.store(values)
     return values
 

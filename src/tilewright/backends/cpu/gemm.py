@@ -1,9 +1,7 @@
 """The GEMM template: a prologue that encodes rows, a loop over panels, and an epilogue."""
 
-from collections import defaultdict
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright.backends.cpu.builder import CACHE_LINE
 from tilewright.backends.cpu.frame import (
@@ -18,10 +16,12 @@ from tilewright.backends.cpu.frame import (
 )
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.lines import Column, Line, Lines
-from tilewright.backends.cpu.microkernel import Microkernel
-from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum
+from tilewright.backends.cpu.microkernel import Microkernel, Panels, Rows, row_stride
+from tilewright.backends.cpu.nest import Nest, Place, Span
+from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, choose, maximum, minimum
 from tilewright.compiler.fusion import Kernel
 from tilewright.formats import FLOAT32
+from tilewright.formats.packed import Strides
 from tilewright.ir.types import ITEM_BYTES
 
 FEW_ROWS = 2  # up to here each thread encodes the rows for itself, which is cheaper than a barrier
@@ -39,7 +39,7 @@ class Geometry(NamedTuple):
     columns: Int
     panels: Int
     row_stride: Int  # bytes
-    panel_bytes: Int  # in each stream
+    strides: Strides  # of the panels
 
 
 class Gemm(Template):
@@ -52,16 +52,9 @@ class Gemm(Template):
         self.is_packed = self.rights[0].type.layout is not None
         self.layout = self.rights[0].type.layout or replace(isa.layout(FLOAT32), streams=1)
         self.dot = isa.dot(self.layout.format)
-        self.microkernel = Microkernel(isa, self.dot, self.layout, self.layout.panel)
+        self.microkernel = Microkernel(isa, self.dot, self.layout)
         if self.is_packed:
             assert self.layout == isa.layout(self.layout.format), "packed for another processor"
-            g: Any = self._geometry(defaultdict(int))  # all but the rows are numbers
-            self.microkernel = replace(
-                self.microkernel,
-                depth=g.depth,
-                row_stride=g.row_stride,
-                stream_stride=g.panels * g.panel_bytes,
-            )
         self.height = self.microkernel.height
 
     def stages(self) -> list[Stage]:
@@ -71,15 +64,9 @@ class Gemm(Template):
     def _geometry(self, sizes: Sizes) -> Geometry:
         *outer, depth = extents(self.left.type.shape, sizes)
         (columns,) = extents(self.rights[0].type.shape[1:], sizes)
-        # An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
-        stride = (ceil_div(self.dot.row_bytes(depth), CACHE_LINE) | 1) * CACHE_LINE
-        panel_bytes = (
-            ceil_div(depth, self.layout.streams)
-            * self.layout.panel
-            * ITEM_BYTES[self.layout.format.dtype]
-        )
-        panels = ceil_div(columns, self.layout.panel)
-        return Geometry(product(outer), depth, columns, panels, stride, panel_bytes)
+        stride = row_stride(self.dot, depth)
+        panels, strides = ceil_div(columns, self.layout.panel), self.layout.strides(depth, columns)
+        return Geometry(product(outer), depth, columns, panels, stride, strides)
 
     # The workspace holds the panels of any operand that came unpacked, then the encoded rows.
 
@@ -89,12 +76,12 @@ class Gemm(Template):
         return size
 
     def _rows_offset(self, g: Geometry) -> Int:
-        return 0 if self.is_packed else len(self.rights) * g.panels * g.panel_bytes
+        return 0 if self.is_packed else len(self.rights) * g.strides.stream
 
-    def _panels(self, frame: Frame, g: Geometry) -> list[Pointer]:
+    def panel_starts(self, frame: Frame, g: Geometry) -> list[Pointer]:
         if self.is_packed:
             return [frame.stored[right].view("int8") for right in self.rights]
-        return [frame.workspace + i * g.panels * g.panel_bytes for i in range(len(self.rights))]
+        return [frame.workspace + i * g.strides.stream for i in range(len(self.rights))]
 
     def _pack_count(self, frame: Frame) -> Int:
         count: Int = ceil_div(self._geometry(frame.sizes).depth, self.layout.panel)
@@ -104,7 +91,7 @@ class Gemm(Template):
         k, g, panel = frame.k, self._geometry(frame.sizes), self.layout.panel
         first = tile.number * panel
         with k.loop(first, minimum(first + panel, g.depth)) as depth:
-            for right, packed in zip(self.rights, self._panels(frame, g), strict=True):
+            for right, packed in zip(self.rights, self.panel_starts(frame, g), strict=True):
                 base = packed.view("float32") + depth * panel
 
                 def place(column: Int, base: Pointer = base) -> Pointer:
@@ -162,71 +149,71 @@ class Gemm(Template):
         with k.when(few & tile.is_first):
             self._call_encoder(frame, 0, g.rows, encoded)
 
-        sums = [k.stack(self.dot.sum_type, self.height * width) for _ in self.rights]
         tile_rows, tile_panels = self._blocking(frame, g)
         across = ceil_div(g.panels, tile_panels)
         top, left = tile.number // across * tile_rows, tile.number % across * tile_panels
-        bottom = minimum(top + tile_rows, g.rows)
-        # A thread takes neighbouring panels in order. The register tiles of one panel each fetch
-        # their share of the next; one that reads its panel in a single pass fetches just ahead.
-        shares = ceil_div(bottom - top, self.height)
-        with (
-            k.loop(left, left + tile_panels) as panel,
-            k.blocks(top, bottom, self.height) as (first, count),
-        ):
-            share = (first - top) // self.height * (g.panel_bytes // shares)
-            streams = bottom - top <= self.microkernel.single_pass_height
-            ahead = streams.select(STREAM_AHEAD, g.panel_bytes + share)
-            with k.loop(first, first + count) as row:
-                self._prefetch_epilogue(frame, row * g.columns + panel * width)
-            for weights, out in zip(self._panels(frame, g), sums, strict=True):
-                start, rows = weights + panel * g.panel_bytes, encoded + first * g.row_stride
-                multiply = partial(self.microkernel, k, count=count, out=out, prefetch_share=shares)
-                if self.is_packed:
-                    multiply(rows=rows, panel=start, prefetch=start + ahead)
-                    continue
-                with k.blocks(0, maximum(g.depth, 1), DEPTH_BLOCK) as (at, depth):
-                    block = start + at * 4 * width
-                    multiply(
-                        rows=rows + at * 4,
-                        row_stride=g.row_stride,
-                        panel=block,
-                        prefetch=block + ahead,
-                        depth=minimum(depth, g.depth),
-                        accumulate=at,
-                    )
-            with k.loop(0, count) as row:
-                row_sums = [out + row * width for out in sums]
-                at = first + row
-                self._epilogue(frame, g, at, encoded + at * g.row_stride, panel * width, row_sums)
+        rows = Span(top, minimum(tile_rows, g.rows - top))
+        nest = _FusedNest(self, frame, g, Rows(encoded, g.row_stride), top)
+        block = g.depth if self.is_packed else DEPTH_BLOCK
+        # A thread takes neighbouring panels in order, so the next is the one to prefetch.
+        with k.loop(left, left + tile_panels) as panel:
+            columns = Span(panel * width, width)
+            nest.run(rows, columns, g.depth, self.height, width, block, STREAM_AHEAD)
 
-    def _prefetch_epilogue(self, frame: Frame, offset: Value) -> None:
+
+class _FusedNest(Nest):
+    """Reads rows that the prologue has encoded, and gives the sums to the epilogue."""
+
+    def __init__(self, gemm: Gemm, frame: Frame, g: Geometry, encoded: Rows, top: Value) -> None:
+        super().__init__(frame.k, gemm.microkernel)
+        self.gemm, self.frame, self.g, self.encoded, self.top = gemm, frame, g, encoded, top
+        # Between blocks of K the whole tile's sums are kept. Rows that deep make a short tile.
+        height, width = gemm.height * (1 if gemm.is_packed else MIN_BLOCK_TILES), gemm.layout.panel
+        stacks = (self.k.stack(gemm.dot.sum_type, height * width) for _ in gemm.rights)
+        self.sums = [Rows(stack, 4 * width) for stack in stacks]
+
+    def rows(self, rows: Span, depth: Span) -> Rows:
+        return self.encoded.moved(rows.start, 4 * depth.start)
+
+    def panels(self, columns: Span, depth: Span) -> list[Panels]:
+        offset = self.gemm.layout.offset(self.g.strides, depth.start, columns.start)
+        starts = self.gemm.panel_starts(self.frame, self.g)
+        return [Panels(start + offset, self.g.strides) for start in starts]
+
+    def begin(self, place: Place) -> tuple[list[Rows], Int]:
+        with self.k.loop(place.rows.start, place.rows.stop) as row:
+            self._prefetch_epilogue(row * self.g.columns + place.columns.start)
+        if self.gemm.is_packed:
+            return self.sums, 0
+        first = choose(self.g.depth > DEPTH_BLOCK, place.rows.start - self.top, 0)
+        return [sums.moved(first) for sums in self.sums], place.depth.start
+
+    def finish(self, place: Place, sums: list[Rows], is_last: Value) -> None:
+        with self.k.when(is_last), self.k.loop(0, place.rows.length) as row:
+            row_sums = [out.at(row) for out in sums]
+            at, left = place.rows.start + row, place.columns.start
+            self._epilogue(at, place.encoded.at(row), left, row_sums)
+
+    def _prefetch_epilogue(self, offset: Value) -> None:
         """The result and the residual come in short pieces, often from another core's cache."""
-        root = self.kernel.root.type
+        frame, root = self.frame, self.gemm.kernel.root.type
         alike = [pointer for node, pointer in frame.stored.items() if node.type == root]
         for pointer in (frame.out, *alike):
-            for column in range(0, self.layout.panel, CACHE_LINE // ITEM_BYTES[root.dtype]):
+            for column in range(0, self.gemm.layout.panel, CACHE_LINE // ITEM_BYTES[root.dtype]):
                 (pointer + offset + column).prefetch(to_write=pointer is frame.out)
 
-    def _epilogue(
-        self,
-        frame: Frame,
-        g: Geometry,
-        row: Value,
-        encoded: Pointer,
-        left: Value,
-        sums: list[Pointer],
-    ) -> None:
+    def _epilogue(self, row: Value, encoded: Pointer, left: Int, sums: list[Pointer]) -> None:
         """Finish and store one row of one panel."""
-        k, finish, width = frame.k, self.dot.finisher(encoded), self.layout.panel
-        lanes = 1 if g.columns == 1 else k.wide
+        gemm, frame, columns = self.gemm, self.frame, self.g.columns
+        finish, width = gemm.dot.finisher(encoded), gemm.layout.panel
+        lanes = 1 if columns == 1 else self.k.wide
 
         def from_sums(pointer: Pointer) -> Line:
-            return Line(g.columns, lambda at: finish((pointer + at.position + -left).load(lanes)))
+            return Line(columns, lambda at: finish((pointer + at.position + -left).load(lanes)))
 
-        given = dict(zip(self.kernel.products, map(from_sums, sums), strict=True))
-        index = unravel(row, frame.shape(self.left)[:-1])
-        line = Lines(frame, given).line(self.kernel.root, index)
-        whole = g.columns % width == 0  # never true of a run-time size
-        length = width if whole else minimum(g.columns - left, width)
-        line.store_part(frame.out + row * g.columns, left, length)
+        given = dict(zip(gemm.kernel.products, map(from_sums, sums), strict=True))
+        index = unravel(row, frame.shape(gemm.left)[:-1])
+        line = Lines(frame, given).line(gemm.kernel.root, index)
+        whole = columns % width == 0  # never true of a run-time size
+        length = width if whole else minimum(columns - left, width)
+        line.store_part(frame.out + row * columns, left, length)

@@ -43,7 +43,7 @@ class Isa:
     bfloat16_dot: DotStep | None = None
 
     def dot(self, format: Format) -> DotStep:
-        return self.int8_dot if format is INT8 else FLOAT_DOT
+        return self.int8_dot if format == INT8 else FLOAT_DOT
 
     def layout(self, format: Format) -> Layout:
         return self.dot(format).layout(Layout(format, self.panel, self.lanes, STREAMS))

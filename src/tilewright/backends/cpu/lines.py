@@ -16,9 +16,10 @@ from functools import lru_cache
 from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.elementwise import ELEMENTWISE, nan_maximum
 from tilewright.backends.cpu.frame import BAD_INDEX, Frame
+from tilewright.backends.cpu.hadamard import rotate_line
 from tilewright.backends.cpu.values import Int, Pointer, Value
 from tilewright.ir.graph import Node
-from tilewright.ir.ops import HADAMARD_BLOCK, Kind
+from tilewright.ir.ops import Kind
 from tilewright.ir.types import known
 
 Index = tuple[Int, ...]
@@ -176,23 +177,5 @@ class Lines:
         source.store(buffer)
         zero = k.value(0.0, "float32")
         Line(width - source.width, lambda at: zero).store(buffer + source.width)
-        with k.loop(0, width, HADAMARD_BLOCK) as block:
-            places = [buffer + block + offset for offset in range(0, HADAMARD_BLOCK, k.lanes)]
-            for place, vector in zip(places, _butterflies(k, places), strict=True):
-                place.store(vector * HADAMARD_BLOCK**-0.5)
+        rotate_line(buffer, buffer, width)
         return memory_line(buffer, width)
-
-
-def _butterflies(k: Builder, places: list[Pointer]) -> list[Value]:
-    """The Walsh-Hadamard transform of one block: first within vectors, then between them."""
-    vectors = [place.load(k.lanes) for place in places]
-    for distance in (1 << bit for bit in range(k.lanes.bit_length() - 1)):
-        signs = k.vector((-1.0 if lane & distance else 1.0 for lane in range(k.lanes)), "float32")
-        partners = [lane ^ distance for lane in range(k.lanes)]
-        vectors = [vector.fma(signs, vector.shuffle(partners)) for vector in vectors]
-    for distance in (1 << bit for bit in range(len(vectors).bit_length() - 1)):
-        vectors = [
-            vectors[i ^ distance] - vector if i & distance else vector + vectors[i ^ distance]
-            for i, vector in enumerate(vectors)
-        ]
-    return vectors

@@ -1,15 +1,57 @@
-"""The register tile: a few rows times one panel. Every GEMM, and attention, runs through it."""
+"""The register tile: a few rows times a few vectors. Every GEMM, and attention, runs through it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.backends.cpu.builder import CACHE_LINE, Builder, Variable
 from tilewright.backends.cpu.dots import DotStep, Panel, Sums
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div
-from tilewright.formats.packed import Layout
-from tilewright.ir.types import ITEM_BYTES
+from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, round_up
+from tilewright.formats.packed import Layout, Strides
+
+
+class Rows(NamedTuple):
+    start: Pointer
+    stride: Int  # in bytes
+
+    def at(self, row: Int, column: Int = 0) -> Pointer:
+        return (self.start.view("int8") + row * self.stride).view(self.start.dtype) + column
+
+    def moved(self, row: Int, column: Int = 0) -> "Rows":
+        return Rows(self.at(row, column), self.stride)
+
+
+def row_stride(dot: DotStep, depth: Int) -> Int:
+    """For encoded rows. An odd number of cache lines keeps them out of each other's cache sets."""
+    stride: Int = (ceil_div(dot.row_bytes(depth), CACHE_LINE) | 1) * CACHE_LINE
+    return stride
+
+
+class Panels(NamedTuple):
+    start: Pointer  # to bytes
+    strides: Strides
+
+
+class Share(NamedTuple):
+    """Panels to prefetch, of which this call takes one part in `among`."""
+
+    start: Pointer
+    among: Int = 1
+
+
+class Strip(NamedTuple):
+    """One call's work: `height` rows, times `columns` columns, over `depth`."""
+
+    rows: Rows
+    panels: Panels
+    out: Rows
+    height: Int
+    columns: Int
+    depth: Int
+    prefetch: Share | Int  # a number is how many bytes to fetch ahead of each load
+    accumulate: Int = 0  # whether to add to `out`
 
 
 @dataclass(frozen=True)
@@ -19,151 +61,140 @@ class Microkernel:
     isa: Isa
     dot: DotStep
     layout: Layout
-    out_stride: int  # in elements
-    # Sizes that are compiled in; None where they are known only at run time.
-    depth: int | None = None
-    row_stride: int | None = None  # in bytes
-    stream_stride: int = 0  # in bytes
+    # Unless these are set, memory must be padded to whole vectors.
+    ragged_out: bool = False
+    ragged_panels: bool = False
+    # Zero leaves these to the instruction set and the dot step.
+    rows: int = 0
+    unroll: int = 0
 
     def __post_init__(self) -> None:
-        runs = self._turn_depth // self.layout.run
-        assert runs % self.layout.streams == 0, "a turn must take the same from every stream"
+        assert self._turn_runs % self.layout.streams == 0, "a turn takes the same from each stream"
+
+    def __call__(self, k: Builder, strip: Strip) -> None:
+        """Sizes and strides that are Python numbers are compiled in."""
+        # All heights are generated anyway, so one of them need not make a function of its own.
+        k.outline(self._microkernel, strip._replace(height=k.value(strip.height)))
 
     @property
     def height(self) -> int:
         """The most rows in a tile."""
-        return min(self.isa.rows, self.dot.max_rows)
+        return self.rows or min(self.isa.rows, self.dot.max_rows)
 
     @property
     def single_pass_height(self) -> int:
-        """The most rows for which the panel is read only once."""
-        return max(rows for rows in range(1, self.height + 1) if len(self._passes(rows)) == 1)
+        """The most rows for which a panel is read only once."""
+        heights = range(1, self.height + 1)
+        return max(h for h in heights if self.width(h) * self.layout.lanes >= self.layout.panel)
 
-    def __call__(
-        self,
-        k: Builder,
-        *,
-        count: Int,
-        rows: Pointer,
-        panel: Pointer,
-        out: Pointer,
-        prefetch: Pointer,
-        prefetch_share: Int = 1,
-        depth: Int = 0,
-        row_stride: Int = 0,
-        accumulate: Int = 0,
-    ) -> None:
-        """Multiply `count` rows, at most `height`, by a panel, and store or add the sums.
-
-        Meanwhile fetch a share of the panel at `prefetch`.
-        """
-        parameters = f"int64 int8* int8* {self.dot.sum_type}* int8* int64 int64 int64 int64"
-        name = k.module.shared(self, parameters, self._microkernel)
-        pace = self._turn_bytes // prefetch_share
-        k.call(name, count, rows, panel, out, prefetch, pace, depth, row_stride, accumulate)
-
-    @property
-    def _turn_depth(self) -> int:
-        return self.dot.depth * self.dot.unroll
-
-    @property
-    def _turn_bytes(self) -> int:
-        """How far one turn of the loop moves along each stream."""
-        return self._offset(self._turn_depth // self.layout.run)
-
-    def _offset(self, run: int) -> int:
-        index, stream = divmod(run, self.layout.streams)
-        run_bytes = self.layout.panel * self.layout.run * ITEM_BYTES[self.layout.format.dtype]
-        return stream * self.stream_stride + index * run_bytes
-
-    def _passes(self, rows: int) -> list[range]:
-        """The panel's vectors, in the widest tiles that fit. Few rows need many to hide latency."""
+    def width(self, height: int) -> int:
+        """The most vectors in a tile. Few rows need many, to hide the instruction's latency."""
         spare = 1 + self.dot.spare_registers + self.layout.format.spare_registers
-        fitting = (
-            v for v in (16, 8, 4, 2) if rows * v + min(rows, v) + spare <= self.isa.registers
+        return next(
+            vectors
+            for vectors in (16, 8, 4, 2, 1)
+            if vectors <= ceil_div(self.layout.panel, self.layout.lanes)
+            and height * vectors + min(height, vectors) + spare <= self.isa.registers
         )
-        width, vectors = next(fitting), range(ceil_div(self.layout.panel, self.isa.lanes))
-        return [vectors[first : first + width] for first in vectors[::width]]
 
-    def _microkernel(
-        self,
-        k: Builder,
-        count: Value,
-        first_row: Pointer,
-        panel: Pointer,
-        out: Pointer,
-        prefetch: Pointer,
-        pace: Value,
-        depth: Value,
-        row_stride: Value,
-        accumulate: Value,
-    ) -> None:
+    @property
+    def _unroll(self) -> int:
+        return self.unroll or self.dot.unroll
+
+    @property
+    def _turn_runs(self) -> int:
+        return self.dot.depth * self._unroll // self.layout.run
+
+    def _microkernel(self, k: Builder, strip: Strip) -> None:
         for height in range(1, self.height + 1):
-            with k.when(count.equals(height)):
-                rows = [first_row + row * (self.row_stride or row_stride) for row in range(height)]
-                passes, ahead = self._passes(height), k.variable(prefetch.address)
-                most = self._turn_bytes // len(passes)
+            with k.when(k.value(strip.height).equals(height)):
+                self._cross(k, strip, height)
 
-                def fetch(
-                    most: int = most, ahead: Variable = ahead, passes: int = len(passes)
-                ) -> None:
-                    for stream in range(self.layout.streams):
-                        for line in range(0, most, CACHE_LINE):
-                            (
-                                k.pointer(ahead.value, "int8") + self._offset(stream) + line
-                            ).prefetch()
-                    ahead.value += pace // passes
+    def _cross(self, k: Builder, strip: Strip, height: int) -> None:
+        """Cover the columns with the widest tiles that fit, and the rest with narrower ones."""
+        lanes, vectors = self.layout.lanes, self.width(height)
+        fewest = max(self.dot.fewest_vectors, self.layout.format.fewest_vectors)
+        columns = strip.columns if self.ragged_out else round_up(strip.columns, fewest * lanes)
+        done: Int = 0
+        # A masked tile can take the place of the narrowest, unless that is the only one.
+        while vectors >= min(fewest << self.ragged_out, self.width(height)):
+            stop = columns - columns % (vectors * lanes)
+            if isinstance(stop, Value) or stop != done:
+                with k.loop(done, stop, vectors * lanes) as left:
+                    self._tile(k, strip, height, vectors, left, None)
+            done, vectors = stop, vectors // 2
+        if self.ragged_out:
+            with k.loop(done, columns, fewest * lanes) as left:
+                self._tile(k, strip, height, fewest, left, columns - left)
 
-                for vectors in passes:
-                    with self._sums(k, out, height, vectors, accumulate > 0) as sums:
-                        self._walk(k, sums, rows, panel, vectors, self.depth or depth, fetch)
+    def _tile(
+        self, k: Builder, strip: Strip, height: int, vectors: int, left: Value, count: Value | None
+    ) -> None:
+        """`count` is the columns that remain, where they may not fill the tile."""
+        layout, strides = self.layout, strip.panels.strides
+        start = strip.panels.start + layout.offset(strides, 0, left)
+        rows = [strip.rows.at(row).view("int8") for row in range(height)]
+        turn_bytes = layout.offset(strides, self._turn_runs)
+        loaded = count if self.ragged_panels else None
+
+        def step(sums: Sums, turn: Value, number: Int) -> None:
+            base, first = start + turn * turn_bytes, number * self.dot.depth // layout.run
+            panel = Panel(lambda run: base + layout.offset(strides, first + run), layout, loaded)
+            self.dot.step(k, sums, rows, panel, turn * self._unroll + number)
+
+        steps = strip.depth // self.dot.depth
+        turns, rest = steps // self._unroll, steps % self._unroll
+        with self._sums(k, strip, height, vectors, left, count) as sums:
+            with k.loop(0, turns) as turn:
+                for line in self._prefetched(strip, vectors, left, turn, turns):
+                    line.prefetch()
+                for number in range(self._unroll):
+                    step(sums, turn, number)
+            if self._unroll > 1 and (isinstance(rest, Value) or rest):
+                with k.loop(0, rest) as last:
+                    step(sums, k.value(turns), last)
+
+    def _prefetched(
+        self, strip: Strip, vectors: int, left: Value, turn: Value, turns: Int
+    ) -> list[Pointer]:
+        """As many cache lines as one turn reads."""
+        layout, strides, runs = self.layout, strip.panels.strides, self._turn_runs
+        run_bytes = layout.run_bytes(vectors * layout.lanes)
+        if isinstance(strip.prefetch, Share):
+            # Whatever the tiles' widths, the fetches go through each stream in order.
+            each, (start, among) = runs // layout.streams, strip.prefetch
+            passed = layout.run_bytes(left) * each * turns // among
+            start += passed + turn * (each * run_bytes // among)
+            runs, run_bytes = layout.streams, each * run_bytes
+        else:
+            start = strip.panels.start + (layout.offset(strides, 0, left) + strip.prefetch)
+            start += turn * layout.offset(strides, runs)
+        lines = range(0, run_bytes, CACHE_LINE)
+        return [start + layout.offset(strides, run) + line for run in range(runs) for line in lines]
 
     @contextmanager
     def _sums(
-        self, k: Builder, out: Pointer, height: int, vectors: range, accumulate: Value
+        self, k: Builder, strip: Strip, height: int, vectors: int, left: Value, count: Value | None
     ) -> Iterator[Sums]:
         """A tile of zeros, whose final values are stored in `out` or added to it."""
+        lanes, accumulate = self.layout.lanes, k.value(strip.accumulate) > 0
+        out = Rows(strip.out.start.view(self.dot.sum_type), strip.out.stride)
         places = [
-            Variable(out + row * self.out_stride + vector * k.lanes, k.lanes)
+            (out.at(row, left) + column, None if count is None else count - column)
             for row in range(height)
-            for vector in vectors
+            for column in range(0, vectors * lanes, lanes)
         ]
         if self.dot.sums_in_memory:
-            sums = places
+            sums = [Variable(place, lanes) for place, _ in places]
             with k.when(~accumulate):
-                for place in places:
-                    place.value = 0
+                for total in sums:
+                    total.value = 0
         else:
-            sums = [k.variable(k.zeros(out.dtype)) for _ in places]
-        yield [sums[start : start + len(vectors)] for start in range(0, len(sums), len(vectors))]
-        if sums is not places:
+            sums = [k.variable(k.value(0, self.dot.sum_type).splat(lanes)) for _ in places]
+        yield [sums[start : start + vectors] for start in range(0, len(sums), vectors)]
+        if not self.dot.sums_in_memory:
             with k.when(accumulate):
-                for total, place in zip(sums, places, strict=True):
-                    total.value += place.value
-            for total, place in zip(sums, places, strict=True):
-                place.value = total.value
-
-    def _walk(
-        self,
-        k: Builder,
-        sums: Sums,
-        rows: list[Pointer],
-        start: Pointer,
-        vectors: range,
-        depth: Int,
-        fetch: Callable[[], None],
-    ) -> None:
-        def step(turn: Int, offset: int) -> None:
-            first = offset * self.dot.depth // self.layout.run
-            base = start + turn * self._turn_bytes
-            panel = Panel(base, self.layout.format, vectors, lambda run: self._offset(first + run))
-            self.dot.step(k, sums, rows, panel, k.value(turn * self.dot.unroll + offset))
-
-        turns, rest = depth // self._turn_depth, depth % self._turn_depth // self.dot.depth
-        with k.loop(0, turns) as turn:
-            fetch()
-            for offset in range(self.dot.unroll):
-                step(turn, offset)
-        for offset in range(rest if isinstance(rest, int) else self.dot.unroll - 1):
-            with k.when(rest > offset):
-                step(turns, offset)
+                for total, (place, valid) in zip(sums, places, strict=True):
+                    total.value += place.load(lanes, valid)
+            for total, (place, valid) in zip(sums, places, strict=True):
+                place.store(total.value, valid)

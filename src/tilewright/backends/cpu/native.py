@@ -65,10 +65,15 @@ class Library:
         emit: Callable[[Module], None],
         imports: Mapping[str, int] | None = None,
     ) -> None:
-        """`identity` must determine all that `emit` does. `imports` are functions' addresses."""
+        """`identity` must determine all that `emit` does. With None, the code is not cached.
+
+        `imports` gives the addresses of functions in other libraries.
+        """
         target = llvm.get_process_triple(), isa.name, isa.cpu, isa.features
         key = store.key("code", store.source_digest(), llvmlite.__version__, target, identity)
-        if entry := store.read(key):
+        if identity is None:
+            code = compile_object(isa, emit)
+        elif entry := store.read(key):
             code = entry["code"].tobytes()
         else:
             code = compile_object(isa, emit)

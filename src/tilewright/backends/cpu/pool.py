@@ -34,7 +34,9 @@ class Pool:
         self.threads = threads
         self.imports = {walker.RUN: _walker().address(walker.RUN)}  # for code that runs plans
         self._run = ctypes.CFUNCTYPE(_WORD, *[_WORD] * 7)(self.imports[walker.RUN])
-        self.address: int = ctypes.CFUNCTYPE(_WORD, _WORD)(_walker().address(walker.CREATE))(threads)
+        self.address: int = ctypes.CFUNCTYPE(_WORD, _WORD)(_walker().address(walker.CREATE))(
+            threads
+        )
         if not self.address:
             raise MemoryError("no memory for the thread pool")
 

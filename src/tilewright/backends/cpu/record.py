@@ -1,12 +1,15 @@
 """Structures of named 64-bit words, which generated code and Python both read and write."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Self, get_type_hints
 
 import numpy as np
 
 from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.values import Int, Pointer
+
+_fields: Callable[[Any], dict[str, Any]] = functools.cache(get_type_hints)
 
 
 class Record:
@@ -22,8 +25,10 @@ class Record:
     @functools.cache
     def dtype(cls) -> np.dtype:
         """The same structure for NumPy."""
-        fields = get_type_hints(cls).items()
-        return np.dtype([(name, k.dtype() if issubclass(k, Record) else "i8") for name, k in fields])
+        fields = _fields(cls).items()
+        return np.dtype(
+            [(name, k.dtype() if issubclass(k, Record) else "i8") for name, k in fields]
+        )
 
     @classmethod
     def size(cls) -> int:
@@ -31,7 +36,9 @@ class Record:
 
     @classmethod
     def index(cls, field: str) -> int:
-        return int((cls.dtype().fields or {})[field][1]) // 8
+        offsets = cls.dtype().fields
+        assert offsets
+        return offsets[field][1] // 8
 
     @classmethod
     def on_stack(cls, k: Builder) -> Self:
@@ -41,7 +48,7 @@ class Record:
         return record
 
     def __getattr__(self, field: str) -> Any:
-        kind = get_type_hints(type(self)).get(field)
+        kind = _fields(type(self)).get(field)
         if kind is None:
             raise AttributeError(field)
         place = self.words + self.index(field)

@@ -10,7 +10,7 @@ from tilewright.backends.cpu.elementwise import exp_of_negative
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.kv_cache import Cache, scales_of
 from tilewright.backends.cpu.lines import Column, Line
-from tilewright.backends.cpu.microkernel import Microkernel
+from tilewright.backends.cpu.microkernel import Microkernel, Panels, Rows, Share, Strip
 from tilewright.backends.cpu.values import Int, Pointer, Value, maximum, minimum, round_up
 from tilewright.formats import FLOAT32, Format
 from tilewright.formats.packed import Layout
@@ -93,9 +93,8 @@ class Segment:
         self.query_bytes = round_up(dot.row_bytes(size), CACHE_LINE)
         self._weight_bytes = round_up(dot.row_bytes(SEGMENT), CACHE_LINE)
         keys, values = (dot.layout(Layout(format, panel, isa.lanes, 1)) for panel in (PAGE, size))
-        self._score = Microkernel(isa, dot, keys, SEGMENT, size, self.query_bytes)
         # A value's last vector may run on into the next; those lanes are never stored.
-        self._weigh = Microkernel(isa, dot, values, self.state_size, None, self._weight_bytes)
+        self._score, self._weigh = (Microkernel(isa, dot, layout) for layout in (keys, values))
         self.height = self._score.height
 
     def state(self, states: Pointer, index: Int) -> Softmax:
@@ -118,8 +117,10 @@ class Segment:
         keys = minimum(visible.value, SEGMENT)
 
         with k.loop(0, keys, PAGE) as at:
-            page, ahead = pages.at(at, KEYS), pages.after(at, keys, KEYS)
-            self._score(k, count=rows, rows=queries, panel=page, out=scores + at, prefetch=ahead)
+            page = Panels(pages.at(at, KEYS).view("int8"), self._score.layout.strides(0, 0))
+            operands = Rows(queries, self.query_bytes), page, Rows(scores + at, 4 * SEGMENT)
+            ahead = Share(pages.after(at, keys, KEYS))
+            self._score(k, Strip(*operands, rows, PAGE, self.size, ahead))
             self._finish_scores(k, scores + at, queries, rows, pages, at)
         with k.loop(0, rows) as row:
             own = minimum(lengths[row] - pages.start, SEGMENT)
@@ -137,16 +138,10 @@ class Segment:
         self, k: Builder, pages: Pages, weights: Pointer, rows: Value, keys: Value, out: Pointer
     ) -> None:
         with k.blocks(0, round_up(keys, self.dot.depth), PAGE) as (at, depth):
-            self._weigh(
-                k,
-                count=rows,
-                rows=weights + at,
-                panel=pages.at(at, VALUES),
-                depth=depth,
-                out=out,
-                prefetch=pages.after(at, keys, VALUES),
-                accumulate=at,
-            )
+            page = Panels(pages.at(at, VALUES).view("int8"), self._weigh.layout.strides(0, 0))
+            operands = Rows(weights + at, self._weight_bytes), page, Rows(out, 4 * self.state_size)
+            ahead = Share(pages.after(at, keys, VALUES))
+            self._weigh(k, Strip(*operands, rows, self.size, depth, ahead, accumulate=at))
 
 
 class Int16Segment(Segment):

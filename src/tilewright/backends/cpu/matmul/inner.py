@@ -1,0 +1,78 @@
+"""Inner products: for a few rows against columns that are dense along K, as in `x @ w.T`."""
+
+from dataclasses import dataclass
+
+from tilewright.backends.cpu.builder import Builder
+from tilewright.backends.cpu.dots import outer_product
+from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.microkernel import Rows
+from tilewright.backends.cpu.values import Int, Value, joined, minimum
+
+WIDTH = 4  # columns in a register tile
+
+
+def height(isa: Isa) -> int:
+    return (isa.registers - 1) // (WIDTH + 1)
+
+
+@dataclass(frozen=True)
+class InnerProducts:
+    """Lanes run along K, so neither operand is repacked. Each sum is folded once, at its end."""
+
+    isa: Isa
+
+    def multiply(
+        self,
+        k: Builder,
+        rows: Rows,
+        columns: Rows,
+        out: Rows,
+        count: Value,
+        width: Value,
+        depth: Value,
+        accumulate: Value,
+    ) -> None:
+        for rows_now in range(1, height(self.isa) + 1):
+            with k.when(count.equals(rows_now)), k.blocks(0, width, WIDTH) as (left, valid):
+                sums = self._tile(k, rows, rows_now, columns.moved(left), valid, depth)
+                for row, total in enumerate(sums):
+                    place = out.at(row, left)
+                    with k.either(valid.equals(WIDTH)) as branches:
+                        for branch, mask in zip(branches, (None, valid), strict=True):
+                            with branch:
+                                result = k.variable(total)
+                                with k.when(accumulate > 0):
+                                    result.value += place.load(WIDTH, mask)
+                                place.store(result.value, mask)
+
+    def _tile(
+        self, k: Builder, rows: Rows, count: int, columns: Rows, valid: Value, depth: Value
+    ) -> list[Value]:
+        dtype = rows.start.dtype
+        lanes = k.lanes_of(dtype)
+        lefts = [rows.at(row) for row in range(count)]
+        rights = [columns.at(minimum(column, valid - 1)) for column in range(WIDTH)]
+        sums = [[k.variable(k.value(0, dtype).splat(lanes)) for _ in rights] for _ in lefts]
+
+        def step(at: Int, mask: Int | None) -> None:
+            outer_product(
+                sums,
+                lambda row: (lefts[row] + at).load(lanes, mask),
+                lambda column: (rights[column] + at).load(lanes, mask).astype(dtype),
+                lambda total, a, b: a.fma(b, total),
+            )
+
+        k.sweep(0, depth, lanes, step)
+        return [_fold([total.value for total in row]) for row in sums]
+
+
+def _fold(vectors: list[Value]) -> Value:
+    """A lane for the sum of each vector."""
+    lanes = vectors[0].lanes
+    while lanes > WIDTH:  # halves first: few shuffles then have to cross the register
+        lanes //= 2
+        vectors = [v.shuffle(range(lanes)) + v.shuffle(range(lanes, 2 * lanes)) for v in vectors]
+    whole = joined(vectors)
+    while whole.lanes > WIDTH:
+        whole = whole.shuffle(range(0, whole.lanes, 2)) + whole.shuffle(range(1, whole.lanes, 2))
+    return whole

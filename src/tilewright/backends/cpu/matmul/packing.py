@@ -1,0 +1,119 @@
+"""Lays a right operand out in panels: a group at a time inside a product, or all of it ahead."""
+
+import operator
+from functools import reduce
+from typing import NamedTuple
+
+from tilewright.backends.cpu.builder import CACHE_LINE, Builder
+from tilewright.backends.cpu.matmul.arithmetic import Arithmetic
+from tilewright.backends.cpu.matmul.job import View
+from tilewright.backends.cpu.matmul.staging import Target, stage
+from tilewright.backends.cpu.microkernel import Panels
+from tilewright.backends.cpu.values import (
+    Int,
+    Pointer,
+    Value,
+    ceil_div,
+    item_bytes,
+    maximum,
+    round_up,
+)
+from tilewright.formats.packed import Layout, Strides
+
+SLICE = 64  # columns that are staged at once; no panel is wider
+
+
+def even_blocks(size: Int, most: Int, multiple: Int) -> Int:
+    """The length that cuts `size` into the fewest blocks, nearly equal, of about `most`."""
+    size = maximum(size, 1)
+    length: Int = round_up(ceil_div(size, ceil_div(size, most)), multiple)
+    return length
+
+
+class Block(NamedTuple):
+    """One block of K of some columns: their terms, then their panels."""
+
+    strides: Strides
+    terms_bytes: Int
+    total_bytes: Int
+
+    @staticmethod
+    def of(arithmetic: Arithmetic, depth: Int, columns: Int) -> "Block":
+        layout = arithmetic.layout
+        streams, panels, runs, *_ = layout.shape(depth, columns)
+        strides = layout.strides(depth, columns)
+        last = zip((streams, panels, runs), strides, strict=True)
+        extent = sum((count - 1) * stride for count, stride in last) + layout.run_bytes(
+            layout.panel
+        )
+        terms = round_up(4 * panels * layout.panel, CACHE_LINE) if arithmetic.has_terms else 0
+        return Block(strides, terms, terms + round_up(extent, CACHE_LINE))
+
+    def panels(self, layout: Layout, start: Pointer, column: Int) -> Panels:
+        offset = self.terms_bytes + column // layout.panel * self.strides.panel
+        return Panels(start + offset, self.strides)
+
+
+def packed_depth(arithmetic: Arithmetic, depth: Int) -> Int:
+    """Of the blocks of a packed matrix. Only K decides it, so that a row's bits never vary."""
+    return even_blocks(depth, arithmetic.max_depth, arithmetic.depth_multiple)
+
+
+def packed_bytes(arithmetic: Arithmetic, depth: Int, columns: Int) -> Int:
+    each = packed_depth(arithmetic, depth)
+    blocks = ceil_div(maximum(depth, 1), each)
+    size: Int = blocks * Block.of(arithmetic, each, maximum(columns, 1)).total_bytes
+    return size
+
+
+def staging_bytes(arithmetic: Arithmetic, depth: Int) -> Int:
+    rows: Int = round_up(depth, CACHE_LINE)
+    return rows * SLICE * item_bytes(arithmetic.staged)
+
+
+def encode_columns(
+    k: Builder,
+    arithmetic: Arithmetic,
+    source: View,
+    depth: Value,
+    columns: Value,
+    panels: Panels,
+    terms: Pointer,
+    staging: Pointer,
+) -> None:
+    layout, staging = arithmetic.layout, staging.view(arithmetic.staged)
+    padded, width = round_up(depth, arithmetic.depth_multiple), layout.panel
+    row_bytes = width * item_bytes(staging.dtype)
+    target = Target(staging, row_bytes, padded * row_bytes, width)
+    with k.blocks(0, columns, SLICE) as (left, count):
+        with k.when((count % width > 0) | (depth < padded)):
+            staging.clear(padded * round_up(count, width))
+        stage(source.moved(0, left), depth, count, target)
+        with k.loop(0, count, width) as column:
+            panel, own_terms = target.at(0, column), terms.view(arithmetic.result) + left + column
+            encode = arithmetic.column_encoder(k, panel, padded, own_terms)
+            with k.loop(0, padded // layout.run) as run:
+                rows = (layout.depth_of(run, member, padded) for member in range(layout.run))
+                items = _items(layout, [encode((panel + row * width).load(width)) for row in rows])
+                place = panels.start + layout.offset(panels.strides, run, left + column)
+                place.view(items.dtype).store(items)
+
+
+def _items(layout: Layout, members: list[Value]) -> Value:
+    """One run of a panel as it is stored, from a vector of columns for each of its members."""
+    format = layout.format
+    members = [
+        (each + layout.bias if layout.bias else each).astype(format.dtype) for each in members
+    ]
+    if layout.run > 1:
+        word = f"int{format.bits * layout.run}"
+        members = [each.cast("zext", word) << format.bits * i for i, each in enumerate(members)]
+    runs = reduce(operator.or_, members)
+    order, sharing = (
+        format.column_order(layout.panel, layout.lanes).tolist(),
+        format.values_per_item,
+    )
+    parts = [runs.shuffle(order[first::sharing]) for first in range(sharing)]
+    if sharing > 1:
+        parts = [(part & (1 << format.bits) - 1) << format.bits * i for i, part in enumerate(parts)]
+    return reduce(operator.or_, parts)

@@ -1,0 +1,89 @@
+"""All that is compiled into a library kernel, and which arithmetic suits which operands."""
+
+import math
+from dataclasses import dataclass, replace
+
+from tilewright.backends.cpu.activation import Activation
+from tilewright.backends.cpu.dots import FLOAT_DOT, DotStep, FloatDot
+from tilewright.backends.cpu.isa import STREAMS, Isa
+from tilewright.backends.cpu.matmul.arithmetic import (
+    Arithmetic,
+    Bytes,
+    Coded,
+    Rounded,
+    ScaledInt8,
+    ScaledInt16,
+    Widened,
+)
+from tilewright.backends.cpu.microkernel import Microkernel
+from tilewright.backends.cpu.values import item_bytes
+from tilewright.formats import BFLOAT16, FORMATS, INT8, Format
+from tilewright.formats.packed import Layout
+
+BYTES = ("int8", "uint8")
+PRECISIONS = ("bfloat16", "int16", "int8")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    isa: Isa
+    arithmetic: Arithmetic
+    a: str
+    b: str | None  # None if it comes packed
+    c: str
+    activation: Activation | None = None
+    rows: int = 0  # in a register tile; with `unroll`, see Microkernel
+    unroll: int = 0
+
+    @property
+    def reads_a_in_place(self) -> bool:
+        return self.arithmetic.is_plain and self.a == self.arithmetic.staged
+
+    @property
+    def reads_b_in_place(self) -> bool:
+        return self.arithmetic.is_plain and self.b is not None
+
+    def microkernel(self, format: Format | None = None) -> Microkernel:
+        """For the arithmetic's own panels, or for a matrix in this format, read where it lies."""
+        arithmetic = self.arithmetic
+        layout = replace(arithmetic.layout, format=format or arithmetic.layout.format)
+        edges = not arithmetic.folds, self.reads_b_in_place
+        return Microkernel(self.isa, arithmetic.dot, layout, *edges, self.rows, self.unroll)
+
+
+def largest_product(a: str, b: str) -> int:
+    """In magnitude, of two bytes of these types."""
+    return math.prod(255 if dtype == "uint8" else 128 for dtype in (a, b))
+
+
+def choose_arithmetic(
+    isa: Isa, a: str, b: str, precision: str | Format | None, is_packed: bool
+) -> Arithmetic:
+    """For operands of these types. A packed layout depends on `a` only through its kind."""
+
+    def parts(dot: DotStep, format: Format) -> tuple[DotStep, Layout]:
+        narrowing = item_bytes(dot.sum_type) // 4
+        plain = Layout(format, isa.panel // narrowing, isa.lanes // narrowing, STREAMS)
+        return dot, dot.layout(plain)
+
+    if a in BYTES and b in BYTES:
+        if isa.byte_dot:
+            row_shift, column_shift = (128 * (dtype == "uint8") for dtype in (a, b))
+            layout = parts(isa.byte_dot, INT8)[1]
+            return Bytes(isa.byte_dot, layout, row_shift, column_shift)
+        return Widened(*parts(isa.int16_dot, Format(b if is_packed else "int16")))
+    if isinstance(precision, Format):
+        return Coded(*parts(FLOAT_DOT, precision))
+    if precision == "int8":
+        return ScaledInt8(*parts(isa.int8_dot, INT8))
+    if precision == "int16":
+        return ScaledInt16(*parts(isa.int16_dot, Format("int16")))
+    is_native = isa.bfloat16_dot and a == b == "bfloat16" and not is_packed
+    if precision == "bfloat16" or is_native:
+        if isa.bfloat16_dot:
+            return Rounded(*parts(isa.bfloat16_dot, Format("bfloat16")))
+        return Rounded(*parts(FLOAT_DOT, BFLOAT16))
+    wide = "float64" if "float64" in (a, b) else "float32"
+    return Arithmetic(
+        *parts(FloatDot(wide), FORMATS.get(b, Format(b)) if is_packed else Format(wide))
+    )

@@ -1,0 +1,22 @@
+"""Matrix products for people who just have matrices, and what it takes to extend them."""
+
+from tilewright.blas.algorithms import Algorithm, register_algorithm
+from tilewright.blas.packed import PackedMatrix, pack
+from tilewright.blas.products import Plan, gemm, grouped_matmul, matmul, plan
+from tilewright.formats import Format
+from tilewright.formats.packed import Layout, Strides
+
+__all__ = [
+    "Algorithm",
+    "Format",
+    "Layout",
+    "PackedMatrix",
+    "Plan",
+    "Strides",
+    "gemm",
+    "grouped_matmul",
+    "matmul",
+    "pack",
+    "plan",
+    "register_algorithm",
+]

@@ -1,0 +1,114 @@
+"""One dense product, checked and ready for a kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilewright.backends.cpu.isa import choose_isa
+from tilewright.backends.cpu.matmul.loading import Builtin
+from tilewright.backends.cpu.matmul.recipe import BYTES, Recipe, choose_arithmetic, largest_product
+from tilewright.blas import foreign, kernels, rules
+from tilewright.blas.packed import PackedMatrix
+from tilewright.errors import InputError
+
+INT32_MAX = 2**31 - 1
+
+
+class Product:
+    def __init__(
+        self,
+        name: str,
+        a: Any,
+        b: Any,
+        precision: str | None = None,
+        activation: str | Callable[..., Any] | None = None,
+    ) -> None:
+        rules.check_precision(name, precision)
+        self.name, self.activation = name, kernels.traced(activation)
+        self.a = rules.operand(f"{name}: a", foreign.to_numpy(f"{name}: a", a))
+        self.is_packed, a_type = isinstance(b, PackedMatrix), rules.type_name(self.a)
+        if self.is_packed:
+            self.b, b_type, self.isa = b.facade, b.packing.dtype, b.packing.isa
+            if precision not in (None, b.packing.precision) and b_type not in BYTES:
+                packed = b.packing.precision
+                raise InputError(
+                    f"{name}: precision is {precision!r}, but b was packed with {packed!r}"
+                )
+            self.arithmetic = b.packing.arithmetic(a_type)
+        else:
+            self.b = rules.operand(f"{name}: b", foreign.to_numpy(f"{name}: b", b))
+            b_type, self.isa = rules.type_name(self.b), choose_isa()
+            self.arithmetic = choose_arithmetic(
+                self.isa, a_type, b_type, precision, is_packed=False
+            )
+        self.types, self.result_type = (a_type, b_type), rules.result_type(a_type, b_type)
+        if self.is_exact and self.activation not in (None, kernels.traced("relu")):
+            raise InputError(f"{name}: the only activation for integer operands is 'relu'")
+
+    @property
+    def is_exact(self) -> bool:
+        return self.result_type == "int32"
+
+    def recipe(self, out_type: str) -> Recipe:
+        a_type, b_type = self.types
+        b = None if self.is_packed else b_type
+        return Recipe(self.isa, self.arithmetic, a_type, b, out_type, self.activation)
+
+    def shortcut(self, out_type: str) -> Builtin:
+        """A kernel that declines whatever it might get wrong."""
+        kernel = kernels.kernel(self.recipe(out_type))
+        if not self.is_exact:
+            return kernel
+        deepest = INT32_MAX // largest_product(*self.types)
+
+        def guarded(a: Any, b: Any, out: Any, bias: Any, options: Any) -> np.ndarray | None:
+            is_safe = bias is None and a.ndim > 0 and a.shape[-1] <= deepest
+            return kernel(a, b, out, bias, options) if is_safe else None
+
+        return guarded
+
+    def run(self, out: np.ndarray, bias: np.ndarray | None, options: np.ndarray) -> None:
+        """`out` has been checked, and overlaps nothing."""
+        if self.is_exact and out.dtype == np.int64:
+            self._run_wide(out, bias, options)
+            return
+        if self.is_exact:
+            self._check_range(self.a.shape[-1], bias)
+        self._call(self.a, self.b, out, bias, options)
+
+    def _call(
+        self, a: np.ndarray, b: np.ndarray, out: np.ndarray, bias: Any, options: np.ndarray
+    ) -> None:
+        if bias is not None:
+            bias = rules.canonical(bias.astype(self.arithmetic.result, copy=False))
+        options["is_disjoint"] = 1
+        kernel = kernels.kernel(self.recipe(rules.type_name(out)))
+        done = kernel(a, b, rules.canonical(out), bias, options)
+        assert done is not None, "the kernel declined operands that were checked"
+
+    def _check_range(self, depth: int, bias: np.ndarray | None) -> None:
+        extremes = () if bias is None else (int(bias.max(initial=0)), -int(bias.min(initial=0)))
+        if depth * largest_product(*self.types) + max(extremes, default=0) > INT32_MAX:
+            terms = f"{depth:,} products of {' and '.join(self.types)}" + " and the bias" * any(
+                extremes
+            )
+            advice = "cut b along K before packing it" if self.is_packed else "give an int64 `out`"
+            raise InputError(f"{self.name}: a sum of {terms} could pass int32: {advice}")
+
+    def _run_wide(self, out: np.ndarray, bias: np.ndarray | None, options: np.ndarray) -> None:
+        """Sum in int64 the parts of K that are safe in int32."""
+        depth, deepest = self.a.shape[-1], INT32_MAX // largest_product(*self.types)
+        if self.is_packed:
+            self._check_range(depth, None)
+        if bias is not None and max(int(bias.max(initial=0)), -int(bias.min(initial=0))) > 2**62:
+            raise InputError(f"{self.name}: the bias is so large that sums could pass int64")
+        part, activation, self.activation = np.empty(out.shape, np.int32), self.activation, None
+        out[...] = 0 if bias is None else bias
+        for start in range(0, depth, deepest):
+            span = slice(start, start + deepest)
+            b = self.b[..., span, :] if self.b.ndim > 1 else self.b[span]
+            self._call(self.a[..., span], b, part, None, options)
+            out += part
+        if activation:
+            np.maximum(out, 0, out=out)

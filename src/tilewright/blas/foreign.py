@@ -1,0 +1,77 @@
+"""PyTorch's and JAX's arrays as NumPy's, and back, without copies. Neither is ever imported."""
+
+import math
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tilewright.errors import InputError
+from tilewright.hardware.memory import aligned_zeros
+
+
+def _is(value: object, module: str, kind: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
+
+
+def to_numpy(where: str, value: Any, is_snapshot: bool = False) -> np.ndarray:
+    """`where` starts an error's message, as in "matmul: a"."""
+    if type(value) is np.ndarray:
+        return value
+    if _is(value, "torch", "Tensor"):
+        return _from_torch(where, value, is_snapshot)
+    if _is(value, "numpy.ma", "MaskedArray"):
+        raise InputError(f"{where} is a masked array: fill it first")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{where} is not an array: {error}") from None
+
+
+def _from_torch(where: str, tensor: Any, is_snapshot: bool) -> np.ndarray:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad:
+        if torch.is_grad_enabled() and not is_snapshot:
+            raise InputError(f"{where} requires a gradient, which would be lost: detach it")
+        tensor = tensor.detach()
+    try:
+        if tensor.dtype is torch.bfloat16:
+            return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+        return np.asarray(tensor.numpy())
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"{where} is not a dense tensor in main memory: {error}") from None
+
+
+def writable(where: str, value: Any) -> np.ndarray:
+    """The memory of an array that is about to be overwritten."""
+    if not (isinstance(value, np.ndarray) or _is(value, "torch", "Tensor")):
+        kind = type(value).__name__
+        raise InputError(f"{where} must be a NumPy array or a PyTorch tensor, not {kind}")
+    array = to_numpy(where, value)
+    if not array.flags.writeable:
+        raise InputError(f"{where} is read-only")
+    if _is(value, "torch", "Tensor") and not value.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(value)  # as its own operations do
+    return array
+
+
+def empty(shape: tuple[int, ...], dtype: str, *operands: Any) -> np.ndarray:
+    """Memory for a result that `like` can hand over as it is."""
+    if not any(_is(operand, "jax", "Array") for operand in operands):
+        return np.empty(shape, dtype)
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return aligned_zeros(size).view(dtype).reshape(shape)  # JAX copies what is not aligned
+
+
+def like(result: np.ndarray, *operands: Any) -> Any:
+    """A result as the kind of array that the operands are."""
+    for operand in operands:
+        if _is(operand, "torch", "Tensor"):
+            torch = sys.modules["torch"]
+            if result.dtype == ml_dtypes.bfloat16:
+                return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+            return torch.from_numpy(result)
+        if _is(operand, "jax", "Array"):
+            return sys.modules["jax"].device_put(result, may_alias=True)
+    return result if result.ndim else result[()]

@@ -1,0 +1,66 @@
+"""The compiled kernels that this process has used, and the options that a call gives them."""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tilewright import lang
+from tilewright.backends.cpu.activation import Activation
+from tilewright.backends.cpu.matmul.binding import Options
+from tilewright.backends.cpu.matmul.loading import Builtin, load_multiply, load_pack
+from tilewright.backends.cpu.matmul.recipe import Recipe
+from tilewright.errors import InputError
+from tilewright.lang.tracing import trace_elementwise
+
+ACTIVATIONS = {name: getattr(lang, name) for name in ("relu", "gelu", "silu", "sigmoid", "tanh")}
+KEPT = 256
+
+shortcuts: dict[tuple[Any, ...], Builtin] = {}
+"""By the types and options of a call that has been checked before. See `products.matmul`."""
+
+_loaded = lru_cache(KEPT)(load_multiply)
+packer = lru_cache(KEPT)(load_pack)
+_compiling = threading.Lock()
+
+
+def kernel(recipe: Recipe) -> Builtin:
+    with _compiling:  # threads that start together would each compile it
+        return _loaded(recipe)
+
+
+def remember(key: tuple[Any, ...], builtin: Builtin) -> None:
+    if len(shortcuts) >= KEPT:
+        shortcuts.clear()
+    shortcuts[key] = builtin
+
+
+def forget() -> None:
+    """Kernels hold on to the thread pool and the instruction set that they were loaded with."""
+    global _compiling
+    _compiling = threading.Lock()
+    shortcuts.clear()
+    _loaded.cache_clear()
+
+
+os.register_at_fork(after_in_child=forget)
+
+
+def traced(activation: str | Callable[..., Any] | None) -> Activation | None:
+    if activation is None:
+        return None
+    function = ACTIVATIONS.get(activation) if isinstance(activation, str) else activation
+    if not callable(function):
+        choices = ", ".join(map(repr, ACTIVATIONS))
+        raise InputError(f"activation is {activation!r}, but must be {choices} or a function")
+    return Activation.of(trace_elementwise(function))
+
+
+def options(alpha: float = 1.0, beta: float = 0.0) -> np.ndarray:
+    record = np.zeros((), Options.dtype())
+    job = record["job"]
+    job["alpha"], job["beta"] = np.array([float(alpha), float(beta)]).view(np.int64)
+    return record

@@ -1,0 +1,263 @@
+"""`matmul`, `gemm` and `grouped_matmul`."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.backends.cpu.matmul.job import ALGORITHMS, TRANSPOSED
+from tilewright.backends.cpu.pool import address
+from tilewright.blas import algorithms, foreign, kernels, rules
+from tilewright.blas.dense import Product
+from tilewright.blas.kernels import shortcuts
+from tilewright.blas.packed import PackedMatrix
+from tilewright.blas.sparse import is_sparse, sparse_matmul
+from tilewright.errors import InputError, ShapeError
+
+ActivationChoice = str | Callable[..., Any] | None
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    out: Any = None,
+    bias: Any = None,
+    activation: ActivationChoice = None,
+    precision: str | None = None,
+    algorithm: str | None = None,
+) -> Any:
+    """`activation(a @ b + bias)`, by NumPy's rules, for NumPy, PyTorch, JAX and SciPy arrays.
+
+    `b` may come from `pack`. `precision` ("bfloat16", "int16" or "int8") trades accuracy for speed,
+    and so does `algorithm="fast"`.
+    """
+    # A call like an earlier one goes straight to its kernel, which checks the arrays itself.
+    try:
+        if type(b) is PackedMatrix:
+            right, kind = b.facade, b.token
+        else:
+            right, kind = b, b.dtype
+        key: tuple[Any, ...] = (
+            a.dtype,
+            kind,
+            out is None or out.dtype,
+            activation,
+            precision,
+            algorithm,
+        )
+        kernel = shortcuts.get(key)
+    except (AttributeError, TypeError):
+        key, kernel = (), None
+    if kernel is not None and (result := kernel(a, right, out, bias, None)) is not None:
+        return result
+
+    if is_sparse(a) or is_sparse(b):
+        return _sparse(a, b, out, bias, activation, precision or algorithm)
+    product = Product("matmul", a, b, precision, activation)
+    shape = rules.result_shape("matmul", product.a.shape, product.b.shape)
+    rivals, options = algorithms.candidates(algorithm), _options(algorithm)
+
+    def compute(target: np.ndarray, bias: np.ndarray | None) -> None:
+        rival = _winner(product, target, rivals, algorithm) if rivals else None
+        if rival is None:
+            product.run(target, bias, options)
+        else:
+            rival.multiply(product.a, product.b, target)
+            if (
+                bias is not None or activation is not None
+            ):  # an empty product runs just the epilogue
+                product.a, product.b = product.a[:, :0], product.b[:0]
+                product.run(target, bias, kernels.options(beta=1))
+
+    result = _into(product, shape, out, bias, compute, (a, b))
+    if key and algorithm is None and not rivals and type(a) is type(right) is np.ndarray:
+        out_type = product.result_type if out is None else rules.type_name(out)
+        if out_type in (*rules.FLOATS, "int32"):
+            kernels.remember(key, product.shortcut(out_type))
+    return result
+
+
+def gemm(a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
+    """Set `c` to `alpha * a @ b + beta * c`, and return it.
+
+    As in BLAS, a term whose factor is zero is left out, even if it holds NaN.
+    """
+    try:
+        options = kernels.options(alpha, beta)
+    except (TypeError, ValueError):
+        raise InputError(f"gemm: alpha and beta must be real, not {alpha!r} and {beta!r}") from None
+    key = None
+    if type(a) is type(b) is type(c) is np.ndarray:
+        key = a.dtype, b.dtype, c.dtype
+        if (kernel := shortcuts.get(key)) and kernel(a, b, c, None, options) is not None:
+            return c
+    if is_sparse(a) or is_sparse(b):
+        raise InputError("gemm: takes dense operands; matmul takes sparse ones")
+    product = Product("gemm", a, b)
+    if product.is_exact:
+        raise InputError("gemm: takes floats; matmul gives exact products of integers")
+    shape = rules.result_shape("gemm", product.a.shape, product.b.shape)
+    target = foreign.writable("gemm: c", c)
+    rules.check_out("gemm: c", target, shape, product.result_type)
+    own = target.copy() if rules.overlaps(target, product.a, product.b) else target
+    product.run(own, None, options)
+    if own is not target:
+        target[...] = own
+    if key:
+        kernels.remember(key, product.shortcut(rules.type_name(target)))
+    return c
+
+
+def grouped_matmul(
+    x: Any,
+    weights: Any,
+    group_sizes: Any,
+    out: Any = None,
+    bias: Any = None,
+    activation: ActivationChoice = None,
+    precision: str | None = None,
+) -> Any:
+    """Multiply each group of neighbouring rows of `x` by its own matrix, as experts do.
+
+    `weights` is [groups, K, N], packed or not, and `bias` is [groups, N] or [N].
+    """
+    name = "grouped_matmul"
+    if isinstance(weights, list | tuple):
+        raise InputError(f"{name}: weights is one array of [groups, K, N]: stack it, and pack that")
+    product = Product(name, x, weights, precision, activation)
+    if product.a.ndim != 2 or product.b.ndim != 3 or product.a.shape[1] != product.b.shape[1]:
+        shapes = f"x is {product.a.shape}, weights is {product.b.shape}"
+        raise ShapeError(f"{name}: takes [rows, K] and [groups, K, N]: {shapes}")
+    (rows, _), (groups, _, columns) = product.a.shape, product.b.shape
+    bounds = _group_bounds(foreign.to_numpy(f"{name}: group_sizes", group_sizes), groups, rows)
+    if bias is not None:
+        bias = foreign.to_numpy(f"{name}: bias", bias)
+        bias = rules.checked_bias(name, bias, (groups, columns), product.result_type)
+        bias = bias[:, None] if bias.ndim == 2 else bias
+
+    def compute(target: np.ndarray, _: None) -> None:
+        if target.dtype == np.int64:
+            raise InputError(f"{name}: out has the type int64, but must be int32")
+        options = kernels.options()
+        options["job"]["groups"], options["job"]["m"] = (
+            address(bounds),
+            np.diff(bounds).max(initial=0),
+        )
+        # Every group sees all of the result, and writes only its own rows.
+        repeated = (groups, *target.shape), (0, *target.strides)
+        own_bias = None if bias is None else bias.copy()  # it may overlap `out`
+        product.run(np.lib.stride_tricks.as_strided(target, *repeated), own_bias, options)
+
+    return _into(product, (rows, columns), out, None, compute, (x, weights))
+
+
+def _group_bounds(sizes: np.ndarray, groups: int, rows: int) -> np.ndarray:
+    where = "grouped_matmul: group_sizes"
+    if sizes.shape != (groups,) or (groups and sizes.dtype.kind not in "iu"):
+        raise ShapeError(f"{where} must be {groups} integers, not {sizes.shape} of {sizes.dtype}")
+    counts = sizes.tolist()
+    if min(counts, default=0) < 0:
+        raise InputError(f"{where} holds the negative size {min(counts)}")
+    if sum(counts) != rows:
+        raise ShapeError(f"{where} adds up to {sum(counts)}, but x has {rows} rows")
+    return np.cumsum([0, *counts], dtype=np.int64)
+
+
+def _into(
+    product: Product,
+    shape: rules.Shape,
+    out: Any,
+    bias: Any,
+    compute: Callable[[np.ndarray, Any], None],
+    operands: tuple[Any, ...],
+) -> Any:
+    """Check `out` and `bias`, and let `compute` write memory that overlaps nothing."""
+    name = product.name
+    if bias is not None:
+        bias = rules.checked_bias(
+            name, foreign.to_numpy(f"{name}: bias", bias), shape, product.result_type
+        )
+    if out is None:
+        result = foreign.empty(shape, product.result_type, *operands)
+        compute(result, bias)
+        return foreign.like(result, *operands)
+    target = foreign.writable(f"{name}: out", out)
+    rules.check_out(f"{name}: out", target, shape, product.result_type)
+    own = np.empty_like(target) if rules.overlaps(target, product.a, product.b, bias) else target
+    compute(own, bias)
+    if own is not target:
+        target[...] = own
+    return out
+
+
+def _sparse(
+    a: Any, b: Any, out: Any, bias: Any, activation: ActivationChoice, option: str | None
+) -> Any:
+    if option is not None:
+        raise InputError("matmul: a sparse product takes neither a precision nor an algorithm")
+    left, right = (x if is_sparse(x) else foreign.to_numpy("matmul: an operand", x) for x in (a, b))
+    target = None if out is None else foreign.writable("matmul: out", out)
+    bias = None if bias is None else foreign.to_numpy("matmul: bias", bias)
+    result = sparse_matmul(left, right, target, bias, kernels.traced(activation))
+    return foreign.like(np.asarray(result), a, b) if out is None else out
+
+
+class Plan(NamedTuple):
+    """How the kernels would compute a product."""
+
+    algorithm: str
+    is_transposed: bool  # whether as b.T @ a.T
+    threads: int
+    tile_rows: int
+    tile_columns: int
+    block_depth: int
+    group_columns: int
+    prefetch: int
+    cycles: int  # from start to end, by the cost model
+
+
+def plan(a: Any, b: Any, precision: str | None = None, algorithm: str | None = None) -> Plan:
+    """What `matmul` would ask of the kernels. Nothing is computed."""
+    product = Product("plan", a, b, precision)
+    shape = rules.result_shape("plan", product.a.shape, product.b.shape)
+    if not math.prod(shape):
+        raise ShapeError(f"plan: the result is empty: {shape}")
+    algorithms.candidates(algorithm)
+    return _plan(product, np.empty(shape, product.result_type), _options(algorithm))
+
+
+def _plan(product: Product, out: np.ndarray, options: np.ndarray) -> Plan:
+    options["only_plan"] = 1
+    product.run(out, None, options)
+    settings = options["job"]["settings"]
+    sizes = (int(settings[field]) for field in Plan._fields[2:])
+    return Plan(
+        ALGORITHMS[settings["algorithm"] - 1], bool(settings["orientation"] == TRANSPOSED), *sizes
+    )
+
+
+def _options(algorithm: str | None) -> np.ndarray:
+    options = kernels.options()
+    if algorithm in ALGORITHMS:
+        options["job"]["settings"]["algorithm"] = ALGORITHMS.index(algorithm) + 1
+    return options
+
+
+def _winner(
+    product: Product, out: np.ndarray, rivals: list[algorithms.Algorithm], choice: str | None
+) -> algorithms.Algorithm | None:
+    """The cheapest of the rivals, if it is cheaper than the kernels or was asked for by name."""
+    a, b = product.a, product.b
+    is_plain = product.arithmetic.is_plain and not product.is_packed and a.ndim == b.ndim == 2
+    if not (is_plain and out.size and a.dtype == b.dtype == out.dtype == product.arithmetic.result):
+        return None
+    costs = [(cycles, rival) for rival in rivals if (cycles := rival.cycles(a, b)) is not None]
+    cycles, rival = min(costs, key=lambda pair: pair[0], default=(0, None))
+    if (
+        rival is None
+        or rival.name == choice
+        or cycles < _plan(product, out, kernels.options()).cycles
+    ):
+        return rival
+    return None

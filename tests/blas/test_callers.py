@@ -1,0 +1,218 @@
+"""Other libraries' arrays, threads, and calls that are wrong."""
+
+import copy
+import pickle
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from matrices import assert_product, values
+from support import run_python
+
+import tilewright as tw
+from tilewright.blas import foreign, kernels
+
+A, B = values((3, 4), "f"), values((4, 2), "f")
+BYTES = A.astype("int8"), B.astype("int8")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda: tw.matmul(A, np.ones((5, 2), "f")),
+            r"matmul: inner sizes differ: a is \(3, 4\), b is \(5, 2\)",
+        ),
+        (lambda: tw.matmul(B, tw.pack(B)), "inner sizes differ"),
+        (
+            lambda: tw.matmul(np.ones((2, 3, 4), "f"), np.ones((3, 4, 2), "f")),
+            "batches do not broadcast",
+        ),
+        (lambda: tw.matmul(np.ones((), "f"), B), "a scalar is not a matrix"),
+        (lambda: tw.matmul(A.astype(int), B), "a has the type int64, which is not one of float64"),
+        (lambda: tw.matmul(A, B.astype("F")), "b has the type complex64"),
+        (lambda: tw.matmul(A, None), "b has the type object"),
+        (lambda: tw.matmul([[1.0], []], B), "a is not an array"),
+        (lambda: tw.matmul(np.ma.masked_less(A, 0), B), "a is a masked array"),
+        (lambda: tw.matmul(tw.pack(A), B), "only be the right operand"),
+        (
+            lambda: tw.matmul(A, B, np.empty((2, 3), "f")),
+            r"out is \(2, 3\), but the result is \(3, 2\)",
+        ),
+        (lambda: tw.matmul(A, B, np.empty((1, 3, 2), "f")), r"out is \(1, 3, 2\)"),
+        (lambda: tw.matmul(A, B, np.broadcast_to(np.float32(0), (3, 2))), "out is read-only"),
+        (lambda: tw.matmul(A, B, np.empty((3, 2), "i")), "out has the type int32"),
+        (lambda: tw.matmul(A, B, [[0, 0]] * 3), "out must be a NumPy array"),
+        (
+            lambda: tw.matmul(A, B, bias=np.ones(3, "f")),
+            r"bias is \(3,\), which does not broadcast",
+        ),
+        (lambda: tw.matmul(A, B, bias=np.ones(2, "F")), "a bias of the type complex64"),
+        (lambda: tw.matmul(*BYTES, bias=np.ones(2)), "does not suit sums in int32"),
+        (lambda: tw.matmul(*BYTES, activation="gelu"), "the only activation for integer"),
+        (lambda: tw.matmul(A, B, activation="swish"), "activation is 'swish', but must be 'relu'"),
+        (
+            lambda: tw.matmul(A, B, activation=lambda x: tw.astype(x, "int8")),
+            "element-wise arithmetic",
+        ),
+        (lambda: tw.matmul(A, B, precision="int4"), "precision is 'int4', but must be None"),
+        (lambda: tw.matmul(A, B, precision=["int8"]), "but must be None"),
+        (
+            lambda: tw.matmul(A, B, algorithm="best"),
+            "algorithm is 'best', but must be None, 'fast'",
+        ),
+        (lambda: tw.matmul(A, tw.pack(B), precision="int8"), "b was packed with None"),
+        (
+            lambda: tw.matmul(A.astype("d"), tw.pack(B)),
+            "a is float64, but b was packed from float32",
+        ),
+        (lambda: tw.matmul(A, tw.pack(BYTES[1])), "packed for exact products"),
+        (lambda: tw.matmul(torch.ones(3, 4, requires_grad=True), B), "requires a gradient"),
+        (
+            lambda: tw.matmul(torch.ones(3, 4, device="meta"), B),
+            "not a dense tensor in main memory",
+        ),
+        (lambda: tw.pack(B[0]), "must be a matrix"),
+        (lambda: tw.gemm(*BYTES, np.empty((3, 2), "i")), "gemm: takes floats"),
+        (lambda: tw.gemm(A, B, np.empty((3, 3), "f")), r"gemm: c is \(3, 3\)"),
+        (lambda: tw.gemm(A, B, np.empty((3, 2), "f"), alpha=1j), "alpha and beta must be real"),
+        (lambda: tw.gemm(A, B, np.empty((3, 2), "f"), alpha=None), "alpha and beta must be real"),
+        (lambda: tw.grouped_matmul(A, B, [3]), r"takes \[rows, K\] and \[groups, K, N\]"),
+        (lambda: tw.grouped_matmul(A, B[None], [2]), "adds up to 2, but x has 3 rows"),
+        (lambda: tw.grouped_matmul(A, np.stack([B, B]), [4, -1]), "the negative size -1"),
+        (lambda: tw.grouped_matmul(A, B[None], [1.5, 1.5]), "must be 1 integers"),
+    ],
+)
+def test_errors_name_the_cause(call, message):
+    # Earlier calls leave shortcuts to the kernels, which must decline what is wrong.
+    (
+        tw.matmul(A, B, tw.matmul(A, B)),
+        tw.matmul(A, tw.pack(B)),
+        tw.matmul(*BYTES),
+        tw.gemm(A, B, A @ B),
+    )
+    with pytest.raises(tw.InputError, match=message):
+        call()
+
+
+def test_operands_as_people_have_them():
+    tw.matmul(A, B)
+    for a in (pickle.loads(pickle.dumps(A)), A.astype(">f4"), A.view(np.recarray)):
+        assert_product(tw.matmul(a, B), A, B)
+    assert_product(tw.matmul(A.tolist(), B.tolist()), A, B)
+    assert_product(tw.matmul(A, B, bias=2), A, B, 2)
+    assert type(tw.matmul(A[0], B[:, 0])) is np.float32
+
+
+def test_a_packed_matrix_copies_but_does_not_pickle():
+    w = tw.pack(B)
+    assert_product(A @ copy.deepcopy(w), A, B)
+    with pytest.raises(TypeError, match="suits only this processor"):
+        pickle.dumps(w)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+def test_pytorch_tensors_go_in_and_come_out(dtype):
+    a, b = (torch.from_numpy(values(s, "int8") // 32).to(dtype) for s in [(5, 7), (9, 7)])
+    assert foreign.to_numpy("a", a).ctypes.data == a.data_ptr()
+    expected = a.double() @ b.T.double()
+    for right in (b.T, tw.pack(b.T)):
+        result = tw.matmul(a, right)
+        assert result.dtype == (torch.int32 if dtype is torch.int8 else dtype)
+        assert torch.equal(result.double(), expected)
+    out = torch.empty_like(result)
+    assert tw.matmul(a, b.T, out) is out
+    assert torch.equal(out, result)
+
+
+def test_pytorch_sees_that_a_saved_tensor_was_overwritten():
+    weight, saved = torch.nn.Parameter(torch.ones(3, 2)), torch.ones(3, 2)
+    loss = (weight * saved).sum()
+    tw.matmul(A, B, saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.no_grad():
+        assert tw.matmul(weight.T, tw.pack(weight)).tolist() == [[3, 3], [3, 3]]
+
+
+def test_jax_arrays_go_in_and_come_out():
+    script = """
+        import jax, jax.numpy as jnp, numpy as np, tilewright as tw
+        from tilewright.blas import foreign
+        for dtype in (jnp.float32, jnp.bfloat16):
+            a, b = jnp.arange(12, dtype=dtype).reshape(3, 4), jnp.ones((4, 2), dtype)
+            result = tw.matmul(a, b)
+            assert isinstance(result, jax.Array) and result.dtype == dtype
+            assert (result == a @ b).all()
+            assert foreign.to_numpy("a", a).ctypes.data == a.unsafe_buffer_pointer()
+        memory = foreign.empty((40, 40), "float32", a)
+        print(foreign.like(memory, a).unsafe_buffer_pointer() == memory.ctypes.data)
+    """
+    assert run_python(script, JAX_PLATFORMS="cpu") == "True"
+
+
+def test_concurrent_callers_from_a_cold_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
+    kernels.forget()
+    # Some run on their own thread, with their own scratch memory, and some share the pool.
+    pairs = [
+        (values((90, 9 + 30 * seed), "f", seed).T, values((90, 70), "f", seed)) for seed in range(8)
+    ]
+    with ThreadPoolExecutor(8) as threads:
+        runs = list(threads.map(lambda pair: [tw.matmul(*pair) for _ in range(200)], pairs))
+    for pair, results in zip(pairs, runs, strict=True):
+        assert_product(results[0], *pair)
+        assert (np.array(results) == tw.matmul(*pair)).all()
+
+
+def test_the_gil_is_released():
+    a, ran = values((1500, 1500), "f"), []
+    out = tw.matmul(a, a, np.empty_like(a))
+    go = threading.Event()
+    thread = threading.Thread(target=lambda: go.wait() and ran.append(True))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so the other thread runs only if this one lets go
+    try:
+        thread.start()
+        go.set()
+        tw.matmul(a, a, out)
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()
+
+
+def test_references_are_neither_leaked_nor_lost():
+    out = tw.matmul(A, B, tw.matmul(A, B))
+    watched = A, B, out, A.dtype
+    before = list(map(sys.getrefcount, watched))
+    for _ in range(100):
+        tw.matmul(A, B, out), tw.matmul(A, B), tw.matmul(A, B, out[::-1])
+    assert list(map(sys.getrefcount, watched)) == before
+
+
+def test_any_number_of_threads_and_a_forked_child():
+    script = """
+        import hashlib, os, tilewright as tw
+        from matrices import assert_product, values
+        a, b = values((333, 700), "f"), values((700, 555), "f")
+        w = tw.pack(b)
+        for left in (a, a[:3], a.reshape(9, 37, 700)[:, :30]):
+            assert_product(tw.matmul(left, b), left, b)
+        if not (child := os.fork()):
+            assert_product(tw.matmul(a, b), a, b)
+            os._exit(0)
+        print(os.waitpid(child, 0)[1], hashlib.sha256(a @ w).hexdigest())
+    """
+    (output,) = {run_python(script, TILEWRIGHT_NUM_THREADS=count) for count in (1, 3, 12)}
+    assert output.startswith("0 ")
+
+
+def test_running_out_of_memory_raises():
+    huge = np.broadcast_to(np.float32(1), (1 << 28, 1))
+    tw.matmul(A, B)
+    with pytest.raises(MemoryError):
+        tw.matmul(huge, huge.T)

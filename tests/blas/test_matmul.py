@@ -1,0 +1,327 @@
+"""Lossless products against float64, for every arrangement of memory."""
+
+import ctypes
+import math
+import mmap
+
+import numpy as np
+import pytest
+import scipy.special
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import mutually_broadcastable_shapes
+from matrices import BFLOAT16, arranged, arrangements, assert_product, depths, sizes, values, wide
+
+import tilewright as tw
+from tilewright.backends.cpu import native
+from tilewright.backends.cpu.matmul.job import ALGORITHMS, Settings
+from tilewright.blas import kernels, plan
+from tilewright.blas.dense import Product
+
+TYPES = [
+    ("float32", "float32", "float32"),
+    ("float64", "float64", "float64"),
+    ("float16", "float16", "float16"),
+    ("bfloat16", "bfloat16", "bfloat16"),
+    ("int8", "int8", "int32"),
+    ("uint8", "int8", "int32"),
+]
+MIXED = [
+    ("uint8", "uint8", "int32"),
+    ("int8", "uint8", "int32"),
+    ("float32", "float64", "float64"),
+    ("float64", "float16", "float64"),
+    ("float16", "bfloat16", "float32"),
+    ("float32", "int8", "float32"),
+    ("uint8", "float32", "float32"),
+]
+
+
+def check_random_products(types, is_packed, examples):
+    @settings(max_examples=examples)
+    @given(sizes, sizes, depths, st.tuples(arrangements, arrangements, arrangements), st.booleans())
+    def check(m, n, k, how, has_out):
+        a, b = (
+            arranged(values((m, k), types[0]), how[0]),
+            arranged(values((k, n), types[1], 1), how[1]),
+        )
+        out = arranged(values((m, n), types[2]), how[2].replace("broadcast", "rows"))
+        result = tw.matmul(a, tw.pack(b) if is_packed else b, out if has_out else None)
+        assert result.dtype == types[2]
+        assert (result is out) == has_out
+        assert_product(result, a, b)
+
+    check()
+
+
+@pytest.mark.parametrize("types", TYPES, ids="-".join)
+@pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
+def test_any_shape_and_strides(library_isa, types, is_packed):
+    check_random_products(types, is_packed, 60)
+
+
+@pytest.mark.parametrize("types", MIXED, ids="-".join)
+def test_mixed_types_promote_as_in_numpy(types):
+    check_random_products(types, False, 25)
+
+
+@pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
+@settings(max_examples=150)
+@given(
+    mutually_broadcastable_shapes(
+        signature=np.matmul.signature, max_dims=4, min_side=0, max_side=5
+    ),
+    st.tuples(arrangements, arrangements, arrangements),
+    st.integers(-1, 5),
+)
+def test_batches_vectors_and_biases_broadcast(is_packed, shapes, how, bias_rank):
+    a, b = (arranged(values(s, "f"), h) for s, h in zip(shapes.input_shapes, how, strict=False))
+    shape = shapes.result_shape
+    bias = None if bias_rank < 0 else arranged(values(shape[bias_rank:], "f", 2), how[2])
+    right = tw.pack(b) if is_packed and b.ndim > 1 else b
+    for out in (None, None, arranged(values(shape, "f"), how[2].replace("broadcast", "rows"))):
+        assert_product(tw.matmul(a, right, out, bias), a, b, 0 if bias is None else bias)
+
+
+def test_large_batches_are_shared_between_threads():
+    for a_shape, b_shape in [((3000, 5, 7), (3000, 7, 9)), ((4, 1, 90, 200), (3, 200, 70))]:
+        a, b = values(a_shape, "f"), values(b_shape, "f")
+        assert_product(tw.matmul(a, b), a, b)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "is_packed"),
+    [
+        ("float32", None, False),
+        ("float32", None, True),
+        ("float16", None, False),
+        ("int8", None, False),
+    ],
+)
+@settings(max_examples=120)
+@given(
+    st.tuples(sizes, sizes, depths),
+    st.tuples(arrangements, arrangements),
+    st.lists(
+        st.integers(-1, 5) | st.integers(0, 2**62) | st.integers(0, 300), min_size=10, max_size=10
+    ),
+)
+def test_no_settings_give_a_wrong_result(dtype, precision, is_packed, shape, how, numbers):
+    (m, n, k), options = shape, kernels.options()
+    a, b = arranged(values((m, k), dtype), how[0]), arranged(values((k, n), dtype, 1), how[1])
+    options["job"]["settings"] = np.array(tuple(numbers), Settings.dtype())
+    product = Product("test", a, tw.pack(b) if is_packed else b, precision)
+    out = np.empty((m, n), product.result_type)
+    product.run(out, None, options)
+    assert_product(out, a, b)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_each_algorithm_can_be_asked_for(library_isa, algorithm):
+    for m, n, k in [(1, 70, 33), (5, 67, 4500), (23, 129, 600), (200, 3, 41)]:
+        a, b = values((m, k), "f"), values((k, n), "f")
+        b = arranged(b, "columns" if algorithm == "inner" else "rows")
+        assert plan(a, b, algorithm=algorithm).algorithm == algorithm
+        assert_product(tw.matmul(a, b, algorithm=algorithm), a, b)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "algorithm"),
+    [
+        ((16, 16, 16), "C", "direct"),
+        ((4, 3072, 768), "C", "streaming"),
+        ((4, 3072, 768), "F", "inner"),
+        ((3072, 1, 768), "C", "inner"),
+        ((2048, 2048, 2048), "C", "blocked"),
+    ],
+)
+def test_the_cost_model_picks_the_algorithm_that_suits_the_shape(shape, order, algorithm):
+    m, n, k = shape
+    chosen = plan(np.empty((m, k), "f"), np.empty((k, n), "f", order))
+    assert chosen.algorithm == algorithm
+
+
+@pytest.mark.parametrize("size", [4, 16, 32])
+def test_small_products_stay_on_the_callers_thread(size):
+    assert plan(*np.empty((2, size, size), "f")).threads == 1
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-6), ("float64", 1e-14)])
+@pytest.mark.parametrize(
+    ("activation", "reference"),
+    [
+        ("relu", lambda x: np.maximum(x, 0)),
+        ("gelu", lambda x: x / 2 * scipy.special.erfc(-x / math.sqrt(2))),
+        (tw.silu, lambda x: x * scipy.special.expit(x)),
+        (lambda x: tw.tanh(x) * 0.1 + x * x, lambda x: np.tanh(x) * 0.1 + x * x),
+    ],
+)
+def test_bias_and_activation(dtype, tolerance, activation, reference):
+    a, b, bias = values((37, 700), dtype) / 26, values((700, 45), dtype), values((45,), dtype)
+    expected = reference(wide(a) @ wide(b) + bias)
+    for order in "CF":
+        out = tw.matmul(a, b, np.empty((37, 45), dtype, order), bias, activation)
+        np.testing.assert_allclose(out, expected, rtol=0, atol=tolerance * abs(expected).max())
+
+
+def test_a_wider_out_keeps_the_sums_precision():
+    a, b = values((9, 300), BFLOAT16), values((300, 20), BFLOAT16)
+    assert_product(tw.matmul(a, b, np.empty((9, 20), "f")), a, b)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@settings(max_examples=80)
+@given(
+    st.tuples(sizes, sizes, depths),
+    st.tuples(arrangements, arrangements, st.sampled_from(["rows", "columns", "sliced"])),
+    *[st.sampled_from([0, 1, -1, 0.375])] * 2,
+)
+def test_gemm(dtype, shape, how, alpha, beta):
+    m, n, k = shape
+    a, b, c = (
+        arranged(values(s, dtype), h) for s, h in zip([(m, k), (k, n), (m, n)], how, strict=True)
+    )
+    before = c.copy()
+    assert tw.gemm(a, b, c, alpha, beta) is c
+    assert_product(c, a, b, beta * wide(before), alpha)
+
+
+@pytest.mark.parametrize("precision", [None, "int16"])
+def test_gemm_leaves_out_terms_whose_factor_is_zero(precision):
+    a, b, nans = values((17, 5), "f"), values((5, 33), "f"), np.full((17, 33), np.nan, "f")
+    assert_product(tw.gemm(a, b, nans.copy(), alpha=2), a, b, factor=2)
+    poisoned = tw.pack(nans[:5], precision) if precision else nans[:5]
+    assert (tw.gemm(nans[:, :5], poisoned, np.ones_like(nans), alpha=0, beta=3) == 3).all()
+
+
+def test_nan_and_infinity_reach_only_their_own_rows_and_columns():
+    for algorithm in ALGORITHMS:
+        for order in "CF":
+            a, b = values((13, 45), "f"), values((45, 21), "f").copy(order)
+            a[12, 44], b[44, 20], b[0, 3] = np.inf, np.nan, -np.inf
+            with np.errstate(invalid="ignore"):
+                expected = wide(a) @ wide(b)
+            np.testing.assert_allclose(tw.matmul(a, b, algorithm=algorithm), expected, atol=1e-4)
+
+
+def test_denormals_count_on_every_thread():
+    tiny, large = np.full((300, 300), 2.0**-140, "f"), np.full((300, 300), 2.0**100, "f")
+    tw.jit(lambda x: x * 2)(large)  # which leaves the workers flushing them
+    assert (tw.matmul(tiny, large) == 300 * 2.0**-40).all()
+
+
+@pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
+@pytest.mark.parametrize(("a", "a_type"), [(255, "uint8"), (-128, "int8")])
+@pytest.mark.parametrize(("b", "b_type"), [(127, "int8"), (-128, "int8"), (255, "uint8")])
+def test_extreme_bytes_do_not_saturate(library_isa, is_packed, a, a_type, b, b_type):
+    if b_type == "uint8" and not library_isa.byte_dot:
+        b_type, b = "int8", -127  # only byte steps treat unsigned weights differently
+    for depth in (64, 33000):
+        left, right = np.full((7, depth), a, a_type), np.full((depth, 40), b, b_type)
+        assert (tw.matmul(left, tw.pack(right) if is_packed else right) == a * b * depth).all()
+
+
+def test_sums_that_could_pass_int32_are_refused_or_widened():
+    a, b = np.full((3, 70000), 255, np.uint8), np.full((70000, 5), -128, np.int8)
+    tw.matmul(a[:, :9], b[:9])
+    for right in (b, tw.pack(b)):
+        with pytest.raises(
+            tw.InputError, match="70,000 products of uint8 and int8 could pass int32"
+        ):
+            tw.matmul(a, right)
+    with pytest.raises(tw.InputError, match="and the bias could pass int32"):
+        tw.matmul(a[:, :9], b[:9], bias=np.full(5, -(2**31) + 9, np.int32))
+    out = tw.matmul(a, b, np.empty((3, 5), np.int64), bias=np.arange(5))
+    assert (out == -255 * 128 * 70000 + np.arange(5)).all()
+
+
+def test_integer_bias_and_relu():
+    a, b, bias = values((9, 50), "int8"), values((50, 30), "int8"), np.arange(30) * 1000
+    expected = np.maximum(a.astype(int) @ b + bias, 0)
+    for out in (None, np.empty((9, 30), np.int64)):
+        assert (tw.matmul(a, b, out, bias, "relu") == expected).all()
+
+
+@pytest.mark.parametrize("size", [8, 200])
+def test_an_out_that_overlaps_an_operand_gets_numpys_result(size):
+    def calls(matmul, m):
+        half = size // 2
+        yield matmul(m, m, out=m).copy()
+        yield matmul(m[:half], m, out=m[::-2]).copy()
+        yield matmul(m[half:, :half], m[:half, half:], out=m[half:, half:]).copy()
+
+    start = values((size, size), "d") / math.sqrt(size)
+    for ours, theirs in zip(
+        calls(tw.matmul, start.copy()), calls(np.matmul, start.copy()), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-13)
+    a, c = start.copy(), start.copy()
+    assert_product(tw.gemm(a, a, a, beta=1), start, start, start)
+    assert_product(tw.matmul(start, start, c, bias=c[0]), start, start, start[0])
+
+
+def test_offsets_past_32_bits():
+    memory = np.frombuffer(
+        mmap.mmap(-1, (4 << 30) + 4096, flags=mmap.MAP_PRIVATE | 0x4000), np.int8
+    )
+    a = np.lib.stride_tricks.as_strided(memory, (5, 64), (1 << 30, 1))
+    a[...] = values((5, 64), "int8")
+    b = values((64, 5), "int8")
+    assert_product(tw.matmul(a, b), a, b)
+    assert_product(tw.matmul(b, a), b, a)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+def test_nothing_is_touched_beyond_the_operands(library_isa, dtype):
+    """Each array ends, or starts, at a page that may not be read."""
+
+    def fenced(array, at_end):
+        size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
+        for offset in (0, size + mmap.PAGESIZE):
+            fence = ctypes.c_void_p(memory.ctypes.data + offset)
+            assert not ctypes.CDLL(None).mprotect(fence, mmap.PAGESIZE, 0)
+        start = mmap.PAGESIZE + (size - array.nbytes) * at_end
+        order = "C" if array.flags.c_contiguous else "F"
+        view = np.ndarray(array.shape, array.dtype, memory, start, order=order)
+        view[...] = array
+        return view
+
+    for m, n, k in [(1, 1, 1), (3, 5, 7), (7, 19, 35), (13, 70, 530)]:
+        for orders in ("CC", "CF", "FC", "FF"):
+            a, b = values((m, k), dtype).copy(orders[0]), values((k, n), dtype).copy(orders[1])
+            for at_end in (False, True):
+                left, right, out = (fenced(x, at_end) for x in (a, b, tw.matmul(a, b)))
+                for algorithm in ALGORITHMS:
+                    assert_product(tw.matmul(left, right, out, algorithm=algorithm), a, b)
+                assert_product(tw.matmul(left, tw.pack(right), out), a, b)
+
+
+def test_a_new_shape_compiles_nothing(monkeypatch):
+    def multiply(m, n, k):
+        a, b = values((m, k), "f"), values((k, n), "f")
+        for right in (b, b.T.copy().T, tw.pack(b), tw.pack(b, "int8")):
+            tw.matmul(a, right), tw.matmul(a[0], right), tw.matmul(a[None], right, bias=b[0])
+        tw.gemm(a, b, a @ b, 2, 3)
+
+    multiply(2, 3, 4)
+    monkeypatch.setattr(native.Library, "__init__", None)
+    for shape in [(1, 1, 1), (300, 7, 2000), (5, 900, 64)]:
+        multiply(*shape)
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+@settings(max_examples=30)
+@given(st.lists(st.just(0) | sizes, max_size=6), sizes, sizes, st.booleans())
+def test_grouped_matmul(precision, groups, n, k, is_packed):
+    x, weights = values((sum(groups), k), "f"), values((len(groups), k, n), "f")
+    bias, bounds = values((len(groups), n), "f"), np.cumsum([0, *groups])
+    right = tw.pack(weights, precision) if is_packed or precision else weights
+    result = tw.grouped_matmul(x, right, groups, bias=bias)
+    assert result.shape == (len(x), n)
+    for group, rows in enumerate(map(slice, bounds, bounds[1:])):
+        if precision:
+            alone = tw.matmul(x[rows], tw.pack(weights[group], precision), bias=bias[group])
+            np.testing.assert_array_equal(result[rows], alone)
+        else:
+            assert_product(result[rows], x[rows], weights[group], bias[group])
