@@ -5,7 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tilewright.backends.cpu import isa as isas
-from tilewright.backends.cpu.dots import Int16Dot, VnniDot, VnniInt16Dot
+from tilewright.backends.cpu.dots import Int16Dot
+from tilewright.backends.cpu.targets.vnni import VnniDot, VnniInt16Dot
 from tilewright.blas import kernels
 from tilewright.hardware import processor
 
@@ -76,7 +77,7 @@ def emulated_avx512():
 def isa(request, monkeypatch):
     """Runs a test once per instruction set, chosen through TILEWRIGHT_ISA."""
     if request.param == "avx512-emulated":
-        monkeypatch.setitem(isas._CEILINGS, "avx512", (emulated_avx512(),))
+        monkeypatch.setitem(isas.ISAS, "avx512", emulated_avx512())
     elif request.param == "avx2" and not runs_here(isas.AVX2):
         pytest.skip("this processor has no AVX2")
     monkeypatch.setenv("TILEWRIGHT_ISA", request.param.removesuffix("-emulated"))

@@ -1,11 +1,13 @@
 """What tests of several layers share."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 
 import numpy as np
+import pytest
 
 import tilewright as tw
 from tilewright.formats import FORMATS
@@ -48,6 +50,14 @@ def assert_matches_evaluator(function, *arguments, tolerance=1e-5, **options):
             actual.astype(float), wanted.astype(float), rtol=0, atol=tolerance * scale
         )
     return results
+
+
+def require_tool(name):
+    """The path of a program, by name or path. Without it the test is skipped, or in CI fails."""
+    if path := shutil.which(name):
+        return path
+    stop = pytest.fail if os.environ.get("TILEWRIGHT_REQUIRE_TOOLS") == "1" else pytest.skip
+    return stop(f"{name} is not installed: .ci/run lists the packages")
 
 
 def run_python(source, *arguments, timeout=300, **environment):

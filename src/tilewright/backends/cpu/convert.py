@@ -28,6 +28,19 @@ def convert(x: Value, dtype: str) -> Value:
     return x.cast("zext" if x.dtype == "bool" else "sext" if wider else "trunc", dtype)
 
 
+class _Bfloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT = _Bfloat()  # llvmlite lacks it
+
+
+def native_bfloat16(x: Value) -> ir.Value:
+    """A vector in LLVM's own bfloat16 type, which only intrinsics ask for."""
+    return x.k.llvm.bitcast(x.raw, ir.VectorType(_BFLOAT, x.lanes))
+
+
 def _bits(half: Value) -> Value:
     return half.cast("zext", "int32")
 

@@ -1,17 +1,15 @@
-"""Dot steps: how rows of activations are encoded, and the instructions that multiply them."""
+"""Dot steps: how rows of activations are encoded and multiplied. `targets` adds instructions."""
 
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 
 from tilewright.backends.cpu.builder import Builder, Variable
 from tilewright.backends.cpu.elementwise import ROUNDER
 from tilewright.backends.cpu.lines import Line, memory_line
-from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, item_bytes, maximum
-from tilewright.formats.int8 import GROUP, GROUP_NORM, ROUNDING_NORM
+from tilewright.backends.cpu.values import Int, Pointer, Value, item_bytes, maximum
 from tilewright.formats.packed import Layout
 from tilewright.ir.paged import INT16_NORM
 
@@ -135,10 +133,7 @@ class FloatDot(DotStep):
         return row.k.value(1.0, "float32")
 
 
-# The x86 byte steps multiply unsigned weights by signed activations, so weights are stored with a
-# bias, whose product with the activations is taken back out. A row starts with its scale.
-WEIGHT_BIAS = 128
-HEADER_BYTES = 64
+HEADER_BYTES = 64  # of a row of integers: its scale, and what cancels the weights' bias
 SMALLEST_SCALE = 1e-18  # below this, squares underflow
 MAX_BLOCK = 1024  # the longest line to encode whose width is known only at run time
 
@@ -169,7 +164,7 @@ class ByteDot(DotStep):
         return HEADER_BYTES + depth
 
     def encode(self, k: Builder, line: Line, row: Pointer) -> None:
-        values = _on_stack(k, line)
+        values = on_stack(k, line)
         peak = k.variable(k.zeros("int32"))
         with k.loop(0, line.width, k.lanes) as at:
             peak.value = maximum(peak.value, magnitude((values + at).load(k.lanes)))
@@ -205,109 +200,6 @@ class ByteDot(DotStep):
         return lambda sums: sums - excess
 
 
-class VnniDot(ByteDot):
-    weight_bias = WEIGHT_BIAS
-
-    def instruction(self, total: Value, weights: Value, activations: Value) -> Value:
-        name = f"llvm.x86.avx512.vpdpbusd.{total.lanes * 32}"
-        return total.k.call(name, total, weights, activations, returns=("int32", total.lanes))
-
-
-class ShortSumDot(DotStep):
-    """`vpmaddubsw` with 16-bit sums: 1.7 times the rate of `vpmaddwd` on widened values.
-
-    The sums are exact for any input, because each row's scale keeps two bounds:
-
-    - The instruction saturates a pair of products at 32,767. Weights reach 255, so neither
-      activation of a pair, nor their sum, may pass 128.
-    - Eight pairs, one group of the format, are summed in 16 bits with wraparound. By Cauchy and
-      Schwarz the true sum fits if the norms of the two groups multiply to at most 32,767.
-
-    A row is blocks of [PAIRS + 1, lanes] int16, a lane per group: its pairs, then the value that
-    its sum starts from to cancel the weights' bias.
-    """
-
-    sum_type, depth, unroll = "int32", 2 * GROUP, 1
-    spare_registers, sums_in_memory, max_rows = 1, True, 4
-    fewest_vectors, cycles = 2, 5.8
-    PAIRS = GROUP // 2
-    NORM = 32767 // GROUP_NORM
-    LANES = 8
-
-    def layout(self, plain: Layout) -> Layout:
-        # A panel of two vectors stays in L1 while the rows go past.
-        return replace(plain, panel=2 * self.LANES, run=4, planes=GROUP, bias=WEIGHT_BIAS)
-
-    def row_bytes(self, depth: Int) -> Int:
-        blocks: Int = ceil_div(depth, GROUP * self.LANES)
-        return HEADER_BYTES + blocks * (self.PAIRS + 1) * self.LANES * 2
-
-    def encode(self, k: Builder, line: Line, row: Pointer) -> None:
-        values, groups = _on_stack(k, line), line.width // GROUP
-
-        def pairs(group: Int, count: Int | None) -> list[tuple[Value, Value]]:
-            planes = [
-                (values + plane * groups + group).load(k.lanes, count) for plane in range(GROUP)
-            ]
-            return list(zip(planes[: self.PAIRS], planes[self.PAIRS :], strict=True))
-
-        peak, squares = k.variable(k.zeros("float32")), k.variable(k.zeros("int32"))
-
-        def measure(group: Int, count: Int | None) -> None:
-            norms = [k.zeros("float32")] * 2
-            for a, b in pairs(group, count):
-                norms = [a.fma(a, norms[0]), b.fma(b, norms[1])]
-                peak.value = maximum(peak.value, maximum(abs(a + b), maximum(abs(a), abs(b))))
-            squares.value = maximum(squares.value, magnitude(norms[0] + norms[1]))
-
-        k.sweep(0, groups, k.lanes, measure)
-        norm = squares.value.across(maximum).view("float32").intrinsic("sqrt")
-        scale = maximum(peak.value.across(maximum) / 126.9, SMALLEST_SCALE)
-        scale = maximum(scale, norm / (self.NORM - ROUNDING_NORM))
-        row.view("float32")[0] = scale
-        factor = 1 / scale
-
-        def quantize(group: Int, count: Int | None) -> None:
-            block = (row + HEADER_BYTES).view("int16") + group * (self.PAIRS + 1)
-            total = k.zeros("int32")
-            for index, pair in enumerate(pairs(group, count)):
-                a, b = (nearest(x, factor) for x in pair)
-                (block + index * k.lanes).store(((a & 0xFF) | b << 8).astype("int16"))
-                total += a + b
-            (block + self.PAIRS * k.lanes).store((total * -WEIGHT_BIAS).astype("int16"))
-
-        k.sweep(0, groups, k.lanes, quantize)
-
-    def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
-        # A 32-bit word covers two groups, so a block lasts for LANES / 2 steps.
-        words = self.LANES // 2
-        offset = step // words * words * self.PAIRS + step
-
-        def word(row: int, pair: Int) -> Value:
-            return (rows[row] + HEADER_BYTES).view("int32")[offset + pair * words].splat(k.lanes)
-
-        def multiply(w: Value, a: Value) -> Value:
-            operands = w.view("int8"), a.view("int8")
-            return k.call("llvm.x86.avx2.pmadd.ub.sw", *operands, returns=("int16", 16))
-
-        shorts = [
-            [k.variable(word(row, self.PAIRS).view("int16")) for _ in totals]
-            for row, totals in enumerate(sums)
-        ]
-        # Pinning keeps LLVM from regrouping the additions, which spills, and keeps the order of two
-        # products and then two additions, which Zen 3 runs 7% faster than when they alternate.
-        for pair in range(self.PAIRS):
-            weights = [panel.load(pair, "int32", vector) for vector in range(2)]
-            for row, (first, second) in enumerate(shorts):
-                a = word(row, pair)
-                left, right = (multiply(w, a) for w in weights)
-                first.value = (first.value + left.pinned(right)).pinned()
-                second.value = (second.value + right).pinned()
-        ones = k.value(1, "int16").splat(16)
-        for total, short in zip(chain(*sums), chain(*shorts), strict=True):
-            total.value += k.call("llvm.x86.avx2.pmadd.wd", short.value, ones, returns=("int32", 8))
-
-
 class Int16Dot(DotStep):
     """Two int16 products per lane, summed in 32 bits, in portable operations.
 
@@ -327,7 +219,7 @@ class Int16Dot(DotStep):
         return (row + HEADER_BYTES).view("int16")
 
     def encode(self, k: Builder, line: Line, row: Pointer) -> None:
-        stored = memory_line(_on_stack(k, line), line.width)
+        stored = memory_line(on_stack(k, line), line.width)
         squares = k.variable(k.value(0.0, "float32").splat(k.wide))
 
         def add(_: object, x: Value) -> None:
@@ -357,22 +249,33 @@ class Int16Dot(DotStep):
         return total + (even + odd)
 
 
-class Avx2Int16Dot(Int16Dot):
-    max_rows = 4  # six fill every register, and spill
+class Bfloat16Dot(DotStep):
+    """Two bfloat16 products per lane, summed in float32. Processors take denormals as zero."""
 
-    def instruction(self, total: Value, a: Value, b: Value) -> Value:
-        return (total + total.k.call("llvm.x86.avx2.pmadd.wd", a, b, returns=("int32", 8))).pinned()
+    sum_type, depth, unroll = "float32", 2, 4
+
+    @abstractmethod
+    def instruction(self, total: Value, a: Value, b: Value) -> Value: ...
+
+    def layout(self, plain: Layout) -> Layout:
+        return replace(plain, run=2)
+
+    def row_bytes(self, depth: Int) -> Int:
+        return 2 * depth
+
+    def encode(self, k: Builder, line: Line, row: Pointer) -> None:
+        replace(line, read=lambda at: line.read(at).astype("bfloat16")).store(row.view("bfloat16"))
+
+    def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
+        outer_product(
+            sums,
+            lambda row: rows[row].view("int32")[step].splat(k.lanes).view("bfloat16"),
+            lambda vector: panel.load(0, "bfloat16", vector, 2),
+            self.instruction,
+        )
 
 
-class VnniInt16Dot(Int16Dot):
-    spare_registers, cycles = 0, 0.5
-
-    def instruction(self, total: Value, a: Value, b: Value) -> Value:
-        name = f"llvm.x86.avx512.vpdpwssd.{total.lanes * 32}"
-        return total.k.call(name, total, a, b, returns=("int32", total.lanes))
-
-
-def _on_stack(k: Builder, line: Line) -> Pointer:
+def on_stack(k: Builder, line: Line) -> Pointer:
     values = k.stack("float32", line.width if isinstance(line.width, int) else MAX_BLOCK)
     line.store(values)
     return values

@@ -10,14 +10,20 @@ import numpy as np
 
 from tilewright import store
 from tilewright.backends.cpu.builder import Module
-from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.isa import HOST, Isa
 from tilewright.errors import TilewrightError
 
 
 @cache
-def _initialize() -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+def _triple(architecture: str) -> str:
+    """Also readies LLVM's back end. Foreign ones cost start-up time, so they wait until needed."""
+    if architecture == HOST:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        return str(llvm.get_process_triple())
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return f"{architecture}-unknown-linux-gnu"
 
 
 @cache  # llvmlite never frees a pass manager
@@ -33,9 +39,8 @@ def _passes() -> llvm.ModulePassManager:
 
 
 def _optimize(module: Module) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
-    _initialize()
     isa = module.isa
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+    machine = llvm.Target.from_triple(_triple(isa.architecture)).create_target_machine(
         cpu=isa.cpu,
         features=",".join(f"+{feature}" for feature in isa.features + isa.hints),
         reloc="pic",
@@ -69,7 +74,7 @@ class Library:
 
         `imports` gives the addresses of functions in other libraries.
         """
-        target = llvm.get_process_triple(), isa.name, isa.cpu, isa.features
+        target = _triple(HOST), isa.name, isa.cpu, isa.features
         key = store.key("code", store.source_digest(), llvmlite.__version__, target, identity)
         if identity is None:
             code = compile_object(isa, emit)
@@ -84,7 +89,6 @@ class Library:
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         # A linker keeps some memory for every library that it has seen, so each gets its own.
-        _initialize()
         linker = llvm.create_lljit_compiler(suppress_errors=True)
         try:
             self._loaded = builder.link(linker, "kernels")

@@ -1,0 +1,145 @@
+"""AVX2, which has no dot instructions: integer steps are built from pairwise multiplications."""
+
+from dataclasses import replace
+from itertools import chain
+
+from tilewright.backends.cpu.builder import Builder
+from tilewright.backends.cpu.dots import (
+    HEADER_BYTES,
+    SMALLEST_SCALE,
+    DotStep,
+    Int16Dot,
+    Panel,
+    Sums,
+    magnitude,
+    nearest,
+    on_stack,
+)
+from tilewright.backends.cpu.lines import Line
+from tilewright.backends.cpu.targets.base import Isa
+from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum
+from tilewright.formats.int8 import GROUP, GROUP_NORM, ROUNDING_NORM
+from tilewright.formats.packed import Layout
+
+# The x86 byte steps multiply unsigned weights by signed activations, so weights are stored with a
+# bias, whose product with the activations is taken back out.
+WEIGHT_BIAS = 128
+
+
+class ShortSumDot(DotStep):
+    """`vpmaddubsw` with 16-bit sums: 1.7 times the rate of `vpmaddwd` on widened values.
+
+    The sums are exact for any input, because each row's scale keeps two bounds:
+
+    - The instruction saturates a pair of products at 32,767. Weights reach 255, so neither
+      activation of a pair, nor their sum, may pass 128.
+    - Eight pairs, one group of the format, are summed in 16 bits with wraparound. By Cauchy and
+      Schwarz the true sum fits if the norms of the two groups multiply to at most 32,767.
+
+    A row is blocks of [PAIRS + 1, lanes] int16, a lane per group: its pairs, then the value that
+    its sum starts from to cancel the weights' bias.
+    """
+
+    sum_type, depth, unroll = "int32", 2 * GROUP, 1
+    spare_registers, sums_in_memory, max_rows = 1, True, 4
+    fewest_vectors, cycles = 2, 5.8
+    PAIRS = GROUP // 2
+    NORM = 32767 // GROUP_NORM
+    LANES = 8
+
+    def layout(self, plain: Layout) -> Layout:
+        # A panel of two vectors stays in L1 while the rows go past.
+        return replace(plain, panel=2 * self.LANES, run=4, planes=GROUP, bias=WEIGHT_BIAS)
+
+    def row_bytes(self, depth: Int) -> Int:
+        blocks: Int = ceil_div(depth, GROUP * self.LANES)
+        return HEADER_BYTES + blocks * (self.PAIRS + 1) * self.LANES * 2
+
+    def encode(self, k: Builder, line: Line, row: Pointer) -> None:
+        values, groups = on_stack(k, line), line.width // GROUP
+
+        def pairs(group: Int, count: Int | None) -> list[tuple[Value, Value]]:
+            planes = [
+                (values + plane * groups + group).load(k.lanes, count) for plane in range(GROUP)
+            ]
+            return list(zip(planes[: self.PAIRS], planes[self.PAIRS :], strict=True))
+
+        peak, squares = k.variable(k.zeros("float32")), k.variable(k.zeros("int32"))
+
+        def measure(group: Int, count: Int | None) -> None:
+            norms = [k.zeros("float32")] * 2
+            for a, b in pairs(group, count):
+                norms = [a.fma(a, norms[0]), b.fma(b, norms[1])]
+                peak.value = maximum(peak.value, maximum(abs(a + b), maximum(abs(a), abs(b))))
+            squares.value = maximum(squares.value, magnitude(norms[0] + norms[1]))
+
+        k.sweep(0, groups, k.lanes, measure)
+        norm = squares.value.across(maximum).view("float32").intrinsic("sqrt")
+        scale = maximum(peak.value.across(maximum) / 126.9, SMALLEST_SCALE)
+        scale = maximum(scale, norm / (self.NORM - ROUNDING_NORM))
+        row.view("float32")[0] = scale
+        factor = 1 / scale
+
+        def quantize(group: Int, count: Int | None) -> None:
+            block = (row + HEADER_BYTES).view("int16") + group * (self.PAIRS + 1)
+            total = k.zeros("int32")
+            for index, pair in enumerate(pairs(group, count)):
+                a, b = (nearest(x, factor) for x in pair)
+                (block + index * k.lanes).store(((a & 0xFF) | b << 8).astype("int16"))
+                total += a + b
+            (block + self.PAIRS * k.lanes).store((total * -WEIGHT_BIAS).astype("int16"))
+
+        k.sweep(0, groups, k.lanes, quantize)
+
+    def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
+        # A 32-bit word covers two groups, so a block lasts for LANES / 2 steps.
+        words = self.LANES // 2
+        offset = step // words * words * self.PAIRS + step
+
+        def word(row: int, pair: Int) -> Value:
+            return (rows[row] + HEADER_BYTES).view("int32")[offset + pair * words].splat(k.lanes)
+
+        def multiply(w: Value, a: Value) -> Value:
+            operands = w.view("int8"), a.view("int8")
+            return k.call("llvm.x86.avx2.pmadd.ub.sw", *operands, returns=("int16", 16))
+
+        shorts = [
+            [k.variable(word(row, self.PAIRS).view("int16")) for _ in totals]
+            for row, totals in enumerate(sums)
+        ]
+        # Pinning keeps LLVM from regrouping the additions, which spills, and keeps the order of two
+        # products and then two additions, which Zen 3 runs 7% faster than when they alternate.
+        for pair in range(self.PAIRS):
+            weights = [panel.load(pair, "int32", vector) for vector in range(2)]
+            for row, (first, second) in enumerate(shorts):
+                a = word(row, pair)
+                left, right = (multiply(w, a) for w in weights)
+                first.value = (first.value + left.pinned(right)).pinned()
+                second.value = (second.value + right).pinned()
+        ones = k.value(1, "int16").splat(16)
+        for total, short in zip(chain(*sums), chain(*shorts), strict=True):
+            total.value += k.call("llvm.x86.avx2.pmadd.wd", short.value, ones, returns=("int32", 8))
+
+
+class Avx2Int16Dot(Int16Dot):
+    max_rows = 4  # six fill every register, and spill
+
+    def instruction(self, total: Value, a: Value, b: Value) -> Value:
+        return (total + total.k.call("llvm.x86.avx2.pmadd.wd", a, b, returns=("int32", 8))).pinned()
+
+
+AVX2 = Isa(
+    "avx2",
+    lanes=8,
+    registers=16,
+    rows=6,
+    panel=32,
+    int8_dot=ShortSumDot(),
+    int16_dot=Avx2Int16Dot(),
+    cpu="x86-64-v3",
+    features=("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
+    hints=("prfchw",),
+    fma=True,
+    converts_float16=True,
+    architecture="x86_64",
+)
