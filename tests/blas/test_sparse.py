@@ -105,15 +105,15 @@ def test_products_on_every_instruction_set(isa, block, data):
     assert_product(multiply(a, b), a, b)
 
 
-@pytest.mark.parametrize("block", [(2, 2), (1, 4), (8, 1), (32, 32)])
+@pytest.mark.parametrize("block", [(2, 2), (1, 4), (8, 1), (10, 4), (32, 32)])
 @settings(max_examples=15)
 @given(data=st.data())
 def test_shapes_of_block(block, data):
     rows, columns, other = data.draw(st.tuples(*[st.integers(1, 12)] * 2, SIZES))
     matrix = jumbled(rows, columns, block, 0.4, other)
     a, b = normal(other, matrix.shape[0]), normal(matrix.shape[1], other)
-    assert_product(multiply(matrix, b), matrix, b)
-    assert_product(multiply(a, matrix), a, matrix)
+    for x, y in ((matrix, b), (a, matrix), (matrix, b.sum(axis=1)), (a.sum(axis=0), matrix)):
+        assert_product(multiply(x, y), x, y)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

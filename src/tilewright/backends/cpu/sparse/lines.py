@@ -18,6 +18,9 @@ from tilewright.backends.cpu.values import BITS, Int, Pointer, Value, item_bytes
 CHAINS = 8  # independent sums that keep two FMA units of latency four busy
 UNROLL = 8  # weights in an iteration, and at most as many columns of a block
 
+Operands = tuple[dict[int, Value], dict[int, Value]]
+"""Weights by their row in the strip, and indexed vectors by their offset in the panel."""
+
 
 class Term(NamedTuple):
     """A column of a block, from the strip's first row down, and the indexed row that it meets."""
@@ -64,25 +67,28 @@ class Lines:
 
     def _gather(self, start: Value, stop: Value, row: Int, height: int, held: Pointer) -> None:
         """Add the line's terms to the held sums."""
-        tile = list(product(range(height), self.offsets))
-        # A single column of lone entries fills its vectors from neighbouring terms.
+        # A single column fills its vectors with a few short rows of a block, or a few lone entries.
+        is_short = self.width == 1 and self.depth == self.variant.block[1]
+        span = math.gcd(height, self.variant.lanes // self.depth) if is_short else 1
         joins = self.bundle if self.width == 1 else 1
-        zero = self.k.value(0, held.dtype).splat(self.lanes * joins)
+        tile = list(product(range(0, height, span), self.offsets))
+        zero = self.k.value(0, held.dtype).splat(self.lanes * span * joins)
         copies = max(CHAINS // (len(tile) * joins), 1)
         sums = [{place: self.k.variable(zero) for place in tile} for _ in range(copies)]
 
         def add(terms: list[Term]) -> None:
-            operands = self._joined(terms) if joins > 1 else self._operands(terms, height)
+            operands = self._joined(terms) if joins > 1 else self._operands(terms, height, span)
             for serial, (weights, dense) in enumerate(operands):
                 for (i, offset), total in sums[serial % copies].items():
-                    total.value = weights[i].fma(dense[offset], total.value)
+                    vector = _tiled(dense[offset], zero.lanes)
+                    total.value = weights[i].fma(vector, total.value)
 
         self._walk(start, stop, row, height, add)
         for i, offset in tile:
             totals = [copy[i, offset].value for copy in sums]
             while len(totals) > 1:
                 totals.append(totals.pop(0) + totals.pop(0))
-            total = totals[0].across(Value.__add__) if zero.lanes > self.width else totals[0]
+            total = _folded(totals[0], span) if self.width == 1 else totals[0]
             target = held + (i * self.width + offset)
             target.store(target.load(total.lanes) + total)
 
@@ -103,35 +109,32 @@ class Lines:
 
         self._walk(start, stop, row, height, add)
 
-    def _operands(
-        self, terms: list[Term], height: int
-    ) -> Iterator[tuple[list[Value], dict[int, Value]]]:
-        """Each term's weights by row, and its indexed vectors by offset."""
+    def _operands(self, terms: list[Term], height: int, span: int = 1) -> Iterator[Operands]:
+        """Each term's, with `span` rows of weights in a vector."""
         bundle = self.bundle if min(len(terms), self.lanes) > 1 else 1
         for serial, term in enumerate(terms):
             place = serial % bundle
             if bundle == 1:
-                rows = (term.weights + i * self.variant.block[1] for i in range(height))
-                weights = [self._load(row, self.depth) for row in rows]
+                rows = {i: term.weights + i * self.variant.block[1] for i in range(0, height, span)}
+                weights = {i: self._load(row, span * self.depth) for i, row in rows.items()}
             else:
                 if place == 0:
                     shared = self._repeated(term.weights)
-                weights = [shared.shuffle([n - n % bundle + place for n in range(self.lanes)])]
+                weights = {0: shared.shuffle([n - n % bundle + place for n in range(self.lanes)])}
             yield weights, {at: (term.indexed + at).load(self.lanes) for at in self.offsets}
 
-    def _joined(self, terms: list[Term]) -> Iterator[tuple[list[Value], dict[int, Value]]]:
+    def _joined(self, terms: list[Term]) -> Iterator[Operands]:
         """Like `_operands`, with a bundle of terms in each vector. One alone is padded."""
         lanes = self.bundle
         for first in range(0, len(terms), lanes):
             some = terms[first : first + lanes]
             weights = self._load(some[0].weights, len(some))
             dense = _vector([term.indexed.load() for term in some], lanes)
-            yield [weights if len(some) == lanes else _vector([weights], lanes)], {0: dense}
+            yield {0: weights if len(some) == lanes else _vector([weights], lanes)}, {0: dense}
 
     def _repeated(self, weights: Pointer) -> Value:
         """A bundle in every 16 bytes of a vector, from where a cheap shuffle spreads each one."""
-        order = [lane % self.bundle for lane in range(max(self.lanes, self.bundle))]
-        vector = self._load(weights, self.bundle).shuffle(order)
+        vector = _tiled(self._load(weights, self.bundle), max(self.lanes, self.bundle))
         # LLVM would turn each shuffle back into a load: right for AVX-512, 15% slower for AVX2.
         is_avx2 = "avx2" in self.k.isa.features and self.k.lanes == 8
         return vector.pinned() if is_avx2 else vector
@@ -195,3 +198,19 @@ def _vector(scalars: list[Value], lanes: int) -> Value:
         order = [lanes if each == lane else each for each in range(lanes)]
         vector = vector.shuffle(order, scalar.splat(lanes))
     return vector
+
+
+def _tiled(value: Value, lanes: int) -> Value:
+    if value.lanes in (1, lanes):
+        return value.splat(lanes)
+    return value.shuffle([lane % value.lanes for lane in range(lanes)])
+
+
+def _folded(value: Value, lanes: int) -> Value:
+    """Sums of neighbouring lanes, until so many are left."""
+    if lanes == 1 < value.lanes:
+        return value.across(Value.__add__)
+    while value.lanes > lanes:
+        even, odd = (value.shuffle(range(first, value.lanes, 2)) for first in (0, 1))
+        value = even + odd
+    return value

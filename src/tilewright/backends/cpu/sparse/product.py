@@ -31,7 +31,7 @@ Strides = tuple[int, int, int]
 
 
 class Problem(NamedTuple):
-    """The first fields of a `Job`. No size but `lines`, `capacity` and `indexed` is zero."""
+    """The first fields of a `Job`. Its result is not empty."""
 
     lines: int
     capacity: int
