@@ -70,19 +70,11 @@ class Library:
         emit: Callable[[Module], None],
         imports: Mapping[str, int] | None = None,
     ) -> None:
-        """`identity` must determine all that `emit` does. With None, the code is not cached.
+        """`identity` is as for `cached_object`. With None, the code is not cached.
 
         `imports` gives the addresses of functions in other libraries.
         """
-        target = _triple(HOST), isa.name, isa.cpu, isa.features
-        key = store.key("code", store.source_digest(), llvmlite.__version__, target, identity)
-        if identity is None:
-            code = compile_object(isa, emit)
-        elif entry := store.read(key):
-            code = entry["code"].tobytes()
-        else:
-            code = compile_object(isa, emit)
-            store.write(key, {"code": np.frombuffer(code, np.uint8)})
+        code = compile_object(isa, emit) if identity is None else cached_object(identity, isa, emit)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in exports:
             builder.export_symbol(name)
@@ -103,6 +95,17 @@ class Library:
 def _unload(loaded: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
     loaded.close()
     linker.close()
+
+
+def cached_object(identity: object, isa: Isa, emit: Callable[[Module], None]) -> bytes:
+    """`identity` must determine all that `emit` does."""
+    target = _triple(isa.architecture), isa.name, isa.cpu, isa.features
+    key = store.key("code", store.source_digest(), llvmlite.__version__, target, identity)
+    if entry := store.read(key):
+        return entry["code"].tobytes()
+    code = compile_object(isa, emit)
+    store.write(key, {"code": np.frombuffer(code, np.uint8)})
+    return code
 
 
 def compile_object(isa: Isa, emit: Callable[[Module], None]) -> bytes:
