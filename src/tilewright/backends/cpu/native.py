@@ -20,6 +20,7 @@ def _triple(architecture: str) -> str:
     if architecture == HOST:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        llvm.initialize_native_asmparser()  # for the C library's cpuid
         return str(llvm.get_process_triple())
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
