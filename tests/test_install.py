@@ -31,7 +31,9 @@ def wheel(folder):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
     (path,) = folder.glob("*.whl")
     code = [name for name in zipfile.ZipFile(path).namelist() if name.startswith("tilewright/")]
-    assert {Path(name).suffix for name in code} == {".py", ".typed"}
+    exported = {name for name in code if name.startswith("tilewright/interop/clib/files/")}
+    assert {Path(name).suffix for name in set(code) - exported} == {".py", ".typed"}
+    assert {Path(name).suffix for name in exported} == {".h", ".hpp", ".pc", ".cmake"}
     return path
 
 

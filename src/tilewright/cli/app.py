@@ -7,6 +7,7 @@ import typer
 
 import tilewright
 from tilewright.cli.chat import chat
+from tilewright.cli.export import export
 from tilewright.cli.generate import generate
 from tilewright.cli.output import report_error
 from tilewright.errors import TilewrightError
@@ -14,6 +15,7 @@ from tilewright.errors import TilewrightError
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)
 app.command()(chat)
+app.add_typer(export, name="export")
 
 
 def _show_version(wanted: bool) -> None:
