@@ -14,7 +14,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
@@ -100,8 +100,7 @@ def write(key: str, arrays: Mapping[str, np.ndarray]) -> bool:
     parts = [np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8), *arrays.values()]
     size = _round_up(sum(_round_up(part.nbytes, _ALIGNMENT) for part in parts), _BLOCK)
     try:
-        path = folder() / (key + _ENTRY)
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that we run
+        path = _made_folder() / (key + _ENTRY)
         _make_room(path, size + _CHECKSUM_SIZE)
         _publish(path, key, size, _packed_chunks(parts, size))
     except OSError as error:
@@ -114,6 +113,23 @@ def write(key: str, arrays: Mapping[str, np.ndarray]) -> bool:
             )
         return False
     return True
+
+
+@contextmanager
+def locked() -> Iterator[None]:
+    """Take turns with other threads and processes, to read an entry and write it back."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # `write` reports a folder that cannot be used
+            descriptor = os.open(_made_folder(), os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def _made_folder() -> Path:
+    path = folder()
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that we run
+    return path
 
 
 def _round_up(value: int, step: int) -> int:

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from tilewright import lang
 from tilewright.backends.cpu.activation import Activation
-from tilewright.backends.cpu.matmul.binding import Options
 from tilewright.backends.cpu.matmul.loading import Builtin, load_multiply, load_pack
 from tilewright.backends.cpu.matmul.recipe import Recipe
+from tilewright.blas import tuned
+from tilewright.blas.options import options as options
 from tilewright.errors import InputError
 from tilewright.lang.tracing import trace_elementwise
 
@@ -23,13 +22,25 @@ shortcuts: dict[tuple[Any, ...], Builtin] = {}
 """By the types and options of a call that has been checked before. See `products.matmul`."""
 
 _loaded = lru_cache(KEPT)(load_multiply)
+_tuned = lru_cache(KEPT)(tuned.with_records)
 packer = lru_cache(KEPT)(load_pack)
 _compiling = threading.Lock()
 
 
 def kernel(recipe: Recipe) -> Builtin:
     with _compiling:  # threads that start together would each compile it
+        return _tuned(recipe, _loaded)
+
+
+def untuned_kernel(recipe: Recipe) -> Builtin:
+    with _compiling:
         return _loaded(recipe)
+
+
+def reread_records() -> None:
+    with _compiling:
+        _tuned.cache_clear()
+        shortcuts.clear()
 
 
 def remember(key: tuple[Any, ...], builtin: Builtin) -> None:
@@ -42,7 +53,7 @@ def forget() -> None:
     """Kernels hold on to the thread pool and the instruction set that they were loaded with."""
     global _compiling
     _compiling = threading.Lock()
-    shortcuts.clear()
+    reread_records()
     _loaded.cache_clear()
 
 
@@ -56,11 +67,9 @@ def traced(activation: str | Callable[..., Any] | None) -> Activation | None:
     if not callable(function):
         choices = ", ".join(map(repr, ACTIVATIONS))
         raise InputError(f"activation is {activation!r}, but must be {choices} or a function")
+    return _traced(function)
+
+
+@lru_cache(KEPT)
+def _traced(function: Callable[..., Any]) -> Activation:
     return Activation.of(trace_elementwise(function))
-
-
-def options(alpha: float = 1.0, beta: float = 0.0) -> np.ndarray:
-    record = np.zeros((), Options.dtype())
-    job = record["job"]
-    job["alpha"], job["beta"] = np.array([float(alpha), float(beta)]).view(np.int64)
-    return record

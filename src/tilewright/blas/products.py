@@ -214,6 +214,8 @@ class Plan(NamedTuple):
     block_depth: int
     group_columns: int
     prefetch: int
+    rows: int  # in a register tile
+    unroll: int
     cycles: int  # from start to end, by the cost model
 
 

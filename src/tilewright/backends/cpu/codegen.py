@@ -1,28 +1,29 @@
 """Generates the functions of a plan's kernels. Kernels of the same structure share them."""
 
+from collections.abc import Callable, Mapping
 from functools import partial
 
+from tilewright.backends.cpu import gemm
 from tilewright.backends.cpu.attention import Attention
 from tilewright.backends.cpu.builder import Builder, Module
 from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile, product
-from tilewright.backends.cpu.gemm import Gemm
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.kv_cache import WriteCache
 from tilewright.backends.cpu.map_kernel import MapKernel
 from tilewright.backends.cpu.values import Int, Pointer, Value
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.plan import Plan
+from tilewright.compiler.records import Settings
 
-TEMPLATES: dict[str, type[Template]] = {
+TEMPLATES: dict[str, Callable[[Kernel, Isa], Template]] = {
     "map": MapKernel,
-    "gemm": Gemm,
     "attention": Attention,
     "write_cache": WriteCache,
 }
 
 
 def structure(kernel: Kernel) -> str:
-    """All that a kernel's code depends on."""
+    """All that a kernel's code depends on, apart from tuning."""
     numbers = {node: number for number, node in enumerate(kernel.reads + kernel.nodes)}
     steps = [
         (node.op, [numbers[operand] for operand in node.operands], node.attributes)
@@ -32,16 +33,22 @@ def structure(kernel: Kernel) -> str:
 
 
 class Code:
-    def __init__(self, plan: Plan, isa: Isa) -> None:
+    def __init__(self, plan: Plan, isa: Isa, tuned: Mapping[str, Settings] | None = None) -> None:
+        """`tuned` takes the place of the GEMM template's records."""
+        if tuned is None:
+            has_weights = any(node.type.layout for node in plan.graph.nodes)
+            tuned = gemm.records(isa).read() if has_weights else {}
+        kinds = {**TEMPLATES, "gemm": partial(gemm.Gemm, tuned=tuned)}
         self._sizes = plan.graph.sizes
         distinct: dict[str, Template] = {}
         self.templates: list[Template] = []
         for kernel in plan.kernels:
             key = structure(kernel)
             if key not in distinct:
-                distinct[key] = TEMPLATES[kernel.template](kernel, isa)
+                distinct[key] = kinds[kernel.template](kernel, isa)
             self.templates.append(distinct[key])
-        self.identity = self._sizes, list(distinct)
+        settings = [each.settings for each in distinct.values() if isinstance(each, gemm.Gemm)]
+        self.identity = self._sizes, list(distinct), settings
         # The names of each stage's two functions. A kernel with an empty result has no stages.
         self.functions: dict[Template, list[tuple[str, str]]] = {}
         for number, template in enumerate(distinct.values()):

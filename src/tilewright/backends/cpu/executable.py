@@ -1,6 +1,6 @@
 """A compiled plan that can be called on arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -14,6 +14,7 @@ from tilewright.backends.cpu.walker import BUFFERS, STEP_WORDS
 from tilewright.compiler.arena import Placement, bucket, place
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.plan import Plan
+from tilewright.compiler.records import Settings
 from tilewright.errors import InputError, OutOfRangeError
 from tilewright.ir.graph import Node
 from tilewright.ir.types import resolve
@@ -36,8 +37,8 @@ class Schedule(NamedTuple):
 
 
 class Executable:
-    def __init__(self, plan: Plan, isa: Isa) -> None:
-        self.plan, self.code = plan, Code(plan, isa)
+    def __init__(self, plan: Plan, isa: Isa, tuned: Mapping[str, Settings] | None = None) -> None:
+        self.plan, self.code = plan, Code(plan, isa, tuned)
         self._library = Library(self.code.identity, isa, self.code.exports, self.code.emit)
         graph = plan.graph
         self._results = [plan.buffer(node) for node in plan.results]

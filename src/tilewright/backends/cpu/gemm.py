@@ -1,5 +1,6 @@
 """The GEMM template: a prologue that encodes rows, a loop over panels, and an epilogue."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,17 +21,36 @@ from tilewright.backends.cpu.microkernel import Microkernel, Panels, Rows, row_s
 from tilewright.backends.cpu.nest import Nest, Place, Span
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, choose, maximum, minimum
 from tilewright.compiler.fusion import Kernel
+from tilewright.compiler.records import Records, Settings
 from tilewright.formats import FLOAT32
 from tilewright.formats.packed import Strides
-from tilewright.ir.types import ITEM_BYTES
+from tilewright.ir.types import ITEM_BYTES, Type
 
 FEW_ROWS = 2  # up to here each thread encodes the rows for itself, which is cheaper than a barrier
 ENCODE_TILE = 4  # rows
-BLOCK_BYTES = 192 << 10  # of encoded rows, which stay in L2 while the panels stream past
-MIN_BLOCK_TILES = 16  # register tiles that share one fetch of a panel, however long their rows
 DEPTH_BLOCK = 1024  # an unpacked product may be very deep: summing by blocks keeps it accurate
-STREAM_AHEAD = 256  # bytes to prefetch when a panel is read once
 SERIAL_WORK = 1 << 16  # products that are not worth sharing between threads
+
+
+class GemmSettings(NamedTuple):
+    """What tuning may change for packed weights. None of it changes the order of any sum."""
+
+    rows: int = 0  # in a register tile; with `unroll`, see Microkernel
+    unroll: int = 0
+    block_bytes: int = 192 << 10  # of encoded rows, which stay in L2 while the panels stream past
+    block_tiles: int = 16  # register tiles that share a fetch of a panel, however long their rows
+    prefetch: int = 256  # bytes ahead, when a panel is read once
+    thread_tiles: int = 8  # for each thread, if they stay tall
+
+
+def records(isa: Isa) -> Records:
+    """Fields of GemmSettings, by `weights_name`."""
+    return Records(isa.name, "fused gemm")
+
+
+def weights_name(weights: Type) -> str:
+    depth, columns = weights.shape
+    return f"{weights.dtype} {columns}x{depth}"
 
 
 class Geometry(NamedTuple):
@@ -45,14 +65,18 @@ class Geometry(NamedTuple):
 class Gemm(Template):
     """Computes one product, or two of the same rows, and the element-wise work that follows."""
 
-    def __init__(self, kernel: Kernel, isa: Isa) -> None:
+    def __init__(self, kernel: Kernel, isa: Isa, tuned: Mapping[str, Settings]) -> None:
         super().__init__(kernel, isa)
         self.left = kernel.products[0].operands[0]
         self.rights = [node.operands[1] for node in kernel.products]
         self.is_packed = self.rights[0].type.layout is not None
         self.layout = self.rights[0].type.layout or replace(isa.layout(FLOAT32), streams=1)
         self.dot = isa.dot(self.layout.format)
-        self.microkernel = Microkernel(isa, self.dot, self.layout)
+        # An unpacked product's buffer of sums is only large enough for the default blocks.
+        own = tuned.get(weights_name(self.rights[0].type), {}) if self.is_packed else {}
+        self.settings = GemmSettings(**own)
+        rows, unroll = self.settings.rows, self.settings.unroll
+        self.microkernel = Microkernel(isa, self.dot, self.layout, rows=rows, unroll=unroll)
         if self.is_packed:
             assert self.layout == isa.layout(self.layout.format), "packed for another processor"
         self.height = self.microkernel.height
@@ -125,11 +149,11 @@ class Gemm(Template):
 
     def _blocking(self, frame: Frame, g: Geometry) -> tuple[Int, Int]:
         """Rows and panels per tile."""
-        register_tiles = ceil_div(g.rows, self.height)
-        fitting = maximum(BLOCK_BYTES // (g.row_stride * self.height), MIN_BLOCK_TILES)
-        # Every thread should get two tiles at any cost, and eight if they stay tall.
-        needed, balanced = (ceil_div(count * frame.threads, g.panels) for count in (2, 8))
-        blocks = maximum(needed, minimum(balanced, register_tiles // MIN_BLOCK_TILES))
+        own, register_tiles = self.settings, ceil_div(g.rows, self.height)
+        fitting = maximum(own.block_bytes // (g.row_stride * self.height), own.block_tiles)
+        # Every thread should get two tiles at any cost, and more if they stay tall.
+        needed, balanced = (ceil_div(n * frame.threads, g.panels) for n in (2, own.thread_tiles))
+        blocks = maximum(needed, minimum(balanced, register_tiles // own.block_tiles))
         blocks = maximum(blocks, ceil_div(register_tiles, fitting))
         serial = frame.k.value(g.rows * g.depth * g.columns) <= SERIAL_WORK
         rows = serial.select(g.rows, ceil_div(register_tiles, blocks) * self.height)
@@ -158,7 +182,7 @@ class Gemm(Template):
         # A thread takes neighbouring panels in order, so the next is the one to prefetch.
         with k.loop(left, left + tile_panels) as panel:
             columns = Span(panel * width, width)
-            nest.run(rows, columns, g.depth, self.height, width, block, STREAM_AHEAD)
+            nest.run(rows, columns, g.depth, self.height, width, block, self.settings.prefetch)
 
 
 class _FusedNest(Nest):
@@ -168,7 +192,8 @@ class _FusedNest(Nest):
         super().__init__(frame.k, gemm.microkernel)
         self.gemm, self.frame, self.g, self.encoded, self.top = gemm, frame, g, encoded, top
         # Between blocks of K the whole tile's sums are kept. Rows that deep make a short tile.
-        height, width = gemm.height * (1 if gemm.is_packed else MIN_BLOCK_TILES), gemm.layout.panel
+        height = gemm.height * (1 if gemm.is_packed else gemm.settings.block_tiles)
+        width = gemm.layout.panel
         stacks = (self.k.stack(gemm.dot.sum_type, height * width) for _ in gemm.rights)
         self.sums = [Rows(stack, 4 * width) for stack in stacks]
 

@@ -57,6 +57,8 @@ class Settings(Record):
     prefetch: Value  # bytes ahead
     tile_matrices: Value
     cycles: Value  # that the cost model expects
+    rows: Value  # this and `unroll` are compiled in, so the planner only reports them
+    unroll: Value
 
 
 class Job(Record):

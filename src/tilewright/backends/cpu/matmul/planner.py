@@ -5,7 +5,7 @@ Costs are cycles of one core. They only have to rank the candidates, so few cons
 
 import math
 
-from tilewright.backends.cpu.builder import Builder
+from tilewright.backends.cpu.builder import CACHE_LINE, Builder
 from tilewright.backends.cpu.matmul import inner
 from tilewright.backends.cpu.matmul.job import (
     AS_GIVEN,
@@ -38,10 +38,13 @@ LATENCY = 4  # of a dot step: a tile with few sums cannot go faster
 CALL, TILE = 60, 300  # to start a strip, and a tile
 # For a vector of an operand that is copied: from dense rows, from dense columns, from neither.
 COPY, TRANSPOSE, GATHER = 1.5, 3.0, 12.0
+RESTART = 30
+CONTENDED = 10  # for a cache line of the result that two threads may share
 SHARING = 3000  # to hand work to other threads and see it finished
 STRAGGLING = 0.06  # the part of a tile by which the last thread ends late
 
-STREAMING_DEPTH = 16  # rows of b that are read side by side
+STREAMING_DEPTH = 32  # rows of b that are read side by side, if they do not crowd one cache set
+L1_WAYS = 8
 INNER_BYTES = 16 << 10  # of a row in one block
 MAX_TILE = 1536  # rows, or columns whose sums lie in scratch memory
 MAX_GROUP = 1024  # columns
@@ -68,6 +71,9 @@ def plan(k: Builder, recipe: Recipe, words: Pointer, threads: Value) -> None:
     settings.set(orientation=orientation.value, algorithm=best.value % 8)
     _split(k, recipe, job, best.value // 8, minimum(_wanted(settings.threads, threads), threads))
     _block(k, recipe, job)
+    settings.set(
+        rows=recipe.microkernel().height, unroll=recipe.unroll or recipe.arithmetic.dot.unroll
+    )
 
 
 def _wanted(setting: Value, default: Int) -> Value:
@@ -141,7 +147,7 @@ def _block(k: Builder, recipe: Recipe, job: Job) -> None:
     most, group = k.variable(0), k.variable(0)
     for algorithm in _algorithms(recipe):
         with k.when(settings.algorithm.equals(algorithm)):
-            most.value = _wanted(settings.block_depth, _block_depth(recipe, algorithm))
+            most.value = _wanted(settings.block_depth, _block_depth(recipe, job, algorithm))
             group.value = _group_bytes(recipe, algorithm)
     if not arithmetic.is_plain:
         most.value = minimum(most.value, arithmetic.max_depth)
@@ -160,10 +166,16 @@ def _block(k: Builder, recipe: Recipe, job: Job) -> None:
     )
 
 
-def _block_depth(recipe: Recipe, algorithm: int) -> int:
+def _block_depth(recipe: Recipe, job: Job, algorithm: int) -> Int:
+    if algorithm == STREAMING:
+        depth: Int = STREAMING_DEPTH
+        for apart in (2, 1):  # rows, after which the same set comes round again
+            repeats = (apart * job.b.row_stride + 32) & L1_BYTES // L1_WAYS - 1 < CACHE_LINE
+            depth = repeats.select(apart * L1_WAYS, depth)
+        return depth
     if algorithm == INNER:
         return INNER_BYTES // item_bytes(recipe.arithmetic.result)
-    return STREAMING_DEPTH if algorithm == STREAMING else recipe.arithmetic.max_depth
+    return recipe.arithmetic.max_depth
 
 
 def _group_bytes(recipe: Recipe, algorithm: int) -> int:
@@ -192,11 +204,14 @@ def _cycles(
         return when(source.has_dense_rows, COPY, strided)
 
     rows, depth, vectors = real(m), real(job.k), real(ceil_div(n, lanes))
-    blocks = real(ceil_div(job.k, _block_depth(recipe, algorithm)))
+    blocks = real(ceil_div(job.k, _block_depth(recipe, job, algorithm)))
     b_bytes = (
         real(n) * depth * (item_bytes(recipe.b) if recipe.b else arithmetic.layout.format.bits / 8)
     )
     fetch = when(b_bytes > recipe.isa.l2_bytes / 2, b_bytes / FAR_BYTES_PER_CYCLE)
+    is_cut = n < job.n
+    if recipe.b:  # hardware prefetchers start anew on each piece of a row
+        fetch += when((fetch > 0) & is_cut & b.has_dense_rows, depth * RESTART)
     if algorithm == INNER:
         strips, tiles = real(ceil_div(m, inner.height(recipe.isa))), real(ceil_div(n, inner.WIDTH))
         step = maximum(rows * (inner.WIDTH * dot.cycles * 1.1), strips * LATENCY)
@@ -205,7 +220,7 @@ def _cycles(
         strips = real(ceil_div(m, microkernel.height))
         tiles = real(ceil_div(n, lanes * microkernel.width(2)))
         step = maximum(rows * vectors * dot.cycles, strips * tiles * LATENCY)
-        ragged = when(n % lanes > 0, rows * 10)  # masked stores
+        ragged = when(n % lanes > 0, rows * 3)
         work = depth / dot.depth * step + (rows * vectors * 0.8 + ragged) * blocks
     work += strips * (blocks + b_bytes / _group_bytes(recipe, algorithm)) * CALL
     if algorithm == DIRECT:  # every strip walks down b, which is slow unless b lies close together
@@ -224,6 +239,7 @@ def _cycles(
     # Rows that are read in place come from far away once for each tile.
     a_bytes = rows * depth * item_bytes(recipe.a)
     work += when(a_bytes > recipe.isa.l2_bytes / 2, a_bytes / FAR_BYTES_PER_CYCLE / 3)
+    work += when(is_cut, rows * CONTENDED * when(route.sums_in_c, blocks, 1.0))
     work += when(~route.sums_in_c, rows * (vectors * when(c.has_dense_rows, 2.0, GATHER) + 10))
     cycles: Value = minimum(work, NEVER / 16).astype("int64")
     return cycles
