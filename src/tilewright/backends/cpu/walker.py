@@ -20,9 +20,10 @@ from tilewright.backends.cpu.values import Int, Pointer, Value
 
 # The pool's state in 64-bit words. Words that different threads write are 128 bytes apart.
 APART = 16
-TICKET, STEP, FRAME, END, THREAD_COUNT, FINISHED, FLOAT_MODE, WORKERS, STARTED = range(9)
+TICKET, STEP, FRAME, END, THREAD_COUNT, FINISHED, FLOAT_MODE, WORKERS, STARTED, STOP = range(10)
 UNFINISHED, SLEEPERS, MUTEX, CONDITION, TURN, ARENA, SPARE_ARENAS = range(APART, 8 * APART, APART)
 CLAIMS = 8 * APART
+HANDLES = CLAIMS + 1  # like its claim, one for each thread
 # A step is two functions and the address of its list of buffers.
 COUNT_FUNCTION, TILE_FUNCTION, BUFFERS, STEP_WORDS = range(4)
 
@@ -35,7 +36,7 @@ STACK_BYTES = 8 << 20
 
 # Options of a run. One that is ALONE stays on its caller's thread, and waits for no other.
 ALONE, FLUSH_DENORMALS = 1, 2
-CREATE, RUN = EXPORTS = "tilewright_pool_create", "tilewright_pool_run"
+CREATE, RUN, REST = EXPORTS = [f"tilewright_pool_{verb}" for verb in ("create", "run", "rest")]
 _INT = ("int32", 1)
 
 
@@ -45,10 +46,11 @@ def emit_walker(module: Module) -> None:
     module.define("work", "int64*", _work, export=False)
     module.define(CREATE, "int64", _create)
     module.define(RUN, "int64* int64* int64 int64* int64 int64 int64", _run)
+    module.define(REST, "int64*", _rest)
 
 
 def _create(k: Builder, threads: Value) -> Value:
-    """A pool's address, or 0. It is never freed: its workers last as long as the process."""
+    """A pool's address, or 0. It is never freed, so a caller may use it at any time."""
     words = CLAIMS + threads * APART
     address = scratch.allocate(k, 8 * words)
     k.return_if(address.equals(0))
@@ -62,18 +64,36 @@ def _create(k: Builder, threads: Value) -> Value:
 
 
 def _start_workers(k: Builder, pool: Pointer) -> None:
-    attributes, blocked, before, handle = (k.stack("int8", 128) for _ in range(4))
+    attributes, blocked, before = (k.stack("int8", 128) for _ in range(3))
     k.call("pthread_attr_init", attributes, returns=_INT)
     k.call("pthread_attr_setstacksize", attributes, STACK_BYTES, returns=_INT)
     # Workers inherit this mask, which leaves signals to threads that can act on them.
     k.call("sigfillset", blocked, returns=_INT)
     how = k.value(int(signal.SIG_SETMASK), "int32")
     k.call("pthread_sigmask", how, blocked, before, returns=_INT)
-    with k.loop(1, pool[THREAD_COUNT]):  # if the system refuses a thread, others take its tiles
-        k.call("pthread_create", handle, attributes, k.function_address("work"), pool, returns=_INT)
+    with k.loop(1, pool[THREAD_COUNT]) as thread:
+        handle, work = pool + HANDLES + thread * APART, k.function_address("work")
+        with k.when(k.call("pthread_create", handle, attributes, work, pool, returns=_INT) > 0):
+            handle[0] = 0  # the system refused it, so others take its tiles
     k.call("pthread_sigmask", how, before, blocked, returns=_INT)
     k.call("pthread_attr_destroy", attributes, returns=_INT)
     pool[STARTED] = 1
+
+
+def _rest(k: Builder, pool: Pointer) -> None:
+    """End the workers and free the arenas. A later run starts them again."""
+    with _locked(k, pool + TURN):
+        with _locked(k, pool + MUTEX):
+            (pool + STOP).atomic("xchg", 1)
+            k.call("pthread_cond_broadcast", pool + CONDITION, returns=_INT)
+        with k.loop(1, pool[THREAD_COUNT]) as thread:
+            handle = (pool + HANDLES + thread * APART).atomic("xchg", 0)
+            with k.when(~handle.equals(0)):
+                k.call("pthread_join", handle, 0, returns=_INT)
+        pool[STOP], pool[STARTED], pool[WORKERS] = 0, 0, 0
+    for shelf, slots in ((ARENA, 1), (SPARE_ARENAS, APART)):
+        with k.loop(0, slots) as slot:
+            k.call("free", (pool + shelf + slot).atomic("xchg", 0))
 
 
 @contextmanager
@@ -176,12 +196,14 @@ def _work(k: Builder, pool: Pointer) -> None:
     """A worker's whole life."""
     thread = (pool + WORKERS).atomic("add", 1) + 1
     seen, waited = k.variable(0), k.variable(0)
-    with k.repeat():
+    with k.repeat() as end_if:
+        end_if((pool + STOP).load_atomic() > 0)
         _poll(k, pool, thread, seen, waited)
         with k.when(waited.value > SPINS + YIELDS), _locked(k, pool + MUTEX):
             (pool + SLEEPERS).atomic("add", 1)
             with k.repeat() as leave_if:
                 leave_if(~(pool + TICKET).load_atomic().equals(seen.value))
+                leave_if((pool + STOP).load_atomic() > 0)
                 k.call("pthread_cond_wait", pool + CONDITION, pool + MUTEX, returns=_INT)
             (pool + SLEEPERS).atomic("sub", 1)
 
