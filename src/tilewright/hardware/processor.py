@@ -4,6 +4,7 @@ import ctypes
 import platform
 import sys
 from functools import cache
+from itertools import takewhile
 
 import llvmlite.binding as llvm
 
@@ -37,3 +38,14 @@ def request_tiles() -> bool:
     arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQ_XCOMP_PERM, _XTILEDATA))
     is_linux = (sys.platform, ARCHITECTURE) == ("linux", "x86_64")
     return is_linux and ctypes.CDLL(None).syscall(*arguments) == 0
+
+
+@cache
+def model_name() -> str:
+    """Virtual machines give only a vague name, so LLVM's name for the core goes with it."""
+    name = ""
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        first = (line.partition(":") for line in takewhile(str.strip, lines))
+        name = next((value.strip() for key, _, value in first if key.strip() == "model name"), "")
+    core = str(llvm.get_host_cpu_name())
+    return f"{name} ({core})" if name else core
