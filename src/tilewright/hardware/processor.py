@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import sys
+from contextlib import suppress
 from functools import cache
 from itertools import takewhile
 
