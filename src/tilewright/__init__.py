@@ -13,6 +13,7 @@ from tilewright.errors import InputError, ModelError, OutOfRangeError, ShapeErro
 if TYPE_CHECKING:
     from tilewright.api.load import load
     from tilewright.api.model import Generation, Model, Stream
+    from tilewright.api.tune import tune
     from tilewright.blas import gemm, grouped_matmul, matmul, pack
     from tilewright.lang import *  # noqa: F403
     from tilewright.lang import Tensor, jit
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 _HOMES = {
     **dict.fromkeys(("gemm", "grouped_matmul", "matmul", "pack"), "blas"),
     "load": "api.load",
+    "tune": "api.tune",
     "Generation": "api.model",
     "Model": "api.model",
     "Stream": "api.model",
@@ -44,6 +46,7 @@ __all__ = [
     "load",
     "matmul",
     "pack",
+    "tune",
 ]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.backends.cpu.executable import Executable
 from tilewright.engine.engine import Engine
 from tilewright.errors import InputError
 from tilewright.hardware.memory import lazy_zeros
@@ -64,9 +65,9 @@ class Runner:
         self.step = jit(step, donate="cache", shapes=_SHAPES)
         self._vocabulary = decoder.vocabulary
 
-    def compile(self) -> None:
+    def compile(self) -> Executable:
         row = np.zeros(1, np.int32)
-        self.step.executable(row, row, row, row[None], row, self.cache)
+        return self.step.executable(row, row, row, row[None], row, self.cache)
 
     def __call__(self, batch: Batch[np.ndarray]) -> Any:
         return self.step(*batch, self.cache)[0]

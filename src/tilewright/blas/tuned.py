@@ -30,7 +30,7 @@ class Shape(NamedTuple):
         if len(numbers) != 3 or not all(numbers) or layout not in ("", "NN", "NT", "TN", "TT"):
             raise InputError(f"a shape is MxNxK, or MxNxK:NT with b transposed, not {text!r}")
         m, n, k = numbers
-        a, b = layout or "NN"
+        a, b = tuple(layout or "NN")
         # A single row or column lies the same either way.
         return Shape(m, n, k, (a if min(m, k) > 1 else "N") + (b if min(k, n) > 1 else "N"))
 

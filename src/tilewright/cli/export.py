@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tilewright.cli.progress import ProgressDisplay
+from tilewright.progress import ProgressDisplay
 
 export = typer.Typer(help="Write generated code for use without Python.")
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, cast
 
-from tilewright.cli.progress import ProgressDisplay
 from tilewright.errors import InputError
+from tilewright.progress import ProgressDisplay
 
 if TYPE_CHECKING:
     from tilewright.api.model import Model

@@ -18,14 +18,14 @@ class Records:
     """A table of JSON values by shape, about one subject. If its entry is damaged, it is empty."""
 
     def __init__(self, isa_name: str, *subject: object) -> None:
-        self._about = isa_name, *subject
+        self._isa_name, self._subject = isa_name, subject
         # Settings were checked and timed on this very code, so they do not outlive it.
-        machine = processor.model_name(), thread_count()
-        self._key = store.key("records", store.source_digest(), machine, self._about)
+        machine = processor.model_name(), isa_name, thread_count()
+        self._key = store.key("records", store.source_digest(), machine, subject)
 
     def companion(self, name: str) -> "Records":
         """Another table about the same subject, which readers of this one need not load."""
-        return Records(*self._about, name)
+        return Records(self._isa_name, *self._subject, name)
 
     def read(self) -> dict[str, Any]:
         entry = store.read(self._key)

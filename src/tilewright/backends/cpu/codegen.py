@@ -38,7 +38,7 @@ class Code:
         if tuned is None:
             has_weights = any(node.type.layout for node in plan.graph.nodes)
             tuned = gemm.records(isa).read() if has_weights else {}
-        kinds = {**TEMPLATES, "gemm": partial(gemm.Gemm, tuned=tuned)}
+        kinds = TEMPLATES | {"gemm": partial(gemm.Gemm, tuned=tuned)}
         self._sizes = plan.graph.sizes
         distinct: dict[str, Template] = {}
         self.templates: list[Template] = []

@@ -1,0 +1,150 @@
+"""One shape of a model's weights, as a problem to search on the fused GEMM template."""
+
+import math
+import operator
+from collections import Counter
+from functools import partial, reduce
+from itertools import cycle
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.backends.cpu import gemm
+from tilewright.backends.cpu.executable import Executable
+from tilewright.backends.cpu.isa import choose_isa
+from tilewright.backends.cpu.microkernel import Microkernel
+from tilewright.compiler.plan import Plan, make_plan
+from tilewright.compiler.records import Settings
+from tilewright.formats import INT8
+from tilewright.hardware.memory import aligned_zeros
+from tilewright.ir.graph import Graph, Node
+from tilewright.ir.types import Size, Type
+from tilewright.lang import Tensor
+from tilewright.tuning.operands import DISTINCT_COLUMNS, DISTINCT_ROWS, Operands, draw
+from tilewright.tuning.problem import (
+    Candidate,
+    Knob,
+    Point,
+    Problem,
+    Stage,
+    scaled,
+    tile_knobs,
+    tile_settings,
+)
+
+DECODING_ROWS = (1, 16)
+PROMPT_ROWS = 256  # in one step of the engine
+COLD_BYTES = 512 << 20  # more than a cache holds
+# Several kernels share a call, or Python's part of it would hide their differences.
+CALL_BYTES, CALL_KERNELS = 4 << 20, 8
+BLOCKING: dict[str, Knob] = {
+    "prefetch": range(-2, 4),
+    "block_bytes": range(-2, 3),
+    "block_tiles": range(-2, 2),
+    "thread_tiles": range(-2, 3),
+}
+
+
+class Weights(NamedTuple):
+    """How a model uses its packed matrices of one format and shape."""
+
+    type: Type
+    together: int  # matrices in one kernel, as a gate and its input are
+    takes_prompts: bool  # the output layer sees only the last row of each sequence
+    model_bytes: int  # that one step reads, of all shapes
+
+
+def weights_of(plan: Plan, prompt_rows: Size) -> list[Weights]:
+    """`prompt_rows` is the plan's name for the number of all tokens in a step."""
+    kernels = [
+        k.products for k in plan.kernels if k.products and k.products[0].operands[1].type.layout
+    ]
+    types = Counter(node.operands[1].type for products in kernels for node in products)
+    total = sum(count * each.byte_count({}) for each, count in types.items())
+    found = []
+    for each in types:
+        uses = [products for products in kernels if products[0].operands[1].type == each]
+        takes_prompts = any(prompt_rows in products[0].type.shape for products in uses)
+        found.append(Weights(each, max(map(len, uses)), takes_prompts, total))
+    return found
+
+
+class FusedProblem(Problem):
+    """One choice serves every number of rows, because one program serves every step."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._isa, layout = choose_isa(), weights.type.layout
+        assert layout
+        depth, count = map(int, weights.type.shape)
+        self.name, self.records = gemm.weights_name(weights.type), gemm.records(self._isa)
+        self.workloads = [*DECODING_ROWS, *[PROMPT_ROWS] * weights.takes_prompts]
+        self._tile = Microkernel(self._isa, self._isa.dot(layout.format), layout)
+        self.stages = [Stage(BLOCKING | tile_knobs(self._tile), compile_seconds=0.3)]
+
+        rows, columns = (
+            draw("float32", DISTINCT_ROWS, depth, 1),
+            draw("float32", DISTINCT_COLUMNS, depth, 2),
+        )
+        values, _ = layout.format.quantize(np, columns)
+        self._operands = Operands(rows, values, max(self.workloads), count)
+        self._x, self._together = self._operands.a(), weights.together
+        self._rounding = "int8" if layout.format == INT8 else None
+        matrix = np.empty(layout.shape(depth, count), values.dtype)
+        layout.arrange(self._operands.columns(), matrix)
+
+        kernels = min(math.ceil(CALL_BYTES / matrix.nbytes / weights.together), CALL_KERNELS)
+        self.products = kernels * weights.together
+        self._plan = _plan(weights, kernels)
+        # Calls go round copies that add up to the model's size, so caches help no more than there.
+        calls = math.ceil(min(weights.model_bytes, COLD_BYTES) / matrix.nbytes / self.products)
+        memory = aligned_zeros(calls * self.products * matrix.nbytes).view(matrix.dtype)
+        copies = memory.reshape(calls, self.products, *matrix.shape)
+        copies[...] = matrix
+        self._turns = cycle([list(each) for each in copies])
+
+        # Reading a byte takes about as long as four multiplications.
+        costs = [matrix.size * each + 8 * matrix.nbytes for each in self.workloads]
+        self.cost = math.prod(costs) ** (1 / len(costs))
+        sizes = [math.log2(size) / 3 for size in (count, depth, max(self.workloads))]
+        self.features = [*sizes, math.log2(layout.format.bits)]
+
+    def settings(self, point: Point) -> Settings:
+        defaults = gemm.GemmSettings()._asdict()
+        blocking = {name: scaled(defaults[name], point.get(name, 0)) for name in BLOCKING}
+        return tile_settings(self._tile, point) | blocking
+
+    def candidate(self, settings: Settings) -> Candidate:
+        program = self._program(settings)
+
+        def is_right(rows: int, default: Executable) -> bool:
+            result, expected = (self._run(each, rows)[-1] for each in (program, default))
+            is_near = self._operands.matches(result / self._together, self._rounding)
+            return is_near and result.tobytes() == expected.tobytes()
+
+        def is_correct() -> bool:
+            default, tallest = self._program({}), max(self.workloads)
+            # Each height of register tile has code of its own, and a model meets them all.
+            heights = range(1, min(settings.get("rows", 0) + 1, tallest) + 1)
+            return all(is_right(rows, default) for rows in {*heights, *self.workloads})
+
+        runs = [partial(self._run, program, rows) for rows in self.workloads]
+        return Candidate(settings, runs, is_correct)
+
+    def _program(self, settings: Settings) -> Executable:
+        return Executable(self._plan, self._isa, {self.name: settings})
+
+    def _run(self, program: Executable, rows: int) -> list[np.ndarray]:
+        return program([self._x[:rows], *next(self._turns)], {"rows": rows})
+
+
+def _plan(weights: Weights, kernels: int) -> Plan:
+    """As `jit` would trace it, but the weights are inputs, so that each call can have others."""
+
+    def given(name: str, kind: Type) -> Tensor:
+        return Tensor(Node("input", (), kind, {"name": name}))
+
+    x = given("x", Type(("rows", weights.type.shape[0]), "float32"))
+    groups = [[given("w", weights.type) for _ in range(weights.together)] for _ in range(kernels)]
+    results = [reduce(operator.add, (x @ w for w in group)) for group in groups]
+    inputs = x, *(w for group in groups for w in group)
+    return make_plan(Graph(tuple(t.node for t in inputs), tuple(t.node for t in results)))

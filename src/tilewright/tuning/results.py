@@ -1,0 +1,101 @@
+"""What `tw.tune` returns."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from tilewright.backends.cpu.matmul.job import ALGORITHMS, TRANSPOSED
+from tilewright.compiler.records import Settings
+from tilewright.tuning.predictor import FEWEST_SHAPES, HeldOut
+
+Status = Literal["improved", "default kept", "out of time", "predicted"]
+Shown = dict[str, int | str]
+
+
+def shown(settings: Settings) -> Shown:
+    """With the names and values of `blas.plan`."""
+    named: Shown = {}
+    for name, value in settings.items():
+        if name == "orientation":
+            named["is_transposed"] = value == TRANSPOSED
+        else:
+            named[name] = ALGORITHMS[value - 1] if name == "algorithm" else value
+    return named
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Times are of one product. Over several numbers of rows, they are geometric means."""
+
+    shape: str
+    status: Status
+    default: Shown | None = None
+    settings: Shown | None = None
+    default_seconds: float | None = None
+    seconds: float | None = None
+    speedup_by_rows: dict[int, float] | None = None
+    trials: int = 0
+    predicted_seconds: float | None = None  # from the records of other shapes
+
+    @property
+    def speedup(self) -> float:
+        return self.default_seconds / self.seconds if self.default_seconds and self.seconds else 1.0
+
+    @property
+    def changes(self) -> str:
+        default = self.default or {}
+        pairs = (self.settings or {}).items()
+        return ", ".join(f"{n} {default[n]} -> {v}" for n, v in pairs if v != default[n])
+
+    def __str__(self) -> str:
+        verdict: str = self.status
+        if self.status == "predicted":
+            verdict += f" to take {_time(self.predicted_seconds)}"
+        elif self.status == "improved":
+            times = f"from {_time(self.default_seconds)} to {_time(self.seconds)}"
+            verdict += f" {self.speedup:.2f}x, {times}, in {self.trials} trials"
+        elif self.status == "default kept":
+            verdict += f" at {_time(self.seconds)}, after {self.trials} trials"
+        lines, by_rows = [f"{self.shape}: {verdict}", self.changes], self.speedup_by_rows or {}
+        if self.status == "improved" and len(by_rows) > 1:
+            lines.append(", ".join(f"{gain:.2f}x at M = {rows}" for rows, gain in by_rows.items()))
+        return "\n  ".join(filter(None, lines))
+
+
+@dataclass(frozen=True)
+class Tuning:
+    processor: str
+    isa: str
+    threads: int
+    outcomes: list[Outcome]
+    held_out: HeldOut | None  # of the predictor, over all recorded shapes of this kind
+
+    def as_dict(self) -> dict[str, Any]:
+        outcomes = [asdict(each) | {"speedup": each.speedup} for each in self.outcomes]
+        return vars(self) | {
+            "outcomes": outcomes,
+            "held_out": self.held_out and self.held_out._asdict(),
+        }
+
+    def __str__(self) -> str:
+        machine = f"{self.processor}, {self.isa}, threads: {self.threads}"
+        return "\n".join([machine, *map(str, self.outcomes), *_describe(self.held_out)])
+
+
+def _describe(errors: HeldOut | None) -> list[str]:
+    if errors is None:
+        return [f"The predictor's error is known once {FEWEST_SHAPES + 1} such shapes are tuned."]
+    lines = [
+        f"Predicted times of {errors.shapes} held-out shapes: off by "
+        f"{errors.median_time_error:.0%} in the median, {errors.worst_time_error:.0%} at worst."
+    ]
+    if errors.settings_tried:
+        lines.append(
+            f"Predicted settings, tried on {errors.settings_tried}: {errors.median_speedup:.2f}x "
+            f"the default's speed in the median, {errors.worst_speedup:.2f}x at worst."
+        )
+    return lines
+
+
+def _time(seconds: float | None) -> str:
+    micro = 1e6 * (seconds or 0)
+    return f"{micro:.3g} us" if micro < 999 else f"{micro / 1e3:,.2f} ms"
