@@ -21,9 +21,9 @@ def thread_count(k: Builder, root: str = "") -> Value:
         k.return_if(is_number & (count >= 1) & (count <= MAX_THREADS), count)
         rule = f"it must be a whole number from 1 to {MAX_THREADS}"
         libc.complain(k, f"ignoring TILEWRIGHT_NUM_THREADS='%s': {rule}", setting)
-    allowed = k.variable(minimum(_physical_cores(k, root), MAX_THREADS))
+    allowed = k.variable(minimum(k.outline(_physical_cores, root), MAX_THREADS))
     with _cgroups(k, root) as group:
-        allowed.value = minimum(allowed.value, _quota(k, group))
+        allowed.value = minimum(allowed.value, k.outline(_quota, group))
     threads: Value = maximum(allowed.value, 1)
     return threads
 

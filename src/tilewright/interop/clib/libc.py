@@ -8,7 +8,7 @@ from llvmlite import ir
 from tilewright.backends.cpu.builder import Argument, Builder, Module
 from tilewright.backends.cpu.values import POINTER, Pointer, Value, llvm_type
 
-LINE_BYTES = 4096  # PATH_MAX
+LINE_BYTES = 1024  # longer strings are cut short: they lie on a stack that may be small
 _STANDARD_ERROR = 2
 _WORD = llvm_type("int64")
 # The count of each one's fixed parameters.

@@ -95,11 +95,15 @@ def _threads(k: Builder) -> Value:
 
 def _set_threads(k: Builder, count: Value) -> None:
     refuse(k, Status.BAD_OPTION, (count < 0) | (count > MAX_THREADS))
-    libc.static(k, "threads").atomic("xchg", count.astype("int64"))
+    new = count.astype("int64")
+    old = libc.static(k, "threads").atomic("xchg", new)
+    pool = (_pools(k) + old).load_atomic()
+    with k.when(~(pool.equals(0) | old.equals(new))):
+        libc.call(k, walker.REST, pool)
 
 
 def _pools(k: Builder) -> Pointer:
-    """One for each thread count, so that a new count disturbs no product that is under way."""
+    """One for each thread count, as a product under way was planned for its own."""
     return libc.static(k, "pools", MAX_THREADS + 1)
 
 

@@ -139,7 +139,8 @@ const char *tilewright_isa(void);
  * TILEWRIGHT_NUM_THREADS, or else the physical cores that affinity and cgroup quotas allow. */
 int tilewright_get_num_threads(void);
 
-/* From 1 to 1024, or 0 for the default. It holds for the whole process. */
+/* From 1 to 1024, or 0 for the default. It holds for the whole process. A new count ends the old
+ * workers and frees their scratch memory. */
 tilewright_status tilewright_set_num_threads(int count);
 
 #ifdef __cplusplus

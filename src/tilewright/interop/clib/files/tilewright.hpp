@@ -22,7 +22,8 @@ struct Matrix {
     std::int64_t rows, columns, stride;
     tilewright_order order = TILEWRIGHT_ROW_MAJOR;  // or else its columns do
 
-    Matrix(T *start, std::int64_t height, std::int64_t width) : Matrix(start, height, width, width) {}
+    Matrix(T *start, std::int64_t height, std::int64_t width)
+        : Matrix(start, height, width, width) {}
     Matrix(T *start, std::int64_t height, std::int64_t width, std::int64_t step)
         : data(start), rows(height), columns(width), stride(step) {}
     template <class U, class = std::enable_if_t<std::is_same_v<T, const U>>>
