@@ -82,7 +82,8 @@ class Library:
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         # A linker keeps some memory for every library that it has seen, so each gets its own.
-        linker = llvm.create_lljit_compiler(suppress_errors=True)
+        # JITLink maps all sections together. The older linker aborts if they land 2 GiB apart.
+        linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         try:
             self._loaded = builder.link(linker, "kernels")
         except RuntimeError as error:
