@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 from tilewright.backends.cpu.builder import Builder, Variable
 from tilewright.backends.cpu.elementwise import ROUNDER
@@ -87,19 +88,22 @@ def outer_product(
     accumulate: Callable[[Value, Value, Value], Value],
 ) -> None:
     """Update every sum. The shorter side stays in registers while the longer one streams past."""
-    rows, vectors = range(len(sums)), range(len(sums[0]))
+    rows, vectors, isa = range(len(sums)), range(len(sums[0])), sums[0][0].value.k.isa
     if len(rows) >= len(vectors):
         weights = [weight(vector) for vector in vectors]
         for row in rows:
             a = activation(row)
             for total, w in zip(sums[row], weights, strict=True):
                 total.value = accumulate(total.value, a, w)
+        isa.settle(chain(*sums))
     else:
         activations = [activation(row) for row in rows]
         for vector in vectors:
             w = weight(vector)
             for row, a in enumerate(activations):
                 sums[row][vector].value = accumulate(sums[row][vector].value, a, w)
+            if vector % 4 == 3:  # as many weights as the tallest tile holds
+                isa.settle(chain(*sums))
 
 
 class FloatDot(DotStep):

@@ -1,6 +1,9 @@
 """The instruction sets that kernels are generated for, and the choice among them."""
 
 import os
+import sys
+import warnings
+from functools import cache
 
 from tilewright.backends.cpu.targets.amx import AMX
 from tilewright.backends.cpu.targets.avx2 import AVX2
@@ -23,6 +26,7 @@ __all__ = [
     "STREAMS",
     "Isa",
     "allowed",
+    "amx_obstacle",
     "choose_isa",
     "portable",
 ]
@@ -44,4 +48,27 @@ def allowed(ceiling: str) -> list[Isa]:
 def choose_isa() -> Isa:
     """The best instruction set that this processor runs and TILEWRIGHT_ISA allows."""
     candidates = allowed(os.environ.get("TILEWRIGHT_ISA", "").strip().lower())
-    return next(isa for isa in candidates if processor.features().issuperset(isa.features))
+    best, *others = (isa for isa in candidates if processor.features().issuperset(isa.features))
+    if best is AMX and (obstacle := amx_obstacle()):
+        message = f"TILEWRIGHT_ISA is 'amx', but {obstacle}: using {others[0].name}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return others[0]
+    return best
+
+
+@cache
+def amx_obstacle() -> str | None:
+    """Why AMX cannot be used, if so. The trial has its own process, where SIGILL does no harm."""
+    import subprocess  # which nothing else needs at start-up
+
+    if not processor.request_tiles():
+        return "the operating system refused the tile registers"
+    command = [sys.executable, "-P", "-m", "tilewright.backends.cpu.targets.amx_trial"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    try:
+        status = subprocess.run(
+            command, env=environment, capture_output=True, timeout=60
+        ).returncode
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"its trial run did not finish ({type(error).__name__})"
+    return f"its trial run failed with status {status}" if status else None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.backends.cpu.builder import CACHE_LINE, Builder, Variable
 from tilewright.backends.cpu.dots import DotStep, Panel, Sums
-from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.targets.base import Isa
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, round_up
 from tilewright.formats.packed import Layout, Strides
 

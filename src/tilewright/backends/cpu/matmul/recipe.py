@@ -16,6 +16,7 @@ from tilewright.backends.cpu.matmul.arithmetic import (
     Widened,
 )
 from tilewright.backends.cpu.microkernel import Microkernel
+from tilewright.backends.cpu.targets.amx import TileDot, TileMicrokernel
 from tilewright.backends.cpu.values import item_bytes
 from tilewright.formats import BFLOAT16, FORMATS, INT8, Format
 from tilewright.formats.packed import Layout
@@ -48,7 +49,12 @@ class Recipe:
         arithmetic = self.arithmetic
         layout = replace(arithmetic.layout, format=format or arithmetic.layout.format)
         edges = not arithmetic.folds, self.reads_b_in_place
-        return Microkernel(self.isa, arithmetic.dot, layout, *edges, self.rows, self.unroll)
+        dot = arithmetic.dot
+        if isinstance(dot, TileDot):
+            if layout.streams == 1:
+                return TileMicrokernel(self.isa, dot, layout, rows=self.rows)
+            dot = dot.vector_step  # for a caller's own layout
+        return Microkernel(self.isa, dot, layout, *edges, self.rows, self.unroll)
 
 
 def largest_product(a: str, b: str) -> int:
@@ -75,7 +81,7 @@ def choose_arithmetic(
     if isinstance(precision, Format):
         return Coded(*parts(FLOAT_DOT, precision))
     if precision == "int8":
-        return ScaledInt8(*parts(isa.int8_dot, INT8))
+        return ScaledInt8(*parts(isa.byte_dot or isa.int8_dot, INT8))
     if precision == "int16":
         return ScaledInt16(*parts(isa.int16_dot, Format("int16")))
     is_native = isa.bfloat16_dot and a == b == "bfloat16" and not is_packed

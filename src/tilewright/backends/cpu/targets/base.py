@@ -1,14 +1,16 @@
 """What describes an instruction set, and the set that every processor runs."""
 
-import platform
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tilewright.backends.cpu.builder import Variable
 from tilewright.backends.cpu.dots import FLOAT_DOT, ByteDot, DotStep, Int16Dot
 from tilewright.formats import INT8, Format
 from tilewright.formats.packed import Layout
+from tilewright.hardware import processor
 
 STREAMS = 4  # on Zen 3, half as much bandwidth again as one; eight gain nothing more
-HOST = platform.machine().replace("arm64", "aarch64")  # as LLVM calls it
+HOST = processor.ARCHITECTURE
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Isa:
 
     def layout(self, format: Format) -> Layout:
         return self.dot(format).layout(Layout(format, self.panel, self.lanes, STREAMS))
+
+    def settle(self, sums: Iterable[Variable]) -> None:
+        """Keep later loads behind these sums, where LLVM would hoist them until registers spill."""
 
 
 def portable(architecture: str) -> Isa:
