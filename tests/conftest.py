@@ -1,14 +1,11 @@
-import dataclasses
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from processors import emulation
 
 from tilewright.backends.cpu import isa as isas
-from tilewright.backends.cpu.dots import Int16Dot
-from tilewright.backends.cpu.targets.vnni import VnniDot, VnniInt16Dot
 from tilewright.blas import kernels
-from tilewright.hardware import processor
 
 settings.register_profile(
     "seeded",
@@ -25,70 +22,56 @@ def private_cache(tmp_path_factory):
     os.environ["TILEWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-class EmulatedVnni(VnniDot):
-    """`vpdpbusd` as Intel's manual defines it, in portable operations."""
-
-    def instruction(self, total, unsigned, signed):
-        lanes = total.lanes
-
-        def vpdpbusd(k, sums, first, second):
-            products = first.load(4 * lanes).cast("zext", "int32") * second.load(4 * lanes).astype(
-                "int32"
-            )
-            sums.store(
-                sum((products.shuffle(range(n, 4 * lanes, 4)) for n in range(4)), sums.load(lanes))
-            )
-
-        # As a function, because thousands of inlined copies take minutes to compile.
-        slots = [total.k.stack(value.dtype, value.lanes) for value in (total, unsigned, signed)]
-        for slot, value in zip(slots, (total, unsigned, signed), strict=True):
-            slot.store(value)
-        total.k.call(total.k.module.shared("vpdpbusd", "int32* int8* int8*", vpdpbusd), *slots)
-        return slots[0].load(lanes)
+# Every test of kernels runs on these, which have one vector width each.
+WIDTHS = ["portable", "avx2", "avx512"]
+# The others repeat only the tests whose parameters name a type for which they have their own step.
+OWN_TYPES = {
+    "avxvnni": {"int8", "uint8", "int16"},
+    "avx512bf16": {"bfloat16"},
+    "amx": {"int8", "uint8", "bfloat16"},
+    "neon": {"int8", "uint8", "int16"},
+}
+assert {*WIDTHS, *OWN_TYPES} == set(isas.ISAS)
 
 
-class EmulatedVnniInt16(VnniInt16Dot):
-    instruction = Int16Dot.instruction
+def label(name):
+    is_real = name == "avx2" or emulation.runs_here(isas.ISAS[name])  # AVX2 has no emulation
+    return name if is_real else f"{name}-emulated"
 
 
-def runs_here(isa):
-    return processor.features().issuperset(isa.features)
+def pytest_collection_modifyitems(items):
+    def is_repetition(item):
+        name = item.callspec.params.get("library_isa") if hasattr(item, "callspec") else None
+        return name in OWN_TYPES and OWN_TYPES[name].isdisjoint(item.callspec.id.split("-"))
+
+    items[:] = [item for item in items if not is_repetition(item)]
 
 
-def emulated_avx512():
-    """The AVX-512 kernels, with their own width, tiles and layouts, in this machine's code."""
-    host = isas.AVX2 if runs_here(isas.AVX2) else isas.PORTABLE
-    return dataclasses.replace(
-        isas.AVX512,
-        name="avx512-emulated",
-        int8_dot=EmulatedVnni(),
-        byte_dot=EmulatedVnni(),
-        int16_dot=EmulatedVnniInt16(),
-        **{
-            name: getattr(host, name)
-            for name in ("cpu", "features", "hints", "fma", "converts_float16")
-        },
-    )
+def chosen(name, monkeypatch):
+    """Choose a set through TILEWRIGHT_ISA. After the test, the emulation must have no complaint."""
+    expected = label(name)
+    if expected != name:
+        monkeypatch.setitem(isas.ISAS, name, emulation.emulated(isas.ISAS[name], monkeypatch))
+    elif not emulation.runs_here(isas.ISAS[name]):
+        pytest.skip(f"this processor has no {name}")
+    monkeypatch.setenv("TILEWRIGHT_ISA", name)
+    assert isas.choose_isa().name == expected
+    yield isas.choose_isa()
+    if expected == "amx-emulated":
+        for total in ("faults", "configured_threads"):
+            count, emulation.counter(total).value = emulation.counter(total).value, 0
+            assert count == 0, total
 
 
-@pytest.fixture(
-    params=["portable", "avx2", "avx512" if runs_here(isas.AVX512) else "avx512-emulated"]
-)
+@pytest.fixture(params=WIDTHS + ["neon"] * emulation.runs_here(isas.NEON), ids=label)
 def isa(request, monkeypatch):
-    """Runs a test once per instruction set, chosen through TILEWRIGHT_ISA."""
-    if request.param == "avx512-emulated":
-        monkeypatch.setitem(isas.ISAS, "avx512", emulated_avx512())
-    elif request.param == "avx2" and not runs_here(isas.AVX2):
-        pytest.skip("this processor has no AVX2")
-    monkeypatch.setenv("TILEWRIGHT_ISA", request.param.removesuffix("-emulated"))
-    chosen = isas.choose_isa()
-    assert chosen.name == request.param
-    return chosen
+    """Runs a test once per instruction set. Other sets can be asked for with `indirect`."""
+    yield from chosen(request.param, monkeypatch)
 
 
-@pytest.fixture
-def library_isa(isa):
+@pytest.fixture(params=[*WIDTHS, *OWN_TYPES], ids=label)
+def library_isa(request, monkeypatch):
     """The same, for `matmul`, whose shortcuts would lead to the last instruction set's kernels."""
     kernels.shortcuts.clear()
-    yield isa
+    yield from chosen(request.param, monkeypatch)
     kernels.shortcuts.clear()

@@ -1,0 +1,1 @@
+"""Ways to run code for processors that this machine is not."""
