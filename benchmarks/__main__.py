@@ -10,6 +10,7 @@ from . import quality, random_llama, speed, tables
 from .gemm import command as gemm
 from .gemm import results as gemm_results
 from .gemm import tables as gemm_tables
+from .gemm import tuned
 from .home import CHECKOUT, MODELS, RANDOM, TITLES, TRAINED
 from .processes import limit_threads
 from .results import Figure, Results, Run
@@ -22,6 +23,7 @@ def parse() -> argparse.Namespace:
     timing = commands.add_parser("speed", help="measure rates, start-up and memory")
     scoring = commands.add_parser("quality", help="measure KL divergence from float32")
     gemm.add_options(commands.add_parser("gemm", help="measure matrix products"))
+    tuned.add_options(commands.add_parser("tuned", help="compare default and tuned GEMM settings"))
     report = commands.add_parser("report", help="rewrite the tables and the chart in the docs")
     commands.add_parser("random-llama", help=f"write the model {RANDOM} (6.4 GB)")
 
@@ -83,7 +85,7 @@ def main() -> None:
         # A stopped worker cannot notice that we have gone, so unwind and end it.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         limit_threads(args.threads)
-        (gemm.measure if args.command == "gemm" else measure)(args)
+        {"gemm": gemm.measure, "tuned": tuned.measure}.get(args.command, measure)(args)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """One shape of a model's weights, as a problem to search on the fused GEMM template."""
 
 import math
-import operator
 from collections import Counter
 from functools import partial, reduce
 from itertools import cycle
@@ -17,9 +16,8 @@ from tilewright.compiler.plan import Plan, make_plan
 from tilewright.compiler.records import Settings
 from tilewright.formats import INT8
 from tilewright.hardware.memory import aligned_zeros
-from tilewright.ir.graph import Graph, Node
+from tilewright.ir.graph import Graph, Node, apply
 from tilewright.ir.types import Size, Type
-from tilewright.lang import Tensor
 from tilewright.tuning.operands import DISTINCT_COLUMNS, DISTINCT_ROWS, Operands, draw
 from tilewright.tuning.problem import (
     Candidate,
@@ -139,12 +137,10 @@ class FusedProblem(Problem):
 
 def _plan(weights: Weights, kernels: int) -> Plan:
     """As `jit` would trace it, but the weights are inputs, so that each call can have others."""
-
-    def given(name: str, kind: Type) -> Tensor:
-        return Tensor(Node("input", (), kind, {"name": name}))
-
-    x = given("x", Type(("rows", weights.type.shape[0]), "float32"))
-    groups = [[given("w", weights.type) for _ in range(weights.together)] for _ in range(kernels)]
-    results = [reduce(operator.add, (x @ w for w in group)) for group in groups]
-    inputs = x, *(w for group in groups for w in group)
-    return make_plan(Graph(tuple(t.node for t in inputs), tuple(t.node for t in results)))
+    x = Node("input", (), Type(("rows", weights.type.shape[0]), "float32"), {"name": "x"})
+    inputs, results = [x], []
+    for _ in range(kernels):
+        group = [Node("input", (), weights.type, {"name": "w"}) for _ in range(weights.together)]
+        inputs += group
+        results.append(reduce(partial(apply, "add"), (apply("matmul", x, w) for w in group)))
+    return make_plan(Graph(tuple(inputs), tuple(results)))

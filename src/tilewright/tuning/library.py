@@ -48,10 +48,9 @@ class LibraryProblem(Problem):
         self._recipe = product.recipe(product.result_type)
 
         self.name, self.records, self.workloads = str(shape), tuned.records(self._recipe), [m]
-        self.stages = [
-            Stage(self._run_time_knobs(), weight=1.5),
-            Stage(tile_knobs(self._recipe.microkernel()), compile_seconds=1.0),
-        ]
+        run_time, tile = self._run_time_knobs(), tile_knobs(self._recipe.microkernel())
+        # Another register tile may want other blocks, so those are searched again after it.
+        self.stages = Stage(run_time), Stage(tile, compile_seconds=2), Stage(run_time, weight=0.4)
         self.cost = self._plan({}, "cycles")["cycles"] + CALL_CYCLES
         sizes = [math.log2(size) / 3 for size in (m, n, k)]
         self.features = [*sizes, *(float(order == "T") for order in layout)]

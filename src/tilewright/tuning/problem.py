@@ -58,7 +58,7 @@ def tile_knobs(default: Microkernel) -> dict[str, Knob]:
     sums = default.height * default.width(default.height)
     heights = range(2, min(default.dot.max_rows, default.isa.registers // 2) + 1)
     others = (h for h in heights if h != default.height and 3 * h * default.width(h) >= 2 * sums)
-    return {"rows": (0, *(h for h in others if default.width(h) > 1)), "unroll": range(3)}
+    return {"rows": (0, *(h for h in others if default.width(h) > 1)), "unroll": range(2)}
 
 
 def tile_settings(default: Microkernel, point: Point) -> Settings:

@@ -76,24 +76,25 @@ class Tuning:
             "held_out": self.held_out and self.held_out._asdict(),
         }
 
+    @property
+    def predictor_report(self) -> str:
+        if (errors := self.held_out) is None:
+            return f"The predictor's error is known once {FEWEST_SHAPES + 1} such shapes are tuned."
+        text = (
+            f"Predicted times of {errors.shapes} held-out shapes: off by "
+            f"{errors.median_time_error:.0%} in the median, {errors.worst_time_error:.0%} at worst."
+        )
+        if errors.settings_tried:
+            text += (
+                f"\nPredicted settings, tried on {errors.settings_tried}: "
+                f"{errors.median_speedup:.2f}x the default's speed in the median, "
+                f"{errors.worst_speedup:.2f}x at worst."
+            )
+        return text
+
     def __str__(self) -> str:
         machine = f"{self.processor}, {self.isa}, threads: {self.threads}"
-        return "\n".join([machine, *map(str, self.outcomes), *_describe(self.held_out)])
-
-
-def _describe(errors: HeldOut | None) -> list[str]:
-    if errors is None:
-        return [f"The predictor's error is known once {FEWEST_SHAPES + 1} such shapes are tuned."]
-    lines = [
-        f"Predicted times of {errors.shapes} held-out shapes: off by "
-        f"{errors.median_time_error:.0%} in the median, {errors.worst_time_error:.0%} at worst."
-    ]
-    if errors.settings_tried:
-        lines.append(
-            f"Predicted settings, tried on {errors.settings_tried}: {errors.median_speedup:.2f}x "
-            f"the default's speed in the median, {errors.worst_speedup:.2f}x at worst."
-        )
-    return lines
+        return "\n".join([machine, *map(str, self.outcomes), self.predictor_report])
 
 
 def _time(seconds: float | None) -> str:

@@ -22,6 +22,7 @@ from tilewright.tuning.timing import (
 
 FINALISTS, HEAT_PAIRS = 5, 5
 FINALS_SHARE = 0.3  # of the time, at most
+WRONG = 1e-3  # the speedup that a wrong result counts as
 PATIENCE = 40  # proposals in a row that bring nothing new, after which a stage is spent
 
 
@@ -76,18 +77,13 @@ class Search:
 
     def _explore(self, stage: Stage, stop: float) -> None:
         points = proposals(stage.knobs, self._ranked()[0].point)
-        point, repeats, durations = next(points), 0, list[float]()
-        guess = self._sample_seconds + stage.compile_seconds
-        while repeats < PATIENCE:
-            started, known = self.watch.now(), len(self.trials)
-            if started + max(durations[-3:], default=guess) > stop:
-                break
+        point, repeats = next(points), 0
+        longest = self._sample_seconds + stage.compile_seconds  # that a trial may take
+        while repeats < PATIENCE and (started := self.watch.now()) + longest < stop:
+            known = len(self.trials)
             point = points.send(-math.log(self._try(point).speedup))
-            if len(self.trials) == known:
-                repeats += 1
-            else:
-                repeats = 0
-                durations.append(self.watch.now() - started)
+            repeats = repeats + 1 if len(self.trials) == known else 0
+            longest = max(longest, self.watch.now() - started)
 
     def _try(self, point: Point) -> Trial:
         settings = self.problem.settings(point)
@@ -98,9 +94,18 @@ class Search:
                 self._measure_default()
             baseline = statistics.median(overall(self.baselines[-3:]))
             speedup = float(baseline / overall(self.watch.measure(candidate)))
+            # Checking may take longer than timing, so it waits until a candidate takes the lead.
+            if speedup > self._ranked()[0].speedup and not self._passes(candidate):
+                speedup = WRONG
             self.trials[key] = Trial(point, candidate, speedup)
         self.tick()
         return self.trials[key]
+
+    def _passes(self, candidate: Candidate) -> bool:
+        if not (is_correct := candidate.is_correct()):
+            name, settings = self.problem.name, candidate.settings
+            warnings.warn(f"tune: {name} is wrong with {settings}", stacklevel=1)
+        return is_correct
 
     def _ranked(self) -> list[Trial]:
         return sorted(self.trials.values(), key=lambda trial: -trial.speedup)
@@ -131,11 +136,9 @@ class Search:
             pairs = min(spare // len(finalists), HEAT_PAIRS)
             finalists.sort(key=lambda trial: -self._rerun(trial, pairs).speedup)
         for trial in finalists:
-            if trial.candidate.is_correct():
+            if self._passes(trial.candidate):
                 rerun = self._rerun(trial, min(max(self._pairs_left, FEWEST_PAIRS), MOST_PAIRS))
                 return Winner(trial, rerun) if rerun.is_win else None
-            wrong = trial.candidate.settings
-            warnings.warn(f"tune: {self.problem.name} is wrong with {wrong}", stacklevel=1)
         return None
 
 
