@@ -83,6 +83,8 @@ def assert_loops_use(instruction, text):
 @pytest.mark.parametrize(
     ("name", "dtype", "instruction"),
     [
+        ("amx", np.int8, r"vpdpbusd.*zmm"),
+        ("avx512bf16", ml_dtypes.bfloat16, r"vfmadd.*zmm"),
         ("avx512", np.int8, r"vpdpbusd.*zmm"),
         ("avx512", np.int16, r"vpdpwssd.*zmm"),
         ("avx512", np.float32, r"vfmadd.*zmm"),
