@@ -72,6 +72,6 @@ def isa(request, monkeypatch):
 @pytest.fixture(params=[*WIDTHS, *OWN_TYPES], ids=label)
 def library_isa(request, monkeypatch):
     """The same, for `matmul`, whose shortcuts would lead to the last instruction set's kernels."""
-    kernels.shortcuts.clear()
+    kernels.forget_shortcuts()
     yield from chosen(request.param, monkeypatch)
-    kernels.shortcuts.clear()
+    kernels.forget_shortcuts()

@@ -103,7 +103,9 @@ def test_large_batches_are_shared_between_threads():
     st.tuples(sizes, sizes, depths),
     st.tuples(arrangements, arrangements),
     st.lists(
-        st.integers(-1, 5) | st.integers(0, 2**62) | st.integers(0, 300), min_size=10, max_size=10
+        st.integers(-1, 5) | st.integers(0, 2**62) | st.integers(0, 300),
+        min_size=Settings.size(),
+        max_size=Settings.size(),
     ),
 )
 def test_no_settings_give_a_wrong_result(dtype, precision, is_packed, shape, how, numbers):

@@ -34,7 +34,7 @@ def register_algorithm(algorithm: Algorithm) -> None:
     if algorithm.name in ("fast", *ALGORITHMS):
         raise InputError(f"the name {algorithm.name!r} is taken")
     registered[algorithm.name] = algorithm
-    kernels.shortcuts.clear()
+    kernels.forget_shortcuts()
 
 
 def candidates(choice: str | None) -> list[Algorithm]:

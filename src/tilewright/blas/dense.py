@@ -63,7 +63,7 @@ class Product:
         deepest = INT32_MAX // largest_product(*self.types)
 
         def guarded(a: Any, b: Any, out: Any, bias: Any, options: Any) -> np.ndarray | None:
-            is_safe = bias is None and a.ndim > 0 and a.shape[-1] <= deepest
+            is_safe = bias is None and type(a) is np.ndarray and a.shape[-1:] <= (deepest,)
             return kernel(a, b, out, bias, options) if is_safe else None
 
         return guarded

@@ -15,11 +15,20 @@ def _is(value: object, module: str, kind: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), kind, ()))
 
 
+def is_tensor(value: object) -> bool:
+    return _is(value, "torch", "Tensor")
+
+
+def unwrapped(where: str, value: Any) -> Any:
+    """A tensor's memory, and anything else as it is."""
+    return _from_torch(where, value, False) if is_tensor(value) else value
+
+
 def to_numpy(where: str, value: Any, is_snapshot: bool = False) -> np.ndarray:
     """`where` starts an error's message, as in "matmul: a"."""
     if type(value) is np.ndarray:
         return value
-    if _is(value, "torch", "Tensor"):
+    if is_tensor(value):
         return _from_torch(where, value, is_snapshot)
     if _is(value, "numpy.ma", "MaskedArray"):
         raise InputError(f"{where} is a masked array: fill it first")
@@ -45,13 +54,13 @@ def _from_torch(where: str, tensor: Any, is_snapshot: bool) -> np.ndarray:
 
 def writable(where: str, value: Any) -> np.ndarray:
     """The memory of an array that is about to be overwritten."""
-    if not (isinstance(value, np.ndarray) or _is(value, "torch", "Tensor")):
+    if not (isinstance(value, np.ndarray) or is_tensor(value)):
         kind = type(value).__name__
         raise InputError(f"{where} must be a NumPy array or a PyTorch tensor, not {kind}")
     array = to_numpy(where, value)
     if not array.flags.writeable:
         raise InputError(f"{where} is read-only")
-    if _is(value, "torch", "Tensor") and not value.is_inference():
+    if is_tensor(value) and not value.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(value)  # as its own operations do
     return array
 
@@ -67,7 +76,7 @@ def empty(shape: tuple[int, ...], dtype: str, *operands: Any) -> np.ndarray:
 def like(result: np.ndarray, *operands: Any) -> Any:
     """A result as the kind of array that the operands are."""
     for operand in operands:
-        if _is(operand, "torch", "Tensor"):
+        if is_tensor(operand):
             torch = sys.modules["torch"]
             if result.dtype == ml_dtypes.bfloat16:
                 return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)

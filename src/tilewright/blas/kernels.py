@@ -21,6 +21,14 @@ KEPT = 256
 shortcuts: dict[tuple[Any, ...], Builtin] = {}
 """By the types and options of a call that has been checked before. See `products.matmul`."""
 
+
+def _decline(*_: object) -> None:
+    return None
+
+
+latest: list[Builtin] = [_decline]
+"""The shortcut that the last call with no options took."""
+
 _loaded = lru_cache(KEPT)(load_multiply)
 _tuned = lru_cache(KEPT)(tuned.with_records)
 packer = lru_cache(KEPT)(load_pack)
@@ -40,7 +48,12 @@ def untuned_kernel(recipe: Recipe) -> Builtin:
 def reread_records() -> None:
     with _compiling:
         _tuned.cache_clear()
-        shortcuts.clear()
+        forget_shortcuts()
+
+
+def forget_shortcuts() -> None:
+    shortcuts.clear()
+    latest[0] = _decline
 
 
 def remember(key: tuple[Any, ...], builtin: Builtin) -> None:

@@ -1,18 +1,23 @@
 """The last argument of a kernel, for the calls that need more than operands."""
 
+import struct
 from collections.abc import Mapping
 
 import numpy as np
 
 from tilewright.backends.cpu.matmul.binding import Options
+from tilewright.backends.cpu.matmul.job import Job
+
+_DTYPE = Options.dtype()
+_ALPHA_OFFSET = 8 * (Options.index("job") + Job.index("alpha"))  # beta follows it
 
 
 def options(
     alpha: float = 1.0, beta: float = 0.0, settings: Mapping[str, int] | None = None
 ) -> np.ndarray:
-    record = np.zeros((), Options.dtype())
-    job = record["job"]
-    job["alpha"], job["beta"] = np.array([float(alpha), float(beta)]).view(np.int64)
+    memory = bytearray(_DTYPE.itemsize)
+    struct.pack_into("dd", memory, _ALPHA_OFFSET, float(alpha), float(beta))
+    record = np.ndarray((), _DTYPE, memory)
     for name, value in settings.items() if settings else ():
-        job["settings"][name] = value
+        record["job"]["settings"][name] = value
     return record

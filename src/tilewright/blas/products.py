@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from tilewright.backends.cpu.matmul.job import ALGORITHMS, TRANSPOSED
 from tilewright.backends.cpu.pool import address
 from tilewright.blas import algorithms, foreign, kernels, rules
 from tilewright.blas.dense import Product
-from tilewright.blas.kernels import shortcuts
+from tilewright.blas.kernels import latest, shortcuts
 from tilewright.blas.packed import PackedMatrix
 from tilewright.blas.sparse import is_sparse, sparse_matmul
 from tilewright.errors import InputError, ShapeError
@@ -33,49 +34,72 @@ def matmul(
     and so does `algorithm="fast"`.
     """
     # A call like an earlier one goes straight to its kernel, which checks the arrays itself.
-    try:
-        if type(b) is PackedMatrix:
-            right, kind = b.facade, b.token
-        else:
-            right, kind = b, b.dtype
-        key: tuple[Any, ...] = (
-            a.dtype,
-            kind,
-            out is None or out.dtype,
-            activation,
-            precision,
-            algorithm,
-        )
-        kernel = shortcuts.get(key)
-    except (AttributeError, TypeError):
-        key, kernel = (), None
-    if kernel is not None and (result := kernel(a, right, out, bias, None)) is not None:
+    # Even finding that kernel takes as long as a small product, so plain calls try the latest.
+    is_plain = activation is precision is algorithm is None
+    if is_plain and (result := latest[0](a, b, out, bias, None)) is not None:
         return result
+    try:
+        right, kind = (b.facade, b.token) if type(b) is PackedMatrix else (b, b.dtype)
+        key: Any = a.dtype, kind, out is None or out.dtype, activation, precision
+        kernel = shortcuts.get(key) if algorithm is None else None
+    except (AttributeError, TypeError):
+        key = kernel = None
+    if kernel is None or (result := kernel(a, right, out, bias, None)) is None:
+        return _matmul(key, a, b, out, bias, activation, precision, algorithm)
+    # Without an `out`, a kernel makes one of its own type, which must then be the usual one.
+    if is_plain and right is b and (out is None or out.dtype is a.dtype is kind):
+        latest[0] = kernel
+    return result
 
+
+def _matmul(
+    key: Any,
+    a: Any,
+    b: Any,
+    out: Any,
+    bias: Any,
+    activation: ActivationChoice,
+    precision: str | None,
+    algorithm: str | None,
+) -> Any:
+    """Mend or refuse what a kernel would not take, and leave a shortcut for the next call."""
     if is_sparse(a) or is_sparse(b):
         return _sparse(a, b, out, bias, activation, precision or algorithm)
-    product = Product("matmul", a, b, precision, activation)
+    if foreign.is_tensor(a) or foreign.is_tensor(b):
+        left, right = foreign.unwrapped("matmul: a", a), foreign.unwrapped("matmul: b", b)
+        target = None if out is None else foreign.writable("matmul: out", out)
+        bias = foreign.unwrapped("matmul: bias", bias)
+        result = matmul(left, right, target, bias, activation, precision, algorithm)
+        return foreign.like(np.asarray(result), a, b) if out is None else out
+
+    product, rivals = (
+        Product("matmul", a, b, precision, activation),
+        algorithms.candidates(algorithm),
+    )
     shape = rules.result_shape("matmul", product.a.shape, product.b.shape)
-    rivals, options = algorithms.candidates(algorithm), _options(algorithm)
-
-    def compute(target: np.ndarray, bias: np.ndarray | None) -> None:
-        rival = _winner(product, target, rivals, algorithm) if rivals else None
-        if rival is None:
-            product.run(target, bias, options)
-        else:
-            rival.multiply(product.a, product.b, target)
-            if (
-                bias is not None or activation is not None
-            ):  # an empty product runs just the epilogue
-                product.a, product.b = product.a[:, :0], product.b[:0]
-                product.run(target, bias, kernels.options(beta=1))
-
-    result = _into(product, shape, out, bias, compute, (a, b))
-    if key and algorithm is None and not rivals and type(a) is type(right) is np.ndarray:
+    result = _into(product, shape, out, bias, partial(_compete, product, rivals, algorithm), (a, b))
+    if key and algorithm is None and not rivals and type(a) is np.ndarray:
         out_type = product.result_type if out is None else rules.type_name(out)
         if out_type in (*rules.FLOATS, "int32"):
             kernels.remember(key, product.shortcut(out_type))
     return result
+
+
+def _compete(
+    product: Product,
+    rivals: list[algorithms.Algorithm],
+    choice: str | None,
+    out: np.ndarray,
+    bias: np.ndarray | None,
+) -> None:
+    rival = _winner(product, out, rivals, choice) if rivals else None
+    if rival is None:
+        product.run(out, bias, _options(choice))
+        return
+    rival.multiply(product.a, product.b, out)
+    if bias is not None or product.activation:  # an empty product runs just the epilogue
+        product.a, product.b = product.a[:, :0], product.b[:0]
+        product.run(out, bias, kernels.options(beta=1))
 
 
 def gemm(a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
@@ -87,11 +111,15 @@ def gemm(a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
         options = kernels.options(alpha, beta)
     except (TypeError, ValueError):
         raise InputError(f"gemm: alpha and beta must be real, not {alpha!r} and {beta!r}") from None
-    key = None
-    if type(a) is type(b) is type(c) is np.ndarray:
-        key = a.dtype, b.dtype, c.dtype
-        if (kernel := shortcuts.get(key)) and kernel(a, b, c, None, options) is not None:
+    key, right = None, b.facade if type(b) is PackedMatrix else b
+    if type(a) is type(right) is type(c) is np.ndarray:
+        key = a.dtype, b.dtype if right is b else b.token, c.dtype
+        if (kernel := shortcuts.get(key)) and kernel(a, right, c, None, options) is not None:
             return c
+    if foreign.is_tensor(a) or foreign.is_tensor(b):
+        operands = foreign.unwrapped("gemm: a", a), foreign.unwrapped("gemm: b", b)
+        gemm(*operands, foreign.writable("gemm: c", c), alpha, beta)
+        return c
     if is_sparse(a) or is_sparse(b):
         raise InputError("gemm: takes dense operands; matmul takes sparse ones")
     product = Product("gemm", a, b)

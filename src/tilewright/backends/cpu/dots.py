@@ -10,7 +10,7 @@ from itertools import chain
 from tilewright.backends.cpu.builder import Builder, Variable
 from tilewright.backends.cpu.elementwise import ROUNDER
 from tilewright.backends.cpu.lines import Line, memory_line
-from tilewright.backends.cpu.values import Int, Pointer, Value, item_bytes, maximum
+from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, item_bytes, maximum
 from tilewright.formats.packed import Layout
 from tilewright.ir.paged import INT16_NORM
 
@@ -22,14 +22,26 @@ Sums = list[list[Variable]]
 class Panel:
     """A register tile's columns of a right operand, from some point along K."""
 
-    run: Callable[[int], Pointer]
+    place: Callable[[int, int], Pointer]  # of a run in a panel: a wide tile spans several
     layout: Layout
-    count: Value | None = None  # of columns, where memory may end with them
+    vectors: int
+    count: Value | None = None  # of columns in the last vector, where memory may end with them
 
     def load(self, run: int, dtype: str, vector: int, per_lane: int = 1) -> Value:
-        lanes = self.layout.lanes * per_lane
-        count = None if self.count is None else self.count - vector * lanes
-        return (self.run(run).view(dtype) + vector * lanes).load(lanes, count)
+        panel, within = divmod(vector, ceil_div(self.layout.panel, self.layout.lanes))
+        return self._load(self.place(run, panel), vector, dtype, within, per_lane)
+
+    def decode(self, vector: int) -> Value:
+        panel, within = divmod(vector, ceil_div(self.layout.panel, self.layout.lanes))
+        load = partial(self._load, self.place(0, panel), vector)
+        decoded = self.layout.format.decode(load, within)
+        assert isinstance(decoded, Value)
+        return decoded
+
+    def _load(self, run: Pointer, vector: int, dtype: str, index: int, per_lane: int = 1) -> Value:
+        lanes, is_last = self.layout.lanes * per_lane, vector == self.vectors - 1
+        count = self.count if is_last else None
+        return (run.view(dtype) + index * lanes).load(lanes, count)
 
 
 class DotStep(ABC):
@@ -39,7 +51,7 @@ class DotStep(ABC):
     spare_registers = 0  # that a step needs beside its sums and operands
     max_rows = 64  # in a register tile, where that is fewer than the instruction set's
     sums_in_memory = False  # where the step needs the registers for sums of its own
-    fewest_vectors = 1  # in a register tile
+    fewest_vectors, most_vectors = 1, 8  # in a register tile
     cycles = 0.5  # that one step takes for each vector of sums, on a typical core
 
     def __repr__(self) -> str:
@@ -121,15 +133,10 @@ class FloatDot(DotStep):
         line.store(row.view(self.sum_type))
 
     def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
-        def weight(vector: int) -> Value:
-            decoded = panel.layout.format.decode(partial(panel.load, 0), vector)
-            assert isinstance(decoded, Value)
-            return decoded.astype(self.sum_type)
-
         outer_product(
             sums,
             lambda row: rows[row].view(self.sum_type)[step].splat(panel.layout.lanes),
-            weight,
+            lambda vector: panel.decode(vector).astype(self.sum_type),
             lambda total, a, w: a.fma(w, total),
         )
 
@@ -211,7 +218,7 @@ class Int16Dot(DotStep):
     """
 
     sum_type, depth, unroll = "int32", 2, 4
-    spare_registers, cycles = 1, 0.625
+    spare_registers, cycles = 1, 0.6
 
     def layout(self, plain: Layout) -> Layout:
         return replace(plain, run=2)
@@ -242,10 +249,17 @@ class Int16Dot(DotStep):
     def step(self, k: Builder, sums: Sums, rows: list[Pointer], panel: Panel, step: Value) -> None:
         outer_product(
             sums,
-            lambda row: self.values(rows[row]).view("int32")[step].splat(k.lanes),
-            lambda vector: panel.load(0, panel.layout.format.dtype, vector, 2).astype("int16"),
-            lambda total, a, w: self.instruction(total, a.view("int16"), w),
+            lambda row: self.pair(rows[row], step),
+            partial(self.weights, panel),
+            self.instruction,
         )
+
+    def pair(self, row: Pointer, number: Value) -> Value:
+        """Two neighbouring values of a row, in every lane."""
+        return self.values(row).view("int32")[number].splat(row.k.lanes).view("int16")
+
+    def weights(self, panel: Panel, vector: int) -> Value:
+        return panel.load(0, panel.layout.format.dtype, vector, 2).astype("int16")
 
     def instruction(self, total: Value, a: Value, b: Value) -> Value:
         products = a.astype("int32") * b.astype("int32")

@@ -50,7 +50,7 @@ class Strip(NamedTuple):
     height: Int
     columns: Int
     depth: Int
-    prefetch: Share | Int  # a number is how many bytes to fetch ahead of each load
+    prefetch: Share | Int  # a number is how many bytes to fetch ahead of each load, if any
     accumulate: Int = 0  # whether to add to `out`
 
 
@@ -81,21 +81,26 @@ class Microkernel:
         """The most rows in a tile."""
         return self.rows or min(self.isa.rows, self.dot.max_rows)
 
-    @property
-    def single_pass_height(self) -> int:
-        """The most rows for which a panel is read only once."""
+    def tallest(self, columns: int) -> int:
+        """The most rows for which a tile is at least this wide, or 0."""
         heights = range(1, self.height + 1)
-        return max(h for h in heights if self.width(h) * self.layout.lanes >= self.layout.panel)
+        return max((h for h in heights if self.width(h) * self.layout.lanes >= columns), default=0)
 
     def width(self, height: int) -> int:
         """The most vectors in a tile. Few rows need many, to hide the instruction's latency."""
         spare = 1 + self.dot.spare_registers + self.layout.format.spare_registers
+        # Tiles that span more panels than make four vectors read too many sequences at once.
+        most = min(self.dot.most_vectors, max(4, self.layout.panel // self.layout.lanes))
         return next(
             vectors
-            for vectors in (16, 8, 4, 2, 1)
-            if vectors <= ceil_div(self.layout.panel, self.layout.lanes)
+            for vectors in (8, 4, 2, 1)
+            if vectors <= most
             and height * vectors + min(height, vectors) + spare <= self.isa.registers
         )
+
+    @property
+    def _fewest_vectors(self) -> int:
+        return max(self.dot.fewest_vectors, self.layout.format.fewest_vectors)
 
     @property
     def _unroll(self) -> int:
@@ -112,20 +117,21 @@ class Microkernel:
 
     def _cross(self, k: Builder, strip: Strip, height: int) -> None:
         """Cover the columns with the widest tiles that fit, and the rest with narrower ones."""
-        lanes, vectors = self.layout.lanes, self.width(height)
-        fewest = max(self.dot.fewest_vectors, self.layout.format.fewest_vectors)
+        lanes, vectors, fewest = self.layout.lanes, self.width(height), self._fewest_vectors
         columns = strip.columns if self.ragged_out else round_up(strip.columns, fewest * lanes)
         done: Int = 0
-        # A masked tile can take the place of the narrowest, unless that is the only one.
-        while vectors >= min(fewest << self.ragged_out, self.width(height)):
+        # A masked tile can take the place of a whole one of one vector.
+        while vectors >= min(max(fewest, 1 + self.ragged_out), self.width(height)):
             stop = columns - columns % (vectors * lanes)
             if isinstance(stop, Value) or stop != done:
                 with k.loop(done, stop, vectors * lanes) as left:
                     self._tile(k, strip, height, vectors, left, None)
             done, vectors = stop, vectors // 2
         if self.ragged_out:
-            with k.loop(done, columns, fewest * lanes) as left:
-                self._tile(k, strip, height, fewest, left, columns - left)
+            needed = round_up(ceil_div(columns - done, lanes), fewest)
+            for last in range(fewest, max(2 * vectors, 1) + 1, fewest):
+                with k.when(needed.equals(last)):
+                    self._tile(k, strip, height, last, k.value(done), k.value(columns - done))
 
     def _tile(
         self, k: Builder, strip: Strip, height: int, vectors: int, left: Value, count: Value | None
@@ -135,42 +141,55 @@ class Microkernel:
         start = strip.panels.start + layout.offset(strides, 0, left)
         rows = [strip.rows.at(row).view("int8") for row in range(height)]
         turn_bytes = layout.offset(strides, self._turn_runs)
-        loaded = count if self.ragged_panels else None
+        loaded = None
+        if count is not None and self.ragged_panels:
+            loaded = count - (vectors - 1) * layout.lanes
 
-        def step(sums: Sums, turn: Value, number: Int) -> None:
-            base, first = start + turn * turn_bytes, number * self.dot.depth // layout.run
-            panel = Panel(lambda run: base + layout.offset(strides, first + run), layout, loaded)
-            self.dot.step(k, sums, rows, panel, turn * self._unroll + number)
+        def step(sums: Sums, number: Int) -> None:
+            base, first = k.pointer(read.value, "int8"), number * self.dot.depth // layout.run
+
+            def place(run: int, panel: int) -> Pointer:
+                offset: Int = layout.offset(strides, first + run, panel * layout.panel)
+                return base + offset
+
+            self.dot.step(k, sums, rows, Panel(place, layout, vectors, loaded), done.value + number)
 
         steps = strip.depth // self.dot.depth
-        turns, rest = steps // self._unroll, steps % self._unroll
+        rest = steps % self._unroll
+        ahead, pace, lines = self._prefetched(strip, vectors, left, steps // self._unroll)
+        done, read, fetched = map(k.variable, (0, start.address, ahead.address))
         with self._sums(k, strip, height, vectors, left, count) as sums:
-            with k.loop(0, turns) as turn:
-                for line in self._prefetched(strip, vectors, left, turn, turns):
-                    line.prefetch()
+            with k.repeat() as leave_if:
+                leave_if(done.value >= steps - rest)
+                for line in lines:
+                    (k.pointer(fetched.value, "int8") + line).prefetch()
                 for number in range(self._unroll):
-                    step(sums, turn, number)
+                    step(sums, number)
+                # If LLVM could see these move, it would derive a pointer for every row and stream,
+                # run out of registers, and then schedule the loop so that its sums spill too.
+                for cursor, move in ((done, self._unroll), (read, turn_bytes), (fetched, pace)):
+                    cursor.value = (cursor.value + move).pinned()
             if self._unroll > 1 and (isinstance(rest, Value) or rest):
                 with k.loop(0, rest) as last:
-                    step(sums, k.value(turns), last)
+                    step(sums, last)
 
     def _prefetched(
-        self, strip: Strip, vectors: int, left: Value, turn: Value, turns: Int
-    ) -> list[Pointer]:
-        """As many cache lines as one turn reads."""
+        self, strip: Strip, vectors: int, left: Value, turns: Int
+    ) -> tuple[Pointer, Int, list[Int]]:
+        """Where prefetching starts, how far it moves in a turn, and the lines that a turn takes."""
         layout, strides, runs = self.layout, strip.panels.strides, self._turn_runs
         run_bytes = layout.run_bytes(vectors * layout.lanes)
         if isinstance(strip.prefetch, Share):
             # Whatever the tiles' widths, the fetches go through each stream in order.
             each, (start, among) = runs // layout.streams, strip.prefetch
-            passed = layout.run_bytes(left) * each * turns // among
-            start += passed + turn * (each * run_bytes // among)
+            start += layout.run_bytes(left) * each * turns // among
             runs, run_bytes = layout.streams, each * run_bytes
+            pace = run_bytes // among
         else:
             start = strip.panels.start + (layout.offset(strides, 0, left) + strip.prefetch)
-            start += turn * layout.offset(strides, runs)
+            pace, runs = layout.offset(strides, runs), 0 if strip.prefetch == 0 else runs
         lines = range(0, run_bytes, CACHE_LINE)
-        return [start + layout.offset(strides, run) + line for run in range(runs) for line in lines]
+        return start, pace, [layout.offset(strides, r) + at for r in range(runs) for at in lines]
 
     @contextmanager
     def _sums(
@@ -179,8 +198,12 @@ class Microkernel:
         """A tile of zeros, whose final values are stored in `out` or added to it."""
         lanes, accumulate = self.layout.lanes, k.value(strip.accumulate) > 0
         out = Rows(strip.out.start.view(self.dot.sum_type), strip.out.stride)
+        whole = (vectors - self._fewest_vectors) * lanes  # columns that need no mask
         places = [
-            (out.at(row, left) + column, None if count is None else count - column)
+            (
+                out.at(row, left) + column,
+                None if count is None or column < whole else count - column,
+            )
             for row in range(height)
             for column in range(0, vectors * lanes, lanes)
         ]

@@ -63,13 +63,18 @@ class Nest(ABC):
     ) -> Share | Int:
         """The strips of one group each fetch their share of the next.
 
-        A lone strip that reads its panels in a single pass fetches just `ahead` bytes ahead.
+        A lone strip that reads a panel in a single pass fetches just `ahead` bytes ahead. One that
+        reads several side by side leaves it to the hardware.
         """
         layout, strips = self.microkernel.layout, ceil_div(rows.length, height)
         group_bytes = ceil_div(place.columns.length, layout.panel) * panels.strides.panel
         share = (place.rows.start - rows.start) // height * (group_bytes // strips)
-        streams = self.k.value(rows.length) <= self.microkernel.single_pass_height
-        return Share(panels.start + streams.select(ahead, group_bytes + share), strips)
+        streams, spans = (
+            self.k.value(rows.length) <= self.microkernel.tallest(count * layout.panel)
+            for count in (1, 2)
+        )
+        start = panels.start + streams.select(ahead, group_bytes + share)
+        return Share(start, spans.select(1 << 30, strips))
 
     def run(
         self, rows: Span, columns: Span, depth: Int, height: Int, group: Int, block: Int, ahead: Int

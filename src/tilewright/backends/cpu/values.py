@@ -194,8 +194,11 @@ class Value:
         value = self
         while (half := value.lanes // 2) > 1:
             value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
-        lanes = (self.k.llvm.extract_element(value.raw, ir.IntType(32)(lane)) for lane in (0, 1))
-        return combine(*(Value(self.k, lane, self.dtype) for lane in lanes))
+        return combine(value.lane(0), value.lane(1))
+
+    def lane(self, index: int) -> Value:
+        raw = self.k.llvm.extract_element(self.raw, ir.IntType(32)(index))
+        return Value(self.k, raw, self.dtype)
 
     def view(self, dtype: str) -> Value:
         """The same bits as another type."""
@@ -207,10 +210,11 @@ class Value:
         return Value(self.k, raw, dtype, self.lanes)
 
     def pinned(self, *after: Value) -> Value:
-        """The same x86 vector, but opaque to LLVM, and not ready until `after` are computed."""
+        """The same word or x86 vector, but opaque to LLVM, and not ready until `after` are."""
         raws = [value.raw for value in (self, *after)]
         signature = ir.FunctionType(self.raw.type, [raw.type for raw in raws])
-        return self.like(self.k.llvm.asm(signature, "", "=x,0" + ",x" * len(after), raws, False))
+        constraints = ("=x,0" if self.lanes > 1 else "=r,0") + ",x" * len(after)
+        return self.like(self.k.llvm.asm(signature, "", constraints, raws, False))
 
     def astype(self, dtype: str) -> Value:
         from tilewright.backends.cpu.convert import convert  # which is written with this class
@@ -297,9 +301,20 @@ class Pointer:
         assert value.dtype == self.dtype, f"storing {value.dtype} as {self.dtype}"
         if count is None:
             self.k.llvm.store(value.raw, self.raw, align=1)
-        else:
+        elif "avx512f" in self.k.isa.features:
             name = f"llvm.masked.store.{suffix(self.dtype, value.lanes)}.p0"
             self.k.call(name, value, self, self.k.mask(value.lanes, count))
+        else:
+            self._store_pieces(value, self.k.value(minimum(maximum(count, 0), value.lanes)))
+
+    def _store_pieces(self, value: Value, count: Value) -> None:
+        """A piece for each bit of the count. AVX's masked store takes AMD's cores 12 cycles."""
+        k, rest, lanes = self.k, self.k.variable(value), value.lanes
+        for piece in (lanes >> bit for bit in range(lanes.bit_length())):
+            with k.when(count & piece > 0):
+                first = rest.value.shuffle(range(piece)) if piece > 1 else rest.value.lane(0)
+                (self + (count & -2 * piece)).store(first)
+                rest.value = rest.value.shuffle([piece % lanes + i % piece for i in range(lanes)])
 
     def scatter(self, value: Value, stride: Int, count: Int | None = None) -> None:
         lanes = value.lanes

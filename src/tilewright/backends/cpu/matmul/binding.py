@@ -1,7 +1,7 @@
 """A Python builtin, in generated code, that multiplies NumPy arrays.
 
-Through ctypes a call takes several microseconds, more than a small product. This takes a tenth of
-one. It returns None for anything unusual or wrong, and leaves that to Python to mend or explain.
+Through ctypes a call takes several microseconds, more than a small product. This takes a fraction
+of one. It returns None for anything unusual or wrong, and leaves that to Python to mend or explain.
 """
 
 import math
@@ -25,6 +25,7 @@ class Context(Record):
     none: Value
     ndarray: Value
     empty: Value  # PyArray_Empty
+    to_scalar: Value  # PyArray_Return
     a_type: Value
     b_type: Value
     c_type: Value
@@ -161,7 +162,6 @@ def _multiply(k: Builder, recipe: Recipe, words: Pointer, arguments: Pointer) ->
     result = k.variable(out)
     with k.either(out.equals(context.none)) as (new, existing):
         with new:
-            _require(k, rank > 0)
             with k.loop(0, axes + 2) as axis:
                 other[axis] = shape[axis]
             other[axes] = has_rows.select(job.m, job.n)
@@ -188,6 +188,9 @@ def _multiply(k: Builder, recipe: Recipe, words: Pointer, arguments: Pointer) ->
         k.call("Py_DecRef", result.value)
         k.call("PyErr_NoMemory", returns=_WORD)
         result.value = -1
+    with k.when(rank.equals(0) & out.equals(context.none) & ~result.value.equals(-1)):
+        result.value = k.call_address(context.to_scalar, result.value)
+        k.return_if(result.value.equals(0), -1)
     return result.value
 
 

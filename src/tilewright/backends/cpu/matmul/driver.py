@@ -5,9 +5,8 @@ from typing import Any
 
 from tilewright.backends.cpu import walker
 from tilewright.backends.cpu.builder import Builder
-from tilewright.backends.cpu.matmul import packing, planner
+from tilewright.backends.cpu.matmul import inner, packing, planner
 from tilewright.backends.cpu.matmul.arithmetic import Arithmetic
-from tilewright.backends.cpu.matmul.inner import height as inner_height
 from tilewright.backends.cpu.matmul.job import INNER, Job, Matrix
 from tilewright.backends.cpu.matmul.packing import Block
 from tilewright.backends.cpu.matmul.recipe import Recipe
@@ -129,9 +128,7 @@ def _multiply_tile(k: Builder, recipe: Recipe, job: Job, number: Value, scratch:
     )
     first = number // (across * down) * settings.tile_matrices
     columns = Span(0, minimum(settings.tile_columns, job.n - left))
-    tallest = settings.algorithm.equals(INNER).select(
-        inner_height(recipe.isa), recipe.microkernel().height
-    )
+    tallest = settings.algorithm.equals(INNER).select(inner.STRIP, recipe.microkernel().height)
     with k.loop(first, minimum(first + settings.tile_matrices, job.matrices())) as index:
         start, stop = k.variable(top), k.variable(job.m)
         with k.when(~job.groups.equals(0)):
@@ -178,5 +175,6 @@ def _pack_tile(
     start = job.c.view("int8", index * block.total_bytes).start
     source = job.b.view(dtype).moved(index * each, left)
     sizes = minimum(each, job.k - index * each), minimum(PACK_COLUMNS, job.n - left)
-    panels = block.panels(arithmetic.layout, start, left)
-    packing.encode_columns(k, arithmetic, source, *sizes, panels, start + 4 * left, scratch)
+    packing.encode_columns(
+        k, arithmetic, source, *sizes, *block.parts(arithmetic, start, left), scratch
+    )

@@ -24,7 +24,8 @@ def fold(
         share, own, out = arithmetic.folder(encoded.at(row)), sums.at(row), totals.at(row)
 
         def add(at: Int, mask: Int | None) -> None:
-            total = k.variable(share((own + at).load(k.wide), (terms + at).load(k.wide, mask)))
+            terms_now = (terms + at).load(k.wide, mask) if arithmetic.has_terms else k.value(0)
+            total = k.variable(share((own + at).load(k.wide, mask), terms_now))
             with k.when(accumulate > 0):
                 total.value += (out + at).load(k.wide, mask)
             (out + at).store(total.value, mask)

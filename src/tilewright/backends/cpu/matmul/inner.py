@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.dots import outer_product
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.matmul.packing import even_blocks
 from tilewright.backends.cpu.microkernel import Rows
 from tilewright.backends.cpu.values import Int, Value, joined, minimum
 
 WIDTH = 4  # columns in a register tile
+STRIP = 24  # rows that pass each tile's columns while those are in L1
 
 
 def height(isa: Isa) -> int:
@@ -32,18 +34,12 @@ class InnerProducts:
         depth: Value,
         accumulate: Value,
     ) -> None:
-        for rows_now in range(1, height(self.isa) + 1):
-            with k.when(count.equals(rows_now)), k.blocks(0, width, WIDTH) as (left, valid):
-                sums = self._tile(k, rows, rows_now, columns.moved(left), valid, depth)
-                for row, total in enumerate(sums):
-                    place = out.at(row, left)
-                    with k.either(valid.equals(WIDTH)) as branches:
-                        for branch, mask in zip(branches, (None, valid), strict=True):
-                            with branch:
-                                result = k.variable(total)
-                                with k.when(accumulate > 0):
-                                    result.value += place.load(WIDTH, mask)
-                                place.store(result.value, mask)
+        each = even_blocks(count, height(self.isa), 1)
+        with k.blocks(0, width, WIDTH) as (left, valid), k.blocks(0, count, each) as (top, now):
+            for tall in range(1, height(self.isa) + 1):
+                with k.when(now.equals(tall)):
+                    sums = self._tile(k, rows.moved(top), tall, columns.moved(left), valid, depth)
+                    _store(sums, out.moved(top, left), valid, accumulate)
 
     def _tile(
         self, k: Builder, rows: Rows, count: int, columns: Rows, valid: Value, depth: Value
@@ -64,6 +60,15 @@ class InnerProducts:
 
         k.sweep(0, depth, lanes, step)
         return [_fold([total.value for total in row]) for row in sums]
+
+
+def _store(sums: list[Value], out: Rows, valid: Value, accumulate: Value) -> None:
+    k, totals = valid.k, [valid.k.variable(each) for each in sums]
+    with k.when(accumulate > 0):
+        for row, total in enumerate(totals):
+            total.value += out.at(row).load(WIDTH, valid)
+    for row, total in enumerate(totals):
+        out.at(row).store(total.value, valid)
 
 
 def _fold(vectors: list[Value]) -> Value:

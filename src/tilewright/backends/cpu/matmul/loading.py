@@ -21,7 +21,7 @@ Builtin = Callable[[Any, Any, Any, Any, np.ndarray | None], np.ndarray | None]
 """`(a, b, out, bias, options)`: see `binding`."""
 
 _METH_FASTCALL = 0x80
-_EMPTY_SLOT = 184  # of PyArray_Empty, in the table that is NumPy's C interface
+_SLOTS = 184, 76  # of PyArray_Empty and PyArray_Return, in the table that is NumPy's C interface
 _NAME = ctypes.create_string_buffer(b"matmul")
 _OBJECT, _WORD = ctypes.py_object, ctypes.c_int64
 
@@ -31,9 +31,9 @@ def _python_function(name: str, result: Any, *parameters: Any) -> Any:
 
 
 @cache
-def _numpy_empty() -> int:
+def _numpy_functions() -> list[int]:
     unwrap = _python_function("PyCapsule_GetPointer", ctypes.POINTER(_WORD), _OBJECT, _WORD)
-    return int(unwrap(_multiarray_umath._ARRAY_API, 0)[_EMPTY_SLOT])
+    return [unwrap(_multiarray_umath._ARRAY_API, 0)[slot] for slot in _SLOTS]
 
 
 def _load(
@@ -64,7 +64,7 @@ def load_multiply(recipe: Recipe) -> Builtin:
         partial(binding.entry, recipe),
     )
     dtypes = recipe.a, recipe.b or "uint8", recipe.c, recipe.arithmetic.result
-    addresses = shared_pool().address, id(None), id(np.ndarray), _numpy_empty()
+    addresses = shared_pool().address, id(None), id(np.ndarray), *_numpy_functions()
     fields = *addresses, *(id(np.dtype(name)) for name in dtypes)
     context = np.array(fields, binding.Context.dtype()).view(_Context)
     method = np.array([ctypes.addressof(_NAME), library.address("entry"), _METH_FASTCALL, 0])

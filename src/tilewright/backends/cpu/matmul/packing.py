@@ -14,13 +14,24 @@ from tilewright.backends.cpu.values import (
     Pointer,
     Value,
     ceil_div,
+    choose,
     item_bytes,
     maximum,
     round_up,
 )
 from tilewright.formats.packed import Layout, Strides
 
+PAGE_BYTES = 4096
 SLICE = 64  # columns that are staged at once; no panel is wider
+
+
+class SkewedLayout(Layout):
+    """Streams start a quarter of a page apart, so that they do not compete for cache sets."""
+
+    def strides(self, depth: Int, columns: Int) -> Strides:
+        dense = super().strides(depth, columns)
+        skewed = round_up(dense.stream, PAGE_BYTES) + PAGE_BYTES // 4 + CACHE_LINE
+        return dense._replace(stream=choose(dense.stream > 8 * PAGE_BYTES, skewed, dense.stream))
 
 
 def even_blocks(size: Int, most: Int, multiple: Int) -> Int:
@@ -43,15 +54,15 @@ class Block(NamedTuple):
         streams, panels, runs, *_ = layout.shape(depth, columns)
         strides = layout.strides(depth, columns)
         last = zip((streams, panels, runs), strides, strict=True)
-        extent = sum((count - 1) * stride for count, stride in last) + layout.run_bytes(
-            layout.panel
-        )
+        last_run = sum((count - 1) * stride for count, stride in last)
+        extent = round_up(last_run + layout.run_bytes(layout.panel), CACHE_LINE)
         terms = round_up(4 * panels * layout.panel, CACHE_LINE) if arithmetic.has_terms else 0
-        return Block(strides, terms, terms + round_up(extent, CACHE_LINE))
+        return Block(strides, terms, terms + extent)
 
-    def panels(self, layout: Layout, start: Pointer, column: Int) -> Panels:
-        offset = self.terms_bytes + column // layout.panel * self.strides.panel
-        return Panels(start + offset, self.strides)
+    def parts(self, arithmetic: Arithmetic, start: Pointer, column: Int) -> tuple[Panels, Pointer]:
+        """The panels and the terms, from a column on."""
+        offset = self.terms_bytes + column // arithmetic.layout.panel * self.strides.panel
+        return Panels(start + offset, self.strides), start.view(arithmetic.result) + column
 
 
 def packed_depth(arithmetic: Arithmetic, depth: Int) -> Int:
@@ -90,13 +101,13 @@ def encode_columns(
             staging.clear(padded * round_up(count, width))
         stage(source.moved(0, left), depth, count, target)
         with k.loop(0, count, width) as column:
-            panel, own_terms = target.at(0, column), terms.view(arithmetic.result) + left + column
-            encode = arithmetic.column_encoder(k, panel, padded, own_terms)
+            panel = target.at(0, column)
+            start = panels.start + layout.offset(panels.strides, 0, left + column)
+            encode = arithmetic.column_encoder(k, panel, padded, terms + left + column)
             with k.loop(0, padded // layout.run) as run:
                 rows = (layout.depth_of(run, member, padded) for member in range(layout.run))
                 items = _items(layout, [encode((panel + row * width).load(width)) for row in rows])
-                place = panels.start + layout.offset(panels.strides, run, left + column)
-                place.view(items.dtype).store(items)
+                (start + layout.offset(panels.strides, run)).view(items.dtype).store(items)
 
 
 def _items(layout: Layout, members: list[Value]) -> Value:

@@ -15,6 +15,7 @@ from tilewright.backends.cpu.matmul.arithmetic import (
     ScaledInt16,
     Widened,
 )
+from tilewright.backends.cpu.matmul.packing import SkewedLayout
 from tilewright.backends.cpu.microkernel import Microkernel
 from tilewright.backends.cpu.targets.amx import TileDot, TileMicrokernel
 from tilewright.backends.cpu.values import item_bytes
@@ -47,7 +48,10 @@ class Recipe:
     def microkernel(self, format: Format | None = None) -> Microkernel:
         """For the arithmetic's own panels, or for a matrix in this format, read where it lies."""
         arithmetic = self.arithmetic
-        layout = replace(arithmetic.layout, format=format or arithmetic.layout.format)
+        # Such a matrix's rows are taken as four streams, which needs the fewest address registers.
+        layout = (
+            replace(arithmetic.layout, format=format, streams=4) if format else arithmetic.layout
+        )
         edges = not arithmetic.folds, self.reads_b_in_place
         dot = arithmetic.dot
         if isinstance(dot, TileDot):
@@ -69,7 +73,9 @@ def choose_arithmetic(
 
     def parts(dot: DotStep, format: Format) -> tuple[DotStep, Layout]:
         narrowing = item_bytes(dot.sum_type) // 4
-        plain = Layout(format, isa.panel // narrowing, isa.lanes // narrowing, STREAMS)
+        # A panel is as wide as the tallest tile, which then reads whole lines in order.
+        lanes, vectors = isa.lanes // narrowing, isa.registers // 8
+        plain = SkewedLayout(format, vectors * lanes, lanes, STREAMS if is_packed else 1)
         return dot, dot.layout(plain)
 
     if a in BYTES and b in BYTES:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tilewright.backends.cpu.builder import CACHE_LINE, Builder
 from tilewright.backends.cpu.matmul import epilogue, inner, packing
 from tilewright.backends.cpu.matmul.arithmetic import Arithmetic
-from tilewright.backends.cpu.matmul.job import BLOCKED, INNER, Job, View
+from tilewright.backends.cpu.matmul.job import BLOCKED, INNER, STREAMING, Job, View
 from tilewright.backends.cpu.matmul.packing import Block
 from tilewright.backends.cpu.matmul.recipe import Recipe
 from tilewright.backends.cpu.matmul.staging import Target, stage
@@ -31,6 +31,8 @@ class Route(NamedTuple):
     def of(k: Builder, recipe: Recipe, job: Job) -> "Route":
         alpha, beta = job.alpha.view("float64"), job.beta.view("float64")
         is_sum = alpha.equals(1) & (beta.equals(0) | beta.equals(1))
+        # Streaming revisits its sums so often that they must not share cache lines or sets.
+        is_sum &= ~job.settings.algorithm.equals(STREAMING)
         in_c = job.c.view(recipe.c).has_dense_rows & is_sum & (recipe.c == recipe.arithmetic.result)
         return Route(
             job.a.view(recipe.a).has_dense_rows & recipe.reads_a_in_place,
@@ -53,7 +55,7 @@ class Buffers(NamedTuple):
     def offsets(k: Builder, recipe: Recipe, job: Job) -> list[Int]:
         """Of each buffer, and then of their end."""
         arithmetic, settings, route = recipe.arithmetic, job.settings, Route.of(k, recipe, job)
-        height = max(recipe.microkernel().height, inner.height(recipe.isa))
+        height = max(recipe.microkernel().height, inner.STRIP)
         depth, group = settings.block_depth, settings.group_columns
         packs = settings.algorithm.equals(BLOCKED) & (recipe.b is not None)
         rows = (settings.tile_rows + height) * row_stride(arithmetic.dot, depth)
@@ -126,14 +128,14 @@ class LibraryNest(Nest):
         if self.recipe.b is None:
             block, left = Block.of(arithmetic, block_depth, self.job.n), self.left + columns.start
             start = self.b.start + depth.start // block_depth * block.total_bytes
-            self.terms = start.view(arithmetic.result) + left
-            return [block.panels(layout, start, left)]
+            panels, self.terms = block.parts(arithmetic, start, left)
+            return [panels]
         self.source, start = self.b.moved(depth.start, columns.start), self.buffers.panels
-        self.terms = start.view(arithmetic.result)
         if not arithmetic.is_plain:
-            panels = Block.of(arithmetic, block_depth, columns.length).panels(layout, start, 0)
-            work = self.source, depth.length, columns.length, panels, start, self.buffers.staging
-            k.outline(packing.encode_columns, arithmetic, *work)
+            block = Block.of(arithmetic, block_depth, columns.length)
+            panels, self.terms = block.parts(arithmetic, start, 0)
+            work = self.source, depth.length, columns.length, panels, self.terms
+            k.outline(packing.encode_columns, arithmetic, *work, self.buffers.staging)
             return [panels]
         run = layout.run_bytes(layout.panel)
         with k.when(self.settings.algorithm.equals(BLOCKED)):
@@ -146,7 +148,7 @@ class LibraryNest(Nest):
     ) -> Share | Int:
         if self.recipe.b is None:
             return super().prefetch(panels, place, rows, height, ahead)
-        return ahead
+        return 0  # panels that were just packed are in L2, and in order
 
     def begin(self, place: Place) -> tuple[list[Rows], Int]:
         if self.arithmetic.folds:
@@ -166,7 +168,8 @@ class LibraryNest(Nest):
         with k.when(algorithm < INNER):  # a matrix with dense rows is a layout like any other
             layout, step = in_place.layout, source.row_stride
             strides = Strides(step, layout.run_bytes(layout.panel), layout.streams * step)
-            in_place(k, strip._replace(panels=Panels(source.start.view("int8"), strides)))
+            panels = Panels(source.start.view("int8"), strides)
+            in_place(k, strip._replace(panels=panels, prefetch=self.settings.prefetch))
         with k.when(algorithm.equals(INNER)):
             rows = Rows(strip.rows.start.view(self.arithmetic.staged), strip.rows.stride)
             operands = rows, Rows(source.start, source.column_stride), strip.out
