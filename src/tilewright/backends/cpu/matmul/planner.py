@@ -138,7 +138,7 @@ def _split(k: Builder, recipe: Recipe, job: Job, serial: Value, threads: Value) 
         tile_rows=minimum(_wanted(settings.tile_rows, rows.value), m),
         tile_columns=round_up(minimum(_wanted(settings.tile_columns, columns.value), n), panel),
         tile_matrices=each.value,
-        cycles=(best.value + (threads > 1).astype("float64") * SHARING).astype("int64"),
+        cycles=best.value.astype("int64") + (threads > 1).select(SHARING, 0),
     )
 
 
