@@ -117,5 +117,6 @@ def test_packing_takes_a_snapshot_in_the_matrixs_own_type():
     a, b = values((3, 512), "f"), values((512, 256), BFLOAT16)
     w, before = tw.pack(b), b.copy()
     b[...] = 0
-    assert (w.shape, w.dtype, w.nbytes) == (b.shape, b.dtype, b.nbytes)
+    assert (w.shape, w.dtype) == (b.shape, b.dtype)
+    assert b.nbytes <= w.nbytes <= b.nbytes + 3 * 5184  # three gaps between streams
     assert_product(tw.matmul(a, w), a, before)

@@ -3,8 +3,11 @@
 from tilewright.blas.algorithms import Algorithm, register_algorithm
 from tilewright.blas.packed import PackedMatrix, pack
 from tilewright.blas.products import Plan, gemm, grouped_matmul, matmul, plan
+from tilewright.blas.strassen import Strassen
 from tilewright.formats import Format
 from tilewright.formats.packed import Layout, Strides
+
+register_algorithm(Strassen())
 
 __all__ = [
     "Algorithm",

@@ -79,7 +79,8 @@ class Microkernel:
     @property
     def height(self) -> int:
         """The most rows in a tile."""
-        return self.rows or min(self.isa.rows, self.dot.max_rows)
+        heights = range(min(self.isa.rows, self.dot.max_rows), 0, -1)
+        return self.rows or next((h for h in heights if self._fits(h, self._fewest_vectors)), 1)
 
     def tallest(self, columns: int) -> int:
         """The most rows for which a tile is at least this wide, or 0."""
@@ -88,15 +89,14 @@ class Microkernel:
 
     def width(self, height: int) -> int:
         """The most vectors in a tile. Few rows need many, to hide the instruction's latency."""
-        spare = 1 + self.dot.spare_registers + self.layout.format.spare_registers
         # Tiles that span more panels than make four vectors read too many sequences at once.
         most = min(self.dot.most_vectors, max(4, self.layout.panel // self.layout.lanes))
-        return next(
-            vectors
-            for vectors in (8, 4, 2, 1)
-            if vectors <= most
-            and height * vectors + min(height, vectors) + spare <= self.isa.registers
-        )
+        fitting = (v for v in (8, 4, 2) if v <= most and self._fits(height, v))
+        return max(next(fitting, 1), self._fewest_vectors)
+
+    def _fits(self, height: int, vectors: int) -> bool:
+        spare = 1 + self.dot.spare_registers + self.layout.format.spare_registers
+        return height * vectors + min(height, vectors) + spare <= self.isa.registers
 
     @property
     def _fewest_vectors(self) -> int:

@@ -54,8 +54,8 @@ class Arithmetic:
 
     @property
     def max_depth(self) -> int:
-        """Of a block: a strip's rows stay in L1, and rounding errors grow slowly."""
-        return 2048 // item_bytes(self.staged)
+        """Of a block: the result is seldom revisited, and rounding errors still grow slowly."""
+        return 4096 // item_bytes(self.staged)
 
     @property
     def folds(self) -> bool:

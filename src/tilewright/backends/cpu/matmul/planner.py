@@ -1,12 +1,9 @@
-"""The cost model: picks the algorithm, the orientation, the blocking and the threads for a job.
-
-Costs are cycles of one core. They only have to rank the candidates, so few constants will do.
-"""
+"""Picks the algorithm, the orientation, the tiles, the blocking and the threads for a job."""
 
 import math
 
 from tilewright.backends.cpu.builder import CACHE_LINE, Builder
-from tilewright.backends.cpu.matmul import inner
+from tilewright.backends.cpu.matmul import costs
 from tilewright.backends.cpu.matmul.job import (
     AS_GIVEN,
     BLOCKED,
@@ -15,42 +12,26 @@ from tilewright.backends.cpu.matmul.job import (
     STREAMING,
     TRANSPOSED,
     Job,
-    View,
 )
 from tilewright.backends.cpu.matmul.packing import even_blocks, packed_depth
 from tilewright.backends.cpu.matmul.recipe import Recipe
 from tilewright.backends.cpu.matmul.tile import Route
 from tilewright.backends.cpu.values import (
     Int,
-    Operand,
     Pointer,
     Value,
     ceil_div,
-    item_bytes,
     maximum,
     minimum,
     round_up,
 )
 
-L1_BYTES = 32 << 10
-FAR_BYTES_PER_CYCLE = 12  # from beyond L2
-LATENCY = 4  # of a dot step: a tile with few sums cannot go faster
-CALL, TILE = 60, 300  # to start a strip, and a tile
-# For a vector of an operand that is copied: from dense rows, from dense columns, from neither.
-COPY, TRANSPOSE, GATHER = 1.5, 3.0, 12.0
-RESTART = 30
-CONTENDED = 10  # for a cache line of the result that two threads may share
-SHARING = 3000  # to hand work to other threads and see it finished
+SHARING = 3500  # cycles to hand work to other threads and see it finished
+TILE = 300  # cycles to start one
 STRAGGLING = 0.06  # the part of a tile by which the last thread ends late
-
-STREAMING_DEPTH = 32  # rows of b that are read side by side, if they do not crowd one cache set
-L1_WAYS = 8
-INNER_BYTES = 16 << 10  # of a row in one block
 MAX_TILE = 1536  # rows, or columns whose sums lie in scratch memory
 MAX_GROUP = 1024  # columns
-PREFETCH = 256  # bytes
 MAX_SETTING = 1 << 20
-NEVER = 1 << 62
 
 
 def plan(k: Builder, recipe: Recipe, words: Pointer, threads: Value) -> None:
@@ -86,12 +67,12 @@ def _algorithms(recipe: Recipe) -> list[int]:
 
 def _best_algorithm(k: Builder, recipe: Recipe, words: Pointer) -> Value:
     """Its cycles on one thread, times 8, plus its number."""
-    job, best = Job(words), k.variable(NEVER + BLOCKED)
+    job, best = Job(words), k.variable(costs.NEVER + BLOCKED)
     b, wanted = job.b.view(recipe.b or "int8"), job.settings.algorithm
     possible = {DIRECT: b.has_dense_rows, STREAMING: b.has_dense_rows, INNER: b.has_dense_columns}
     for algorithm in _algorithms(recipe):
         with k.when(possible.get(algorithm, True)):
-            cycles = k.outline(_cycles, recipe, words, algorithm, job.m, job.n)
+            cycles = k.outline(costs.cycles, recipe, words, algorithm, job.m, job.n)
             is_allowed = wanted.equals(0) | wanted.equals(algorithm)
             best.value = is_allowed.select(minimum(best.value, cycles * 8 + algorithm), best.value)
     return best.value
@@ -119,7 +100,7 @@ def _split(k: Builder, recipe: Recipe, job: Job, serial: Value, threads: Value) 
         for algorithm in _algorithms(recipe):
             with k.when(settings.algorithm.equals(algorithm)):
                 sizes = minimum(tile_rows, m), minimum(tile_columns, n)
-                one.value = k.outline(_cycles, recipe, job.words, algorithm, *sizes)
+                one.value = k.outline(costs.cycles, recipe, job.words, algorithm, *sizes)
         waves = ceil_div(tiles, threads).astype("float64") + STRAGGLING
         cycles = waves * (one.value.astype("float64") * together.astype("float64") + TILE)
         with k.when(cycles < best.value):
@@ -147,8 +128,8 @@ def _block(k: Builder, recipe: Recipe, job: Job) -> None:
     most, group = k.variable(0), k.variable(0)
     for algorithm in _algorithms(recipe):
         with k.when(settings.algorithm.equals(algorithm)):
-            most.value = _wanted(settings.block_depth, _block_depth(recipe, job, algorithm))
-            group.value = _group_bytes(recipe, algorithm)
+            most.value = _wanted(settings.block_depth, costs.block_depth(recipe, job, algorithm))
+            group.value = costs.group_bytes(recipe, algorithm)
     if not arithmetic.is_plain:
         most.value = minimum(most.value, arithmetic.max_depth)
     depth = even_blocks(job.k, most.value, arithmetic.depth_multiple)
@@ -158,88 +139,12 @@ def _block(k: Builder, recipe: Recipe, job: Job) -> None:
         depth = (job.k > depth).select(round_up(depth, minimum(most.value, 16)), depth)
         depth = round_up(depth, arithmetic.depth_multiple)
     fitting = 8 * group.value // (depth * arithmetic.layout.format.bits)
+    if recipe.b:  # a lone strip that reads b in place has nothing to keep in a cache
+        is_lone = (settings.algorithm < BLOCKED) & (job.m <= recipe.microkernel().height)
+        fitting = is_lone.select(MAX_GROUP, fitting)
     columns = _wanted(settings.group_columns, maximum(minimum(fitting, MAX_GROUP), 1))
     settings.set(
         block_depth=depth,
         group_columns=even_blocks(settings.tile_columns, columns, arithmetic.layout.panel),
-        prefetch=_wanted(settings.prefetch, PREFETCH),
+        prefetch=_wanted(settings.prefetch, CACHE_LINE * minimum(job.m, 4)),
     )
-
-
-def _block_depth(recipe: Recipe, job: Job, algorithm: int) -> Int:
-    if algorithm == STREAMING:
-        depth: Int = STREAMING_DEPTH
-        for apart in (2, 1):  # rows, after which the same set comes round again
-            repeats = (apart * job.b.row_stride + 32) & L1_BYTES // L1_WAYS - 1 < CACHE_LINE
-            depth = repeats.select(apart * L1_WAYS, depth)
-        return depth
-    if algorithm == INNER:
-        return INNER_BYTES // item_bytes(recipe.arithmetic.result)
-    return recipe.arithmetic.max_depth
-
-
-def _group_bytes(recipe: Recipe, algorithm: int) -> int:
-    """Of the panels that all of a tile's strips read before any reads more."""
-    if algorithm in (STREAMING, INNER):
-        return L1_BYTES // 2 if algorithm == STREAMING else 2 * L1_BYTES
-    return recipe.isa.l2_bytes // (2 if recipe.b else 4)  # the next group is on its way in
-
-
-def _cycles(
-    k: Builder, recipe: Recipe, words: Pointer, algorithm: int, m: Value, n: Value
-) -> Value:
-    """To compute m rows by n columns of the job's result on one thread."""
-    job, arithmetic, microkernel = Job(words), recipe.arithmetic, recipe.microkernel()
-    route, dot, lanes = Route.of(k, recipe, job), arithmetic.dot, arithmetic.layout.lanes
-    a, b, c = job.a.view(recipe.a), job.b.view(recipe.b or "int8"), job.c.view(recipe.c)
-
-    def real(number: Value) -> Value:
-        return number.astype("float64")
-
-    def when(condition: Value, cost: Operand, otherwise: Operand = 0.0) -> Value:
-        return condition.select(k.value(cost, "float64"), otherwise)
-
-    def copy(source: View) -> Value:
-        strided = when(source.has_dense_columns, TRANSPOSE, GATHER)
-        return when(source.has_dense_rows, COPY, strided)
-
-    rows, depth, vectors = real(m), real(job.k), real(ceil_div(n, lanes))
-    blocks = real(ceil_div(job.k, _block_depth(recipe, job, algorithm)))
-    b_bytes = (
-        real(n) * depth * (item_bytes(recipe.b) if recipe.b else arithmetic.layout.format.bits / 8)
-    )
-    fetch = when(b_bytes > recipe.isa.l2_bytes / 2, b_bytes / FAR_BYTES_PER_CYCLE)
-    is_cut = n < job.n
-    if recipe.b:  # hardware prefetchers start anew on each piece of a row
-        fetch += when((fetch > 0) & is_cut & b.has_dense_rows, depth * RESTART)
-    if algorithm == INNER:
-        strips, tiles = real(ceil_div(m, inner.height(recipe.isa))), real(ceil_div(n, inner.WIDTH))
-        step = maximum(rows * (inner.WIDTH * dot.cycles * 1.1), strips * LATENCY)
-        work = tiles * (real(ceil_div(job.k, lanes)) * step + (rows * 8 + strips * 12) * blocks)
-    else:
-        strips = real(ceil_div(m, microkernel.height))
-        tiles = real(ceil_div(n, lanes * microkernel.width(2)))
-        step = maximum(rows * vectors * dot.cycles, strips * tiles * LATENCY)
-        ragged = when(n % lanes > 0, rows * 3)
-        work = depth / dot.depth * step + (rows * vectors * 0.8 + ragged) * blocks
-    work += strips * (blocks + b_bytes / _group_bytes(recipe, algorithm)) * CALL
-    if algorithm == DIRECT:  # every strip walks down b, which is slow unless b lies close together
-        span = minimum(depth, arithmetic.max_depth) * real(abs(k.value(b.row_stride)))
-        work *= when(span <= L1_BYTES, 1.0, when(span <= recipe.isa.l2_bytes / 2, 1.1, 3.0))
-    if algorithm == BLOCKED and recipe.b:
-        work += maximum(vectors * depth * copy(b), fetch) + fetch / 3
-        work += vectors * depth * arithmetic.encode_cycles
-    else:
-        work = maximum(work, fetch) + minimum(work, fetch) / 5
-    if algorithm in (STREAMING, INNER):  # these expect the rows' side to stay in L2
-        kept = rows * (real(n) if algorithm == STREAMING else depth) * item_bytes(dot.sum_type)
-        work *= when(kept > recipe.isa.l2_bytes, 1.3, 1.0)
-    encode = rows * (depth / lanes * (copy(a) + arithmetic.encode_cycles) + blocks * 4)
-    work += when(~route.a_in_place, encode)
-    # Rows that are read in place come from far away once for each tile.
-    a_bytes = rows * depth * item_bytes(recipe.a)
-    work += when(a_bytes > recipe.isa.l2_bytes / 2, a_bytes / FAR_BYTES_PER_CYCLE / 3)
-    work += when(is_cut, rows * CONTENDED * when(route.sums_in_c, blocks, 1.0))
-    work += when(~route.sums_in_c, rows * (vectors * when(c.has_dense_rows, 2.0, GATHER) + 10))
-    cycles: Value = minimum(work, NEVER / 16).astype("int64")
-    return cycles

@@ -90,8 +90,7 @@ def choose_arithmetic(
         return ScaledInt8(*parts(isa.byte_dot or isa.int8_dot, INT8))
     if precision == "int16":
         return ScaledInt16(*parts(isa.int16_dot, Format("int16")))
-    is_native = isa.bfloat16_dot and a == b == "bfloat16" and not is_packed
-    if precision == "bfloat16" or is_native:
+    if precision == "bfloat16":  # only when asked for: its instructions drop denormals
         if isa.bfloat16_dot:
             return Rounded(*parts(isa.bfloat16_dot, Format("bfloat16")))
         return Rounded(*parts(FLOAT_DOT, BFLOAT16))

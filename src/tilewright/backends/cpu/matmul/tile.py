@@ -28,11 +28,12 @@ class Route(NamedTuple):
     adds_to_c: Value
 
     @staticmethod
-    def of(k: Builder, recipe: Recipe, job: Job) -> "Route":
+    def of(k: Builder, recipe: Recipe, job: Job, algorithm: int = 0) -> "Route":
+        """For an algorithm, or for the one in the job's settings."""
         alpha, beta = job.alpha.view("float64"), job.beta.view("float64")
         is_sum = alpha.equals(1) & (beta.equals(0) | beta.equals(1))
         # Streaming revisits its sums so often that they must not share cache lines or sets.
-        is_sum &= ~job.settings.algorithm.equals(STREAMING)
+        is_sum &= ~k.value(algorithm or job.settings.algorithm).equals(STREAMING)
         in_c = job.c.view(recipe.c).has_dense_rows & is_sum & (recipe.c == recipe.arithmetic.result)
         return Route(
             job.a.view(recipe.a).has_dense_rows & recipe.reads_a_in_place,

@@ -1,0 +1,110 @@
+"""The examples that extend the library from outside, and the checks on what they supply."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matrices import assert_product, values
+
+import tilewright as tw
+from tilewright.blas import Format, Layout, Strides, algorithms, kernels, register_algorithm
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def example(name, run_name=None):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name=run_name)
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    monkeypatch.setattr(algorithms, "registered", dict(algorithms.registered))
+    yield
+    kernels.forget_shortcuts()
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [("lookup_format", "4.1"), ("panel_layout", "layout: True"), ("gram_algorithm", "NumPy: 0.00")],
+)
+def test_the_examples_run(capsys, name, output):
+    example(name, "__main__")
+    assert output in capsys.readouterr().out
+
+
+def test_a_lookup_format_multiplies_by_the_values_that_its_codes_stand_for(isa):
+    module = example("lookup_format")
+    format = module["Lookup4"]()
+    for m, n, k in [(1, 70, 256), (7, 5, 31), (40, 133, 768)]:
+        a, b = values((m, k), "f"), values((k, n), "f")
+        blocks = [format.quantize(np, b[top : top + 256].T) for top in range(0, k, 256)]
+        meant = np.hstack(
+            [np.float32(module["LEVELS"])[codes] * scales for codes, scales in blocks]
+        )
+        assert_product(tw.matmul(a, tw.pack(b, format), bias=b[0]), a, meant.T, b[0])
+
+
+def test_formats_that_differ_only_in_their_state_get_their_own_kernels():
+    class Times(Format):
+        def __init__(self, factor):
+            super().__init__("int8")
+            self.factor = factor
+
+        def decode(self, load, vector):
+            return load("int8", vector).astype("float32") * self.factor
+
+    a, b = values((3, 20), "f"), values((20, 9), "int8")
+    for factor in (2, 3):
+        assert_product(a @ tw.pack(b, Times(factor)), a, b, factor=factor)
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_a_layout_changes_where_values_lie_and_nothing_else(precision):
+    layout = example("panel_layout")["WholePanels"]
+    a, b = values((9, 1100), "f"), values((1100, 70), "f")
+    own, usual = tw.pack(b, precision, layout=layout), tw.pack(b, precision)
+    np.testing.assert_array_equal(a @ own, a @ usual)
+    assert own.facade.base.base.tobytes() != usual.facade.base.base.tobytes()
+
+
+class Overlapping(Layout):
+    def strides(self, depth, columns):
+        return Strides(64, 64, 64)
+
+
+class Shapeless(Format):
+    def quantize(self, xp, columns):
+        return columns, 1.0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layout": Overlapping}, "strides overlap"),
+        ({"layout": lambda **fields: Layout(**fields | {"panel": 24})}, "a power of two"),
+        ({"layout": lambda **fields: Layout(**fields | {"run": 3})}, "may change only"),
+        ({"precision": Shapeless("int8")}, r"quantize gave \(70, 50\) and scales of \(\)"),
+    ],
+)
+def test_what_would_mislead_a_kernel_is_refused(options, message):
+    with pytest.raises(tw.InputError, match=message):
+        tw.pack(values((50, 70), "f"), **options)
+
+
+def test_an_algorithm_joins_the_selection_and_runs_where_it_is_cheaper():
+    ran = []
+
+    class Watched(example("gram_algorithm")["Gram"]):
+        def multiply(self, a, b, out):
+            ran.append(a.shape)
+            super().multiply(a, b, out)
+
+    large, small = values((1100, 2000), "f"), values((20, 30), "f")
+    for _ in range(2):  # leaves a shortcut that must not bypass the newcomer
+        tw.matmul(small, small.T)
+    register_algorithm(Watched())
+    for a, b in [(small, small.T), (large, large.T.copy()), (large, large.T)]:
+        assert_product(tw.matmul(a, b), a, b)
+    assert_product(tw.matmul(small, small.T, algorithm="gram"), small, small.T)
+    assert ran == [large.shape, small.shape]
