@@ -19,7 +19,7 @@ def tune(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
     ones = np.ones((8, 8), np.float32)
     seconds = favouring(prefetch=2 * blas.plan(ones, blas.pack(ones)).prefetch)
-    monkeypatch.setattr(session, "Stopwatch", lambda: FakeStopwatch(seconds, sample=0.01))
+    monkeypatch.setattr(session, "Stopwatch", lambda: FakeStopwatch(seconds, sample=0.025))
     yield lambda *arguments: (run(["tune", *arguments]), *capsys.readouterr())
     kernels.reread_records()
 

@@ -144,7 +144,7 @@ def test_the_check_sees_a_kernel_that_writes_nothing(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8"])
 def test_the_check_sees_one_missing_term_in_one_element(dtype):
-    operands = Operands(draw(dtype, 16, 2000, 1), draw(dtype, 32, 2000, 2), 50, 60)
+    operands = Operands(*draw(dtype, dtype, 2000), 50, 60)
     wide = "int32" if dtype == "int8" else dtype
     a, b = operands.a().astype(wide), operands.columns().T.astype(wide)
     result = a @ b

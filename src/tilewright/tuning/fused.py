@@ -1,7 +1,8 @@
 """One shape of a model's weights, as a problem to search on the fused GEMM template."""
 
 import math
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial, reduce
 from itertools import cycle
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from tilewright.formats import INT8
 from tilewright.hardware.memory import aligned_zeros
 from tilewright.ir.graph import Graph, Node, apply
 from tilewright.ir.types import Size, Type
-from tilewright.tuning.operands import DISTINCT_COLUMNS, DISTINCT_ROWS, Operands, draw
+from tilewright.tuning.operands import Operands, draw
 from tilewright.tuning.problem import (
     Candidate,
     Knob,
@@ -54,16 +55,15 @@ class Weights(NamedTuple):
 
 def weights_of(plan: Plan, prompt_rows: Size) -> list[Weights]:
     """`prompt_rows` is the plan's name for the number of all tokens in a step."""
-    kernels = [
-        k.products for k in plan.kernels if k.products and k.products[0].operands[1].type.layout
-    ]
-    types = Counter(node.operands[1].type for products in kernels for node in products)
-    total = sum(count * each.byte_count({}) for each, count in types.items())
+    uses: dict[Type, list[list[Node]]] = defaultdict(list)  # the products of each kernel
+    for kernel in plan.kernels:
+        if kernel.products and (kind := kernel.products[0].operands[1].type).layout:
+            uses[kind].append(kernel.products)
+    total = sum(kind.byte_count({}) * sum(map(len, kernels)) for kind, kernels in uses.items())
     found = []
-    for each in types:
-        uses = [products for products in kernels if products[0].operands[1].type == each]
-        takes_prompts = any(prompt_rows in products[0].type.shape for products in uses)
-        found.append(Weights(each, max(map(len, uses)), takes_prompts, total))
+    for kind, kernels in uses.items():
+        takes_prompts = any(prompt_rows in products[0].type.shape for products in kernels)
+        found.append(Weights(kind, max(map(len, kernels)), takes_prompts, total))
     return found
 
 
@@ -79,10 +79,7 @@ class FusedProblem(Problem):
         self._tile = Microkernel(self._isa, self._isa.dot(layout.format), layout)
         self.stages = [Stage(BLOCKING | tile_knobs(self._tile), compile_seconds=0.3)]
 
-        rows, columns = (
-            draw("float32", DISTINCT_ROWS, depth, 1),
-            draw("float32", DISTINCT_COLUMNS, depth, 2),
-        )
+        rows, columns = draw("float32", "float32", depth)
         values, _ = layout.format.quantize(np, columns)
         self._operands = Operands(rows, values, max(self.workloads), count)
         self._x, self._together = self._operands.a(), weights.together
@@ -93,12 +90,7 @@ class FusedProblem(Problem):
         kernels = min(math.ceil(CALL_BYTES / matrix.nbytes / weights.together), CALL_KERNELS)
         self.products = kernels * weights.together
         self._plan = _plan(weights, kernels)
-        # Calls go round copies that add up to the model's size, so caches help no more than there.
-        calls = math.ceil(min(weights.model_bytes, COLD_BYTES) / matrix.nbytes / self.products)
-        memory = aligned_zeros(calls * self.products * matrix.nbytes).view(matrix.dtype)
-        copies = memory.reshape(calls, self.products, *matrix.shape)
-        copies[...] = matrix
-        self._turns = cycle([list(each) for each in copies])
+        self._turns = _turns(matrix, self.products, min(weights.model_bytes, COLD_BYTES))
 
         # Reading a byte takes about as long as four multiplications.
         costs = [matrix.size * each + 8 * matrix.nbytes for each in self.workloads]
@@ -133,6 +125,15 @@ class FusedProblem(Problem):
 
     def _run(self, program: Executable, rows: int) -> list[np.ndarray]:
         return program([self._x[:rows], *next(self._turns)], {"rows": rows})
+
+
+def _turns(matrix: np.ndarray, each: int, total_bytes: int) -> Iterator[list[np.ndarray]]:
+    """Copies for one call after another, so many that caches help no more than in the model."""
+    calls = math.ceil(total_bytes / matrix.nbytes / each)
+    memory = aligned_zeros(calls * each * matrix.nbytes).view(matrix.dtype)
+    copies = memory.reshape(calls, each, *matrix.shape)
+    copies[...] = matrix
+    return cycle([list(turn) for turn in copies])
 
 
 def _plan(weights: Weights, kernels: int) -> Plan:

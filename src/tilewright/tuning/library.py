@@ -12,7 +12,7 @@ from tilewright.blas.dense import Product
 from tilewright.blas.options import options
 from tilewright.blas.tuned import Shape
 from tilewright.compiler.records import Settings
-from tilewright.tuning.operands import DISTINCT_COLUMNS, DISTINCT_ROWS, Operands, draw
+from tilewright.tuning.operands import Operands, draw
 from tilewright.tuning.problem import (
     Candidate,
     Knob,
@@ -24,7 +24,7 @@ from tilewright.tuning.problem import (
     tile_settings,
 )
 
-CALL_CYCLES = 1500  # from Python
+CALL_CYCLES = 900  # from Python
 ROUTE = ("algorithm", "orientation", "threads")  # the planner's other choices follow from these
 BLOCKING = ("block_depth", "group_columns", "prefetch")
 PLANNED = (*ROUTE, "tile_rows", "tile_columns", *BLOCKING, "rows", "unroll")
@@ -35,11 +35,7 @@ class LibraryProblem(Problem):
         self, shape: Shape, dtypes: tuple[str, str], precision: str | None, is_packed: bool
     ) -> None:
         m, n, k, layout = self._shape = shape
-        rows, columns = (
-            draw(dtypes[0], DISTINCT_ROWS, k, 1),
-            draw(dtypes[1], DISTINCT_COLUMNS, k, 2),
-        )
-        self._operands, self._precision = Operands(rows, columns, m, n), precision
+        self._operands, self._precision = Operands(*draw(*dtypes, k), m, n), precision
         a = np.asarray(self._operands.a(), order="F" if layout[0] == "T" else "C")
         b = np.asarray(self._operands.columns().T, order="F" if layout[1] == "T" else "C")
         product = Product("tune", a, pack(b, precision) if is_packed else b, precision)
@@ -52,8 +48,8 @@ class LibraryProblem(Problem):
         # Another register tile may want other blocks, so those are searched again after it.
         self.stages = Stage(run_time), Stage(tile, compile_seconds=2), Stage(run_time, weight=0.4)
         self.cost = self._plan({}, "cycles")["cycles"] + CALL_CYCLES
-        sizes = [math.log2(size) / 3 for size in (m, n, k)]
-        self.features = [*sizes, *(float(order == "T") for order in layout)]
+        sizes = [math.log2(size) / 3 for size in (m, n, k, self.cost)]
+        self.features = [*sizes, *(0.3 * (order == "T") for order in layout)]
 
     def _run_time_knobs(self) -> dict[str, Knob]:
         knobs: dict[str, Knob] = {}

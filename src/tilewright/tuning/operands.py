@@ -9,12 +9,17 @@ DISTINCT_ROWS, DISTINCT_COLUMNS = 16, 32
 ROUNDING = {"float16": 8e-3, "bfloat16": 6e-2, "int16": 4e-3, "int8": 0.2}
 
 
-def draw(dtype: str, count: int, depth: int, seed: int) -> np.ndarray:
-    rng = np.random.default_rng(seed)
-    if np.dtype(dtype).kind in "iu":
-        limits = np.iinfo(dtype)
-        return rng.integers(limits.min, limits.max + 1, (count, depth)).astype(dtype)
-    return rng.uniform(-1, 1, (count, depth)).astype(dtype)
+def draw(a_type: str, b_type: str, depth: int) -> tuple[np.ndarray, np.ndarray]:
+    """A few rows of a and columns of b. Uniform values have no outliers to loosen the check."""
+    rng = np.random.default_rng(0)
+
+    def lines(dtype: str, count: int) -> np.ndarray:
+        if np.dtype(dtype).kind in "iu":
+            limits = np.iinfo(dtype)
+            return rng.integers(limits.min, limits.max + 1, (count, depth)).astype(dtype)
+        return rng.uniform(-1, 1, (count, depth)).astype(dtype)
+
+    return lines(a_type, DISTINCT_ROWS), lines(b_type, DISTINCT_COLUMNS)
 
 
 class Operands:

@@ -12,6 +12,7 @@ FEWEST_SHAPES = 3  # to learn from
 NEIGHBOURS = 12  # shapes whose trials are looked at
 KEPT_TRIALS = 32  # of each shape
 SMALLEST_GAIN = 0.02
+NOISE = 0.1  # the variance of a timing, beside that of the differences between shapes
 
 
 class Observation(NamedTuple):
@@ -36,21 +37,32 @@ class HeldOut(NamedTuple):
     worst_speedup: float | None
 
 
-def _regress(known: np.ndarray, values: np.ndarray, wanted: np.ndarray, noise: float) -> np.ndarray:
+def _regress(known: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """The mean of a Gaussian process, which falls to zero far from all that is known."""
 
     def similarity(points: np.ndarray) -> np.ndarray:
         return np.asarray(np.exp(-np.linalg.norm(points[:, None] - known, axis=-1) / 2))
 
-    weights = np.linalg.solve(similarity(known) + noise * np.eye(len(known)), values)
-    return np.asarray(similarity(wanted) @ weights)
+    weights = _solve(similarity(known) + NOISE * np.eye(len(known)), values)
+    return np.asarray(np.sum(similarity(wanted) * weights, axis=1))
+
+
+def _solve(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """By conjugate gradients. LAPACK's threads would spin on, and spoil the timings that follow."""
+    solution, residual, direction = np.zeros_like(values), values, values
+    while (error := np.sum(residual**2)) > 1e-10:
+        image = np.sum(matrix * direction, axis=1)
+        step = error / np.sum(direction * image)
+        solution, residual = solution + step * direction, residual - step * image
+        direction = residual + np.sum(residual**2) / error * direction
+    return solution
 
 
 def predict_seconds(seen: Sequence[Observation], features: Sequence[float], cost: float) -> float:
     """The cost model's estimate, corrected by how far off it was for similar shapes."""
     rates = np.log([each.seconds / each.cost for each in seen])
     known, usual = np.array([each.features for each in seen]), np.median(rates)
-    return cost * math.exp(usual + _regress(known, rates - usual, np.array([features]), 0.1)[0])
+    return cost * math.exp(usual + _regress(known, rates - usual, np.array([features]))[0])
 
 
 def predict_point(
@@ -71,7 +83,7 @@ def predict_point(
     points = [{}, *(each.point for each in near)]
     # How bad a bad point is says little about its neighbours.
     gains = np.log(np.maximum(speedups, 0.7))
-    expected = _regress(known, gains, np.array([place(features, p) for p in points]), 0.1)
+    expected = _regress(known, gains, np.array([place(features, p) for p in points]))
     best = int(expected.argmax())
     return points[best] if expected[best] > max(expected[0], 0) + SMALLEST_GAIN else {}
 

@@ -25,20 +25,20 @@ Problems = Mapping[str, Callable[[], Problem]]
 def tune(problems: Problems, seconds: float, progress: Progress) -> Tuning:
     """Time that one problem does not use goes to the next."""
     watch, outcomes, history = Stopwatch(), [], None
-    start, total = watch.now(), round(1000 * seconds)
+    end, total = watch.now() + seconds, round(1000 * seconds)
 
     def tick() -> None:
-        progress("Tuning", min(round(1000 * (watch.now() - start)), total), total)
+        progress("Tuning", total - round(1000 * max(end - watch.now(), 0)), total)
 
     with quiet_optuna():
         for done, (name, make) in enumerate(problems.items()):
             tick()
-            now = watch.now()
-            if now >= start + seconds:
+            if watch.now() >= end:
                 outcomes.append(Outcome(name, "out of time"))
                 continue
-            problem, share = make(), (start + seconds - now) / (len(problems) - done)
-            outcomes.append(_tune(Search(problem, watch, now + share, tick)))
+            problem = make()  # the first one compiles for all, so all pay for it
+            deadline = watch.now() + (end - watch.now()) / (len(problems) - done)
+            outcomes.append(_tune(Search(problem, watch, deadline, tick)))
             history = _history(problem)
             del problem  # before the next one's operands are made
     progress("Tuning", total, total)
