@@ -45,8 +45,8 @@ def block_depth(recipe: Recipe, job: Job, algorithm: int) -> Int:
         return INNER_BYTES // item_bytes(recipe.arithmetic.result)
     if algorithm == DIRECT:  # as many rows of b as stay in L1, within reason
         fitting = 3 * L1_BYTES // 4 // maximum(abs(job.b.row_stride), 1)
-        depth = minimum(maximum(fitting, 128), recipe.arithmetic.max_depth)
-        return depth
+        rows: Int = minimum(maximum(fitting, 128), recipe.arithmetic.max_depth)
+        return rows
     return recipe.arithmetic.max_depth
 
 
@@ -129,8 +129,8 @@ class _Tile:
             height = minimum(self.job.k, block_depth(recipe, self.job, DIRECT))
             span = _real(height) * _real(abs(self.job.b.row_stride))
             is_short = height <= block_depth(recipe, self.job, STREAMING) * 3 // 2
-            is_near = (span <= l2_bytes / 2) | is_short
-            return total * _when(span <= L1_BYTES, 1.0, _when(is_near, 1.08, 2.0))
+            is_near = (span <= L1_BYTES) | is_short | (span <= l2_bytes / 2) & self.m.equals(1)
+            return total * _when(is_near, 1.0, _when(span <= l2_bytes / 2, 1.3, 2.0))
         if self.algorithm in (STREAMING, INNER):  # these revisit the sums, or the rows
             kept = self.rows * (_real(self.n) if self.algorithm == STREAMING else self.depth)
             return total * _when(kept * item_bytes(self.arithmetic.result) > l2_bytes, 1.3, 1.0)

@@ -30,7 +30,7 @@ SHARING = 3500  # cycles to hand work to other threads and see it finished
 TILE = 300  # cycles to start one
 STRAGGLING = 0.06  # the part of a tile by which the last thread ends late
 MAX_TILE = 1536  # rows, or columns whose sums lie in scratch memory
-MAX_GROUP = 1024  # columns
+MAX_GROUP = 4096  # columns
 MAX_SETTING = 1 << 20
 
 
