@@ -7,7 +7,8 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/language.md", "docs/loading.md", "docs/generation.md"]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("language", "loading", "generation", "matmul"))],
 )
 def test_the_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -8,7 +8,7 @@ import pytest
 from matrices import assert_product, values
 
 import tilewright as tw
-from tilewright.blas import Format, Layout, Strides, algorithms, kernels, register_algorithm
+from tilewright.blas import Format, Layout, Strides, algorithms, register_algorithm
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -20,13 +20,11 @@ def example(name, run_name=None):
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
     monkeypatch.setattr(algorithms, "registered", dict(algorithms.registered))
-    yield
-    kernels.forget_shortcuts()
 
 
 @pytest.mark.parametrize(
     ("name", "output"),
-    [("lookup_format", "4.1"), ("panel_layout", "layout: True"), ("gram_algorithm", "NumPy: 0.00")],
+    [("lookup_format", "4.1"), ("panel_layout", "layout: True"), ("repeated_rows", "NumPy: 0.00")],
 )
 def test_the_examples_run(capsys, name, output):
     example(name, "__main__")
@@ -95,16 +93,22 @@ def test_what_would_mislead_a_kernel_is_refused(options, message):
 def test_an_algorithm_joins_the_selection_and_runs_where_it_is_cheaper():
     ran = []
 
-    class Watched(example("gram_algorithm")["Gram"]):
+    class Watched(example("repeated_rows")["RepeatedRows"]):
         def multiply(self, a, b, out):
             ran.append(a.shape)
             super().multiply(a, b, out)
 
-    large, small = values((1100, 2000), "f"), values((20, 30), "f")
-    for _ in range(2):  # leaves a shortcut that must not bypass the newcomer
-        tw.matmul(small, small.T)
-    register_algorithm(Watched())
-    for a, b in [(small, small.T), (large, large.T.copy()), (large, large.T)]:
-        assert_product(tw.matmul(a, b), a, b)
-    assert_product(tw.matmul(small, small.T, algorithm="gram"), small, small.T)
+    class Dear(Watched):
+        name = "dear"
+
+        def cycles(self, a, b):
+            return 1e18
+
+    b = values((400, 400), "f")
+    large, small = (np.broadcast_to(b[0], (rows, 400)) for rows in (400, 3))
+    for algorithm in (Dear(), Watched()):
+        register_algorithm(algorithm)
+        for a in (small, small, large.copy(), large):
+            assert_product(tw.matmul(a, b, bias=b[1]), a, b, b[1])
+    assert_product(tw.matmul(small, b, algorithm="dear"), small, b)
     assert ran == [large.shape, small.shape]

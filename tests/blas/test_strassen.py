@@ -32,7 +32,7 @@ def test_every_level_is_exact_on_integers(monkeypatch, levels, dtype, shape, how
         for size, each in zip([(m, k), (k, n), (m, n)], how, strict=True)
     )
     out = out if out.flags.writeable else None
-    result = tw.matmul(a, b, out, bias=b[0], activation="relu", algorithm="fast")
+    result = tw.matmul(a, b, out, bias=b[0], activation="relu", algorithm="strassen")
     np.testing.assert_array_equal(result, np.maximum(wide(a) @ wide(b) + b[0], 0))
     assert len(levels) >= 8
 
@@ -50,6 +50,9 @@ def test_it_is_a_candidate_only_when_fast_is_asked_for_and_the_product_is_large(
     assert relative_error(result[::50], wide(a[::50]) @ wide(b)) < 2e-6
 
 
-def test_the_cost_model_prefers_it_for_very_large_products():
+def test_the_cost_model_prefers_it_for_very_large_products(monkeypatch):
+    ran = []
+    monkeypatch.setattr(strassen.Strassen, "multiply", lambda *_: ran.append(True))
     a = np.empty((8192, 8192), "f")
-    assert strassen.Strassen().cycles(a, a) < strassen.plan(a, a).cycles
+    tw.matmul(a, a, algorithm="fast")
+    assert ran

@@ -4,10 +4,13 @@ from tilewright.blas.algorithms import Algorithm, register_algorithm
 from tilewright.blas.packed import PackedMatrix, pack
 from tilewright.blas.products import Plan, gemm, grouped_matmul, matmul, plan
 from tilewright.blas.strassen import Strassen
+from tilewright.blas.structured import SplitDepth, Symmetric
 from tilewright.formats import Format
 from tilewright.formats.packed import Layout, Strides
 
+register_algorithm(SplitDepth())
 register_algorithm(Strassen())
+register_algorithm(Symmetric())
 
 __all__ = [
     "Algorithm",

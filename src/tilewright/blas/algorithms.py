@@ -4,20 +4,23 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from tilewright.backends.cpu.matmul.job import ALGORITHMS
-from tilewright.blas import kernels
+from tilewright.backends.cpu.matmul.job import ALGORITHMS, is_large
 from tilewright.errors import InputError
 
 
 class Algorithm(ABC):
-    """It is offered products of two plain matrices, both float32 or both float64."""
+    """It is offered the large products of two plain matrices, both float32 or both float64."""
 
     name: str
     is_accurate = True  # if not, it is a candidate only under `algorithm="fast"`
 
     @abstractmethod
-    def cycles(self, a: np.ndarray, b: np.ndarray) -> float | None:
-        """The expected cost, to compare with `plan(a, b).cycles`. None if it does not apply."""
+    def applies(self, a: np.ndarray, b: np.ndarray) -> bool:
+        """Every large product asks this, so it should take no more than a microsecond."""
+
+    @abstractmethod
+    def cycles(self, a: np.ndarray, b: np.ndarray) -> float:
+        """The expected cost, to compare with `plan(a, b).cycles`."""
 
     @abstractmethod
     def multiply(self, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
@@ -34,17 +37,28 @@ def register_algorithm(algorithm: Algorithm) -> None:
     if algorithm.name in ("fast", *ALGORITHMS):
         raise InputError(f"the name {algorithm.name!r} is taken")
     registered[algorithm.name] = algorithm
-    kernels.forget_shortcuts()
 
 
-def candidates(choice: str | None) -> list[Algorithm]:
+def check_name(choice: object) -> None:
     names = ("fast", *ALGORITHMS, *registered)
     if choice is not None and choice not in names:
-        raise InputError(
-            f"algorithm is {choice!r}, but must be None, {', '.join(map(repr, names))}"
-        )
-    return [
-        algorithm
-        for name, algorithm in registered.items()
-        if choice in ("fast", name) or (choice is None and algorithm.is_accurate)
-    ]
+        choices = ", ".join(map(repr, names))
+        raise InputError(f"algorithm is {choice!r}, but must be None, {choices}")
+
+
+def as_matrices(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+
+
+def candidates(a: np.ndarray, b: np.ndarray, choice: str | None) -> list[Algorithm]:
+    """For arrays of any shape. One that is asked for by name is offered small products too."""
+    a, b = as_matrices(a, b)
+    if not (a.ndim == b.ndim == 2 and a.size and b.size and a.shape[1] == len(b)):
+        return []
+    if choice in registered:
+        allowed = [registered[choice]]
+    elif choice in ALGORITHMS or not is_large(len(a), b.shape[1], len(b)):
+        allowed = []
+    else:
+        allowed = [each for each in registered.values() if each.is_accurate or choice == "fast"]
+    return [each for each in allowed if each.applies(a, b)]

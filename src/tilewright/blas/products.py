@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,22 +65,26 @@ def _matmul(
     algorithm: str | None,
 ) -> Any:
     """Mend or refuse what a kernel would not take, and leave a shortcut for the next call."""
-    if is_sparse(a) or is_sparse(b):
-        return _sparse(a, b, out, bias, activation, precision or algorithm)
     if foreign.is_tensor(a) or foreign.is_tensor(b):
         left, right = foreign.unwrapped("matmul: a", a), foreign.unwrapped("matmul: b", b)
         target = None if out is None else foreign.writable("matmul: out", out)
         bias = foreign.unwrapped("matmul: bias", bias)
         result = matmul(left, right, target, bias, activation, precision, algorithm)
         return foreign.like(np.asarray(result), a, b) if out is None else out
+    if is_sparse(a) or is_sparse(b):
+        return _sparse(a, b, out, bias, activation, precision or algorithm)
 
-    product, rivals = (
-        Product("matmul", a, b, precision, activation),
-        algorithms.candidates(algorithm),
-    )
+    kernel = shortcuts.get(key) if algorithm is None else None
+    if kernel and type(a) is type(b) is np.ndarray and not algorithms.candidates(a, b, None):
+        result = kernel(a, b, out, bias, kernels.options())  # it may only have been large
+        if result is not None:
+            return result
+
+    algorithms.check_name(algorithm)
+    product = Product("matmul", a, b, precision, activation)
     shape = rules.result_shape("matmul", product.a.shape, product.b.shape)
-    result = _into(product, shape, out, bias, partial(_compete, product, rivals, algorithm), (a, b))
-    if key and algorithm is None and not rivals and type(a) is np.ndarray:
+    result = _into(product, shape, out, bias, partial(_compete, product, algorithm), (a, b))
+    if key and algorithm is None and type(a) is np.ndarray:
         out_type = product.result_type if out is None else rules.type_name(out)
         if out_type in (*rules.FLOATS, "int32"):
             kernels.remember(key, product.shortcut(out_type))
@@ -86,20 +92,20 @@ def _matmul(
 
 
 def _compete(
-    product: Product,
-    rivals: list[algorithms.Algorithm],
-    choice: str | None,
-    out: np.ndarray,
-    bias: np.ndarray | None,
+    product: Product, choice: str | None, out: np.ndarray, bias: np.ndarray | None
 ) -> None:
-    rival = _winner(product, out, rivals, choice) if rivals else None
-    if rival is None:
-        product.run(out, bias, _options(choice))
-        return
-    rival.multiply(product.a, product.b, out)
-    if bias is not None or product.activation:  # an empty product runs just the epilogue
-        product.a, product.b = product.a[:, :0], product.b[:0]
-        product.run(out, bias, kernels.options(beta=1))
+    """Run the cheapest rival, if it is cheaper than the kernels or was asked for by name."""
+    has_rivals = product.recipe(rules.type_name(out)).has_rivals
+    if has_rivals and (rivals := algorithms.candidates(product.a, product.b, choice)):
+        a, b = algorithms.as_matrices(product.a, product.b)
+        cycles, rival = min(((each.cycles(a, b), each) for each in rivals), key=itemgetter(0))
+        if rival.name == choice or cycles < _plan(product, out, kernels.options()).cycles:
+            rival.multiply(a, b, out.reshape(len(a), b.shape[1]))
+            if bias is not None or product.activation:  # an empty product runs just the epilogue
+                product.a, product.b = product.a[..., :0], product.b[:0]
+                product.run(out, bias, kernels.options(beta=1))
+            return
+    product.run(out, bias, _options(choice))
 
 
 def gemm(a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
@@ -170,7 +176,7 @@ def grouped_matmul(
         options = kernels.options()
         options["job"]["groups"], options["job"]["m"] = (
             address(bounds),
-            np.diff(bounds).max(initial=0),
+            (bounds[1:] - bounds[:-1]).max(initial=0),
         )
         # Every group sees all of the result, and writes only its own rows.
         repeated = (groups, *target.shape), (0, *target.strides)
@@ -189,7 +195,7 @@ def _group_bounds(sizes: np.ndarray, groups: int, rows: int) -> np.ndarray:
         raise InputError(f"{where} holds the negative size {min(counts)}")
     if sum(counts) != rows:
         raise ShapeError(f"{where} adds up to {sum(counts)}, but x has {rows} rows")
-    return np.cumsum([0, *counts], dtype=np.int64)
+    return np.array([*accumulate(counts, initial=0)], np.int64)
 
 
 def _into(
@@ -253,7 +259,7 @@ def plan(a: Any, b: Any, precision: str | None = None, algorithm: str | None = N
     shape = rules.result_shape("plan", product.a.shape, product.b.shape)
     if not math.prod(shape):
         raise ShapeError(f"plan: the result is empty: {shape}")
-    algorithms.candidates(algorithm)
+    algorithms.check_name(algorithm)
     return _plan(product, np.empty(shape, product.result_type), _options(algorithm))
 
 
@@ -272,22 +278,3 @@ def _options(algorithm: str | None) -> np.ndarray:
     if algorithm in ALGORITHMS:
         options["job"]["settings"]["algorithm"] = ALGORITHMS.index(algorithm) + 1
     return options
-
-
-def _winner(
-    product: Product, out: np.ndarray, rivals: list[algorithms.Algorithm], choice: str | None
-) -> algorithms.Algorithm | None:
-    """The cheapest of the rivals, if it is cheaper than the kernels or was asked for by name."""
-    a, b = product.a, product.b
-    is_plain = product.arithmetic.is_plain and not product.is_packed and a.ndim == b.ndim == 2
-    if not (is_plain and out.size and a.dtype == b.dtype == out.dtype == product.arithmetic.result):
-        return None
-    costs = [(cycles, rival) for rival in rivals if (cycles := rival.cycles(a, b)) is not None]
-    cycles, rival = min(costs, key=lambda pair: pair[0], default=(0, None))
-    if (
-        rival is None
-        or rival.name == choice
-        or cycles < _plan(product, out, kernels.options()).cycles
-    ):
-        return rival
-    return None

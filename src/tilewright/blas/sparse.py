@@ -41,6 +41,8 @@ class SparseMatrix:
 
 
 def is_sparse(x: object) -> bool:
+    if type(x) is np.ndarray:  # SciPy's own test takes a microsecond
+        return False
     scipy = sys.modules.get("scipy.sparse")  # whoever has such a matrix has imported it
     return isinstance(x, SparseMatrix) or (scipy is not None and scipy.issparse(x))
 

@@ -26,8 +26,11 @@ _compiled = lru_cache(None)(SignedSums)
 class Strassen(Algorithm):
     name, is_accurate = "strassen", False
 
-    def cycles(self, a: np.ndarray, b: np.ndarray) -> float | None:
-        return _cost(a, b) if _can_halve(a, b) else None
+    def applies(self, a: np.ndarray, b: np.ndarray) -> bool:
+        return _can_halve(a, b)
+
+    def cycles(self, a: np.ndarray, b: np.ndarray) -> float:
+        return _cost(a, b)
 
     def multiply(self, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
         result = out if _is_dense(out) else np.empty(out.shape, out.dtype)

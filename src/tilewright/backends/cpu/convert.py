@@ -17,7 +17,7 @@ def convert(x: Value, dtype: str) -> Value:
     if dtype in _HALVES:
         single = x if x.dtype == "float32" else _round_to_odd(convert(x, "float64"))
         return _to_float16(single) if dtype == "float16" else _to_bfloat16(single)
-    if x.dtype == "uint8":
+    if x.dtype in ("uint8", "bool"):
         return convert(x.cast("zext", "int32"), dtype)
     wider = BITS[dtype] > BITS[x.dtype]
     if dtype.startswith("float"):
@@ -25,7 +25,7 @@ def convert(x: Value, dtype: str) -> Value:
     if x.is_float:
         name = f"llvm.fptosi.sat.{suffix(dtype, x.lanes)}.{suffix(x.dtype, x.lanes)}"
         return x.k.call(name, x, returns=(dtype, x.lanes))
-    return x.cast("zext" if x.dtype == "bool" else "sext" if wider else "trunc", dtype)
+    return x.cast("sext" if wider else "trunc", dtype)
 
 
 class _Bfloat(ir.Type):  # type: ignore[misc]

@@ -1,14 +1,15 @@
 """A Python builtin, in generated code, that multiplies NumPy arrays.
 
 Through ctypes a call takes several microseconds, more than a small product. This takes a fraction
-of one. It returns None for anything unusual or wrong, and leaves that to Python to mend or explain.
+of one. It returns None for anything unusual or wrong, which is for Python to mend or explain, and
+for a large product with no options, for which Python may know a better algorithm.
 """
 
 import math
 
 from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.matmul import driver
-from tilewright.backends.cpu.matmul.job import Job, Matrix
+from tilewright.backends.cpu.matmul.job import Job, Matrix, is_large
 from tilewright.backends.cpu.matmul.recipe import Recipe
 from tilewright.backends.cpu.record import Record
 from tilewright.backends.cpu.values import Pointer, Value, item_bytes, maximum, minimum
@@ -151,6 +152,9 @@ def _multiply(k: Builder, recipe: Recipe, words: Pointer, arguments: Pointer) ->
     m = job.groups.equals(0).select(shape[axes], job.m)
     job.set(m=m, k=other[axes], n=other[axes + 1], axes=axes, batch_sizes=shape.address)
     shape[axes + 1] = job.n
+    if recipe.has_rivals:
+        sizes = (size.astype("float64") for size in (job.m, job.n, job.k))
+        _require(k, ~(given.equals(context.none) & axes.equals(0) & is_large(*sizes)))
 
     with k.when(~bias_object.equals(context.none)):
         bias = Array.checked(k, bias_object, context, context.bias_type)

@@ -20,7 +20,6 @@ from tilewright.backends.cpu.values import (
 )
 
 L1_BYTES, L1_WAYS = 32 << 10, 8
-STREAMING_DEPTH = 32  # rows of b that are read side by side, if they do not crowd one cache set
 INNER_BYTES = 16 << 10  # of a row in one block
 NEVER = 1 << 62
 
@@ -35,7 +34,8 @@ COPY, TRANSPOSE, GATHER = 1.5, 3.0, 12.0
 
 def block_depth(recipe: Recipe, job: Job, algorithm: int) -> Int:
     if algorithm == STREAMING:
-        depth: Int = STREAMING_DEPTH
+        # Rows of b to read side by side: many spare the sums, but may crowd one cache set.
+        depth: Int = (job.m > 8).select(32, 16)
         for apart in (2, 1):  # rows, after which the same set comes round again
             offset = (apart * job.b.row_stride + CACHE_LINE // 2) & (L1_BYTES // L1_WAYS - 1)
             is_crowded = (offset < CACHE_LINE) & (abs(job.b.row_stride) > CACHE_LINE)
@@ -141,8 +141,9 @@ class _Tile:
         each = self.depth / self.lanes * self.arithmetic.encode_cycles + self.blocks * 4
         encoding = _copy(a, self.rows, self.job.k, self.lanes) + self.rows * each
         row_bytes = self.depth * item_bytes(recipe.a)
+        restarts = (self.blocks - 1) * RESTART
         is_far = _real(self.job.m) * row_bytes > recipe.isa.l2_bytes
-        fetch = _when(is_far, self.rows * row_bytes / FAR_BYTES_PER_CYCLE / 3)
+        fetch = _when(is_far, self.rows * (row_bytes / FAR_BYTES_PER_CYCLE / 3 + restarts))
         return _when(~self.route.a_in_place, encoding) + fetch
 
     def result(self) -> Value:

@@ -1,6 +1,6 @@
 """What a caller fills in to ask for a product."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.backends.cpu.record import Record
 from tilewright.backends.cpu.values import Int, Pointer, Value, item_bytes
@@ -8,6 +8,11 @@ from tilewright.backends.cpu.values import Int, Pointer, Value, item_bytes
 ALGORITHMS = ("direct", "streaming", "inner", "blocked")
 DIRECT, STREAMING, INNER, BLOCKED = range(1, 5)
 AS_GIVEN, TRANSPOSED = 1, 2
+
+
+def is_large(m: Any, n: Any, k: Any) -> Any:
+    """Whether Python can afford to look for a better algorithm than the kernels'."""
+    return (m * n * k >= 1 << 25) | (k >= 1 << 18)
 
 
 class View(NamedTuple):

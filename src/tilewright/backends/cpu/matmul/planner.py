@@ -30,6 +30,7 @@ SHARING = 3500  # cycles to hand work to other threads and see it finished
 TILE = 300  # cycles to start one
 STRAGGLING = 0.06  # the part of a tile by which the last thread ends late
 MAX_TILE = 1536  # rows, or columns whose sums lie in scratch memory
+FEW_SUMS = 1 << 15  # stay in L2, so a tile of few rows may be wider than that
 MAX_GROUP = 4096  # columns
 MAX_SETTING = 1 << 20
 
@@ -82,7 +83,7 @@ def _split(k: Builder, recipe: Recipe, job: Job, serial: Value, threads: Value) 
     """Cut the result into tiles. More of them balance better, but each prepares its operands."""
     settings, (m, n), matrices = job.settings, (job.m, job.n), job.matrices()
     height, panel = recipe.microkernel().height, recipe.arithmetic.layout.panel
-    most_columns = Route.of(k, recipe, job).sums_in_c.select(n, MAX_TILE)
+    most_columns = Route.of(k, recipe, job).sums_in_c.select(n, maximum(MAX_TILE, FEW_SUMS // m))
     fewest_down, fewest_across = ceil_div(m, MAX_TILE), ceil_div(n, most_columns)
     total = serial.astype("float64") * matrices.astype("float64")
     useful = maximum((total / SHARING).astype("int64"), 1)

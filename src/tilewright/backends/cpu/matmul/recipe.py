@@ -45,6 +45,11 @@ class Recipe:
     def reads_b_in_place(self) -> bool:
         return self.arithmetic.is_plain and self.b is not None
 
+    @property
+    def has_rivals(self) -> bool:
+        """Whether the algorithms that Python builds from smaller products can take its place."""
+        return self.reads_a_in_place and self.a == self.b == self.c
+
     def microkernel(self, format: Format | None = None) -> Microkernel:
         """For the arithmetic's own panels, or for a matrix in this format, read where it lies."""
         arithmetic = self.arithmetic
