@@ -13,7 +13,7 @@ from matrices import assert_product, values
 from support import run_python
 
 import tilewright as tw
-from tilewright.blas import foreign, kernels
+from tilewright.blas import foreign, kernels, plan
 
 A, B = values((3, 4), "f"), values((4, 2), "f")
 BYTES = A.astype("int8"), B.astype("int8")
@@ -88,14 +88,20 @@ BYTES = A.astype("int8"), B.astype("int8")
 )
 def test_errors_name_the_cause(call, message):
     # Earlier calls leave shortcuts to the kernels, which must decline what is wrong.
-    (
-        tw.matmul(A, B, tw.matmul(A, B)),
-        tw.matmul(A, tw.pack(B)),
-        tw.matmul(*BYTES),
-        tw.gemm(A, B, A @ B),
-    )
+    for operands in [(A, B), (A, B), (A, B, A @ B), (A, tw.pack(B)), BYTES]:
+        tw.matmul(*operands)
+    tw.gemm(A, B, A @ B)
     with pytest.raises(tw.InputError, match=message):
         call()
+
+
+def test_an_algorithm_that_cannot_run_leaves_the_choice_to_the_cost_model():
+    assert plan(A, tw.pack(B), algorithm="direct") == plan(A, tw.pack(B))
+
+
+def test_packed_matrices_stand_on_the_right_of_the_operator():
+    for packed in (tw.pack(B), tw.pack(B, sparse=True)):
+        assert_product(A @ packed, A, B)
 
 
 def test_operands_as_people_have_them():
@@ -187,11 +193,17 @@ def test_the_gil_is_released():
 
 def test_references_are_neither_leaked_nor_lost():
     out = tw.matmul(A, B, tw.matmul(A, B))
+    square = values((4, 4), "f") / 9
+    calls = [(A, B, out), (A, B), (A, B, out[::-1]), (A[0], B[:, 0]), (square, square, square)]
     watched = A, B, out, A.dtype
-    before = list(map(sys.getrefcount, watched))
-    for _ in range(100):
-        tw.matmul(A, B, out), tw.matmul(A, B), tw.matmul(A, B, out[::-1])
+    for operands in calls:
+        tw.matmul(*operands)
+    before, nones = list(map(sys.getrefcount, watched)), sys.getrefcount(None)
+    for _ in range(1000):
+        for operands in calls:  # the kernel declines the last, and returns None
+            tw.matmul(*operands)
     assert list(map(sys.getrefcount, watched)) == before
+    assert abs(sys.getrefcount(None) - nones) < 500
 
 
 def test_any_number_of_threads_and_a_forked_child():
@@ -212,7 +224,41 @@ def test_any_number_of_threads_and_a_forked_child():
 
 
 def test_running_out_of_memory_raises():
-    huge = np.broadcast_to(np.float32(1), (1 << 28, 1))
-    tw.matmul(A, B)
-    with pytest.raises(MemoryError):
-        tw.matmul(huge, huge.T)
+    script = """
+        import resource, numpy as np, pytest, tilewright as tw
+        from tilewright.hardware.resources import _table, Path
+        a, out = np.ones((2000, 2000), "e"), np.empty((2000, 2000), "e")
+        huge = np.broadcast_to(a[0, 0], (1, 1 << 28, 1))
+        tw.matmul(a[:9], a[:, :9]), tw.matmul(a[:9], a[:, :9], out[:9, :9])
+        used = _table(Path("/proc/self/status"))["VmSize:"] << 10
+        resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 20), resource.RLIM_INFINITY))
+        for operands in [(huge, huge.mT), (a, a, out)]:  # for the result, and for scratch memory
+            with pytest.raises(MemoryError):
+                tw.matmul(*operands)
+        resource.setrlimit(resource.RLIMIT_AS, [resource.RLIM_INFINITY] * 2)
+        print(int(tw.matmul(a, a, out)[-1, -1]))
+    """
+    returning = {"MALLOC_TRIM_THRESHOLD_": 0, "MALLOC_MMAP_THRESHOLD_": 65536}  # what is freed
+    assert run_python(script, TILEWRIGHT_NUM_THREADS=1, **returning) == "2000"
+
+
+def test_forking_while_another_thread_compiles():
+    script = """
+        import os, signal, threading, time, numpy as np, tilewright as tw
+        a = np.ones((8, 8), "f")
+        tw.matmul(a, a)
+
+        def compile_forever():
+            for number in range(10**6):
+                tw.jit(lambda x: tw.exp(x @ x) + number)(a)
+
+        threading.Thread(target=compile_forever, daemon=True).start()
+        for _ in range(12):
+            time.sleep(0.03)
+            if not (child := os.fork()):
+                signal.alarm(30)
+                os._exit(int(tw.matmul(a, a)[0, 0]))
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 8
+        os._exit(0)
+    """
+    run_python(script, timeout=60)

@@ -1,5 +1,6 @@
 """The examples that extend the library from outside, and the checks on what they supply."""
 
+import contextlib
 import runpy
 from pathlib import Path
 
@@ -64,6 +65,19 @@ def test_a_layout_changes_where_values_lie_and_nothing_else(precision):
     own, usual = tw.pack(b, precision, layout=layout), tw.pack(b, precision)
     np.testing.assert_array_equal(a @ own, a @ usual)
     assert own.facade.base.base.tobytes() != usual.facade.base.base.tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float64"])
+def test_every_panel_that_is_accepted_is_right(dtype):
+    a, b, accepted = values((3, 70), dtype), values((70, 83), dtype).copy("F"), []
+    for panel in (2, 4, 8, 16, 64, 128):
+        with contextlib.suppress(tw.InputError):
+            accepted.append(
+                tw.pack(b, layout=lambda p=panel, **fields: Layout(**fields | {"panel": p}))
+            )
+    assert 0 < len(accepted) < 6
+    for packed in accepted:
+        assert_product(a @ packed, a, b)
 
 
 class Overlapping(Layout):

@@ -15,8 +15,9 @@ from matrices import BFLOAT16, arranged, arrangements, assert_product, depths, s
 import tilewright as tw
 from tilewright.backends.cpu import native
 from tilewright.backends.cpu.matmul.job import ALGORITHMS, Settings
-from tilewright.blas import kernels, plan
+from tilewright.blas import plan
 from tilewright.blas.dense import Product
+from tilewright.blas.options import options
 
 TYPES = [
     ("float32", "float32", "float32"),
@@ -109,12 +110,12 @@ def test_large_batches_are_shared_between_threads():
     ),
 )
 def test_no_settings_give_a_wrong_result(dtype, precision, is_packed, shape, how, numbers):
-    (m, n, k), options = shape, kernels.options()
+    (m, n, k), given = shape, options()
     a, b = arranged(values((m, k), dtype), how[0]), arranged(values((k, n), dtype, 1), how[1])
-    options["job"]["settings"] = np.array(tuple(numbers), Settings.dtype())
+    given["job"]["settings"] = np.array(tuple(numbers), Settings.dtype())
     product = Product("test", a, tw.pack(b) if is_packed else b, precision)
     out = np.empty((m, n), product.result_type)
-    product.run(out, None, options)
+    product.run(out, None, given)
     assert_product(out, a, b)
 
 

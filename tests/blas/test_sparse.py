@@ -340,3 +340,13 @@ def test_many_threads_and_no_need_of_scipy():
         print("scipy" in sys.modules)
     """
     assert run_python(source, TILEWRIGHT_NUM_THREADS=5) == "False"
+
+
+def test_scratch_memory_follows_the_work_and_not_the_thread_count():
+    script = """
+        import resource, numpy as np, scipy.sparse as sp, tilewright as tw
+        a = sp.eye_array(1_000_000, 100, format="csc", dtype="f")
+        resource.setrlimit(resource.RLIMIT_AS, (6 << 30, resource.RLIM_INFINITY))
+        print(tw.matmul(a, np.ones((100, 32), "f")).sum())
+    """
+    assert run_python(script, TILEWRIGHT_NUM_THREADS=128) == "3200.0"

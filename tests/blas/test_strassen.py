@@ -39,11 +39,9 @@ def test_every_level_is_exact_on_integers(monkeypatch, levels, dtype, shape, how
 
 def test_it_is_a_candidate_only_when_fast_is_asked_for_and_the_product_is_large(levels):
     a, b = values((2049, 2050), "f"), values((2050, 2051), "f")
-    (
-        tw.matmul(a, b),
-        tw.matmul(a[:300], b, algorithm="fast"),
-        tw.matmul(a[:9], tw.pack(b), algorithm="fast"),
-    )
+    tw.matmul(a, b)
+    tw.matmul(a[:300], b, algorithm="fast")
+    tw.matmul(a[:9], tw.pack(b), algorithm="fast")
     assert not levels
     result = tw.matmul(a, b, algorithm="strassen")
     assert levels == [a.shape]

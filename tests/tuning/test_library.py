@@ -13,6 +13,7 @@ from tilewright import blas
 from tilewright.backends.cpu import native
 from tilewright.blas import kernels
 from tilewright.blas.dense import Product
+from tilewright.blas.structured import Symmetric
 from tilewright.blas.tuned import Shape
 from tilewright.tuning import library
 from tilewright.tuning.library import LibraryProblem
@@ -151,3 +152,16 @@ def test_the_check_sees_one_missing_term_in_one_element(dtype):
     assert operands.matches(result)
     result[49, 59] -= a[49, -1] * b[-1, 59]
     assert not operands.matches(result)
+
+
+def test_a_large_shape_is_tuned_and_its_rivals_still_compete(monkeypatch):
+    problem = LibraryProblem(Shape.parse("1024x1024x300:NT"), FLOATS, None, False)
+    settings = problem.settings({"prefetch": 1})
+    assert problem.candidate({}).is_correct() and problem.candidate(settings).is_correct()
+    problem.save(settings)
+    a, ran = normal(1024, 300), []
+    monkeypatch.setattr(Symmetric, "cycles", lambda *_: 0)
+    monkeypatch.setattr(Symmetric, "multiply", lambda *_: ran.append(True))
+    for _ in range(3):
+        tw.matmul(a, a.T)
+    assert len(ran) == 3

@@ -2,7 +2,8 @@
 
 from tilewright.blas.algorithms import Algorithm, register_algorithm
 from tilewright.blas.packed import PackedMatrix, pack
-from tilewright.blas.products import Plan, gemm, grouped_matmul, matmul, plan
+from tilewright.blas.planning import Plan, plan
+from tilewright.blas.products import gemm, grouped_matmul, matmul
 from tilewright.blas.strassen import Strassen
 from tilewright.blas.structured import SplitDepth, Symmetric
 from tilewright.formats import Format

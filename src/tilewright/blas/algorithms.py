@@ -27,6 +27,7 @@ class Algorithm(ABC):
         """Overwrite `out`, which overlaps neither operand. `gemm` always runs on the kernels."""
 
 
+_TYPES = np.dtype("float32"), np.dtype("float64")
 registered: dict[str, Algorithm] = {}
 
 
@@ -52,6 +53,8 @@ def as_matrices(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def candidates(a: np.ndarray, b: np.ndarray, choice: str | None) -> list[Algorithm]:
     """For arrays of any shape. One that is asked for by name is offered small products too."""
+    if a.dtype != b.dtype or a.dtype not in _TYPES:
+        return []
     a, b = as_matrices(a, b)
     if not (a.ndim == b.ndim == 2 and a.size and b.size and a.shape[1] == len(b)):
         return []

@@ -1,5 +1,6 @@
 """One dense product, checked and ready for a kernel."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -7,12 +8,10 @@ import numpy as np
 
 from tilewright.backends.cpu.isa import choose_isa
 from tilewright.backends.cpu.matmul.loading import Builtin
-from tilewright.backends.cpu.matmul.recipe import BYTES, Recipe, choose_arithmetic, largest_product
+from tilewright.backends.cpu.matmul.recipe import BYTES, Recipe, choose_arithmetic, deepest_exact
 from tilewright.blas import foreign, kernels, rules
 from tilewright.blas.packed import PackedMatrix
 from tilewright.errors import InputError
-
-INT32_MAX = 2**31 - 1
 
 
 class Product:
@@ -60,7 +59,7 @@ class Product:
         kernel = kernels.kernel(self.recipe(out_type))
         if not self.is_exact:
             return kernel
-        deepest = INT32_MAX // largest_product(*self.types)
+        deepest = deepest_exact(*self.types)
 
         def guarded(a: Any, b: Any, out: Any, bias: Any, options: Any) -> np.ndarray | None:
             is_safe = bias is None and type(a) is np.ndarray and a.shape[-1:] <= (deepest,)
@@ -74,7 +73,7 @@ class Product:
             self._run_wide(out, bias, options)
             return
         if self.is_exact:
-            self._check_range(self.a.shape[-1], bias)
+            self._check_range(_magnitude(bias))
         self._call(self.a, self.b, out, bias, options)
 
     def _call(
@@ -87,28 +86,31 @@ class Product:
         done = kernel(a, b, rules.canonical(out), bias, options)
         assert done is not None, "the kernel declined operands that were checked"
 
-    def _check_range(self, depth: int, bias: np.ndarray | None) -> None:
-        extremes = () if bias is None else (int(bias.max(initial=0)), -int(bias.min(initial=0)))
-        if depth * largest_product(*self.types) + max(extremes, default=0) > INT32_MAX:
-            terms = f"{depth:,} products of {' and '.join(self.types)}" + " and the bias" * any(
-                extremes
-            )
+    def _check_range(self, addend: int) -> None:
+        if (depth := self.a.shape[-1]) > deepest_exact(*self.types, addend):
+            terms = f"{depth:,} products of {' and '.join(self.types)}"
+            terms += " and the bias" if addend else ""
             advice = "cut b along K before packing it" if self.is_packed else "give an int64 `out`"
             raise InputError(f"{self.name}: a sum of {terms} could pass int32: {advice}")
 
     def _run_wide(self, out: np.ndarray, bias: np.ndarray | None, options: np.ndarray) -> None:
         """Sum in int64 the parts of K that are safe in int32."""
-        depth, deepest = self.a.shape[-1], INT32_MAX // largest_product(*self.types)
+        depth, deepest = self.a.shape[-1], deepest_exact(*self.types)
         if self.is_packed:
-            self._check_range(depth, None)
-        if bias is not None and max(int(bias.max(initial=0)), -int(bias.min(initial=0))) > 2**62:
+            self._check_range(0)
+        if _magnitude(bias) > 2**62:
             raise InputError(f"{self.name}: the bias is so large that sums could pass int64")
-        part, activation, self.activation = np.empty(out.shape, np.int32), self.activation, None
+        part, linear = np.empty(out.shape, np.int32), copy.copy(self)
+        linear.activation = None
         out[...] = 0 if bias is None else bias
         for start in range(0, depth, deepest):
             span = slice(start, start + deepest)
             b = self.b[..., span, :] if self.b.ndim > 1 else self.b[span]
-            self._call(self.a[..., span], b, part, None, options)
+            linear._call(self.a[..., span], b, part, None, options)
             out += part
-        if activation:
+        if self.activation:
             np.maximum(out, 0, out=out)
+
+
+def _magnitude(bias: np.ndarray | None) -> int:
+    return 0 if bias is None else max(int(bias.max(initial=0)), -int(bias.min(initial=0)))

@@ -1,4 +1,4 @@
-"""The compiled kernels that this process has used, and the options that a call gives them."""
+"""The compiled kernels that this process has used."""
 
 import os
 import threading
@@ -11,7 +11,6 @@ from tilewright.backends.cpu.activation import Activation
 from tilewright.backends.cpu.matmul.loading import Builtin, load_multiply, load_pack
 from tilewright.backends.cpu.matmul.recipe import Recipe
 from tilewright.blas import tuned
-from tilewright.blas.options import options as options
 from tilewright.errors import InputError
 from tilewright.lang.tracing import trace_elementwise
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilewright.backends.cpu.matmul.binding import Options
-from tilewright.backends.cpu.matmul.job import Job
+from tilewright.backends.cpu.matmul.job import ALGORITHMS, Job
 
 _DTYPE = Options.dtype()
 _ALPHA_OFFSET = 8 * (Options.index("job") + Job.index("alpha"))  # beta follows it
@@ -21,3 +21,9 @@ def options(
     for name, value in settings.items() if settings else ():
         record["job"]["settings"][name] = value
     return record
+
+
+def options_for(algorithm: str | None) -> np.ndarray:
+    """Asks for one of the kernels' own algorithms. Any other name leaves the choice to them."""
+    number = ALGORITHMS.index(algorithm) + 1 if algorithm in ALGORITHMS else 0
+    return options(settings={"algorithm": number} if number else None)

@@ -12,7 +12,9 @@ from tilewright.backends.cpu.isa import Isa, choose_isa
 from tilewright.backends.cpu.matmul import packing
 from tilewright.backends.cpu.matmul.arithmetic import Arithmetic
 from tilewright.backends.cpu.matmul.recipe import BYTES, choose_arithmetic
+from tilewright.backends.cpu.values import item_bytes
 from tilewright.blas import foreign, kernels, rules
+from tilewright.blas.right_operand import RightOperand
 from tilewright.blas.sparse import is_sparse, pack_sparse
 from tilewright.errors import InputError, ShapeError
 from tilewright.formats import Format
@@ -43,7 +45,7 @@ class Packing:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PackedMatrix:
+class PackedMatrix(RightOperand):
     """A snapshot of a matrix, or of a stack of them. It can only be a right operand."""
 
     packing: Packing
@@ -51,8 +53,6 @@ class PackedMatrix:
     nbytes: int
     # Stands for `packing` in the key of a shortcut, which has to hash quickly.
     token: object
-
-    __array_ufunc__ = None  # so that `array @ packed` comes here
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,11 +66,6 @@ class PackedMatrix:
     def __repr__(self) -> str:
         return f"PackedMatrix({self.shape}, {self.dtype}, precision={self.packing.precision!r})"
 
-    def __rmatmul__(self, a: Any) -> Any:
-        from tilewright.blas.products import matmul  # which takes this class
-
-        return matmul(a, self)
-
     def __deepcopy__(self, memo: object) -> "PackedMatrix":
         return self
 
@@ -81,9 +76,6 @@ class PackedMatrix:
         raise TypeError(
             "a packed matrix suits only this processor: save the matrix, and pack it again"
         )
-
-    def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise InputError("a packed matrix can only be the right operand of a product")
 
 
 def pack(
@@ -107,10 +99,10 @@ def pack(
     if b.ndim < 2:
         raise ShapeError(f"pack: b is {b.shape}, but must be a matrix or a stack of them")
     isa, dtype = choose_isa(), rules.type_name(b)
-    if dtype in BYTES:
-        dtype, precision = (
-            ("float32", precision) if isinstance(precision, Format) else (dtype, None)
-        )
+    if dtype in BYTES and isinstance(precision, Format):
+        dtype = "float32"  # as which the format is given them
+    elif dtype in BYTES:
+        precision = None  # bytes lose nothing at any precision
     arithmetic = choose_arithmetic(isa, dtype, dtype, precision, is_packed=True)
     (*batch, depth, columns), own = b.shape, arithmetic.layout
     if layout is not None:
@@ -163,17 +155,18 @@ def _check_layout(own: Layout, arithmetic: Arithmetic, depth: int, columns: int)
     """Formats and layouts may come from outside, and kernels trust them."""
     layout, format = arithmetic.layout, own.format
     fewest = own.lanes * max(format.fewest_vectors, arithmetic.dot.fewest_vectors)
+    # Staging stores whole vectors of its own type.
+    fewest = max(
+        fewest, own.lanes * item_bytes(arithmetic.dot.sum_type) // item_bytes(arithmetic.staged)
+    )
     fixed = vars(own).keys() - {"panel", "streams"}
     if not isinstance(layout, Layout) or any(vars(layout)[f] != vars(own)[f] for f in fixed):
         raise InputError("pack: a layout may change only its panel, its streams and its strides")
-    if (
-        layout.streams not in (1, 2, 4)
-        or layout.panel not in (8, 16, 32, 64)
-        or layout.panel < fewest
-    ):
+    panels = [fewest << shift for shift in range(6) if fewest << shift <= packing.SLICE]
+    if layout.streams not in (1, 2, 4) or layout.panel not in panels:
         raise InputError(
             f"pack: a layout has 1, 2 or 4 streams, and panels of a power of two from {fewest} to "
-            f"64 columns, not {layout.streams} and {layout.panel}"
+            f"{packing.SLICE} columns, not {layout.streams} and {layout.panel}"
         )
     each, columns = packing.packed_depth(arithmetic, depth), max(columns, 1)
     counts = layout.shape(cast(int, each), columns)[:3]

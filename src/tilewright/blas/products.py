@@ -1,20 +1,21 @@
 """`matmul`, `gemm` and `grouped_matmul`."""
 
-import math
+import copy
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tilewright.backends.cpu.matmul.job import ALGORITHMS, TRANSPOSED
 from tilewright.backends.cpu.pool import address
 from tilewright.blas import algorithms, foreign, kernels, rules
 from tilewright.blas.dense import Product
 from tilewright.blas.kernels import latest, shortcuts
+from tilewright.blas.options import options, options_for
 from tilewright.blas.packed import PackedMatrix
+from tilewright.blas.planning import plan_into
 from tilewright.blas.sparse import is_sparse, sparse_matmul
 from tilewright.errors import InputError, ShapeError
 
@@ -74,10 +75,10 @@ def _matmul(
     if is_sparse(a) or is_sparse(b):
         return _sparse(a, b, out, bias, activation, precision or algorithm)
 
-    kernel = shortcuts.get(key) if algorithm is None else None
-    if kernel and type(a) is type(b) is np.ndarray and not algorithms.candidates(a, b, None):
-        result = kernel(a, b, out, bias, kernels.options())  # it may only have been large
-        if result is not None:
+    # The kernel may have declined only because the product is large. With options it will not.
+    if algorithm is precision is None and type(a) is type(b) is np.ndarray:
+        kernel = None if algorithms.candidates(a, b, None) else shortcuts.get(key)
+        if kernel and (result := kernel(a, b, out, bias, options())) is not None:
             return result
 
     algorithms.check_name(algorithm)
@@ -99,13 +100,14 @@ def _compete(
     if has_rivals and (rivals := algorithms.candidates(product.a, product.b, choice)):
         a, b = algorithms.as_matrices(product.a, product.b)
         cycles, rival = min(((each.cycles(a, b), each) for each in rivals), key=itemgetter(0))
-        if rival.name == choice or cycles < _plan(product, out, kernels.options()).cycles:
+        if rival.name == choice or cycles < plan_into(product, out).cycles:
             rival.multiply(a, b, out.reshape(len(a), b.shape[1]))
             if bias is not None or product.activation:  # an empty product runs just the epilogue
-                product.a, product.b = product.a[..., :0], product.b[:0]
-                product.run(out, bias, kernels.options(beta=1))
+                empty = copy.copy(product)
+                empty.a, empty.b = product.a[..., :0], product.b[:0]
+                empty.run(out, bias, options(beta=1))
             return
-    product.run(out, bias, _options(choice))
+    product.run(out, bias, options_for(choice))
 
 
 def gemm(a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
@@ -114,13 +116,13 @@ def gemm(a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
     As in BLAS, a term whose factor is zero is left out, even if it holds NaN.
     """
     try:
-        options = kernels.options(alpha, beta)
+        factors = options(alpha, beta)
     except (TypeError, ValueError):
         raise InputError(f"gemm: alpha and beta must be real, not {alpha!r} and {beta!r}") from None
     key, right = None, b.facade if type(b) is PackedMatrix else b
     if type(a) is type(right) is type(c) is np.ndarray:
         key = a.dtype, b.dtype if right is b else b.token, c.dtype
-        if (kernel := shortcuts.get(key)) and kernel(a, right, c, None, options) is not None:
+        if (kernel := shortcuts.get(key)) and kernel(a, right, c, None, factors) is not None:
             return c
     if foreign.is_tensor(a) or foreign.is_tensor(b):
         operands = foreign.unwrapped("gemm: a", a), foreign.unwrapped("gemm: b", b)
@@ -135,7 +137,7 @@ def gemm(a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
     target = foreign.writable("gemm: c", c)
     rules.check_out("gemm: c", target, shape, product.result_type)
     own = target.copy() if rules.overlaps(target, product.a, product.b) else target
-    product.run(own, None, options)
+    product.run(own, None, factors)
     if own is not target:
         target[...] = own
     if key:
@@ -173,15 +175,12 @@ def grouped_matmul(
     def compute(target: np.ndarray, _: None) -> None:
         if target.dtype == np.int64:
             raise InputError(f"{name}: out has the type int64, but must be int32")
-        options = kernels.options()
-        options["job"]["groups"], options["job"]["m"] = (
-            address(bounds),
-            (bounds[1:] - bounds[:-1]).max(initial=0),
-        )
+        grouping, tallest = options(), (bounds[1:] - bounds[:-1]).max(initial=0)
+        grouping["job"]["groups"], grouping["job"]["m"] = address(bounds), tallest
         # Every group sees all of the result, and writes only its own rows.
         repeated = (groups, *target.shape), (0, *target.strides)
         own_bias = None if bias is None else bias.copy()  # it may overlap `out`
-        product.run(np.lib.stride_tricks.as_strided(target, *repeated), own_bias, options)
+        product.run(np.lib.stride_tricks.as_strided(target, *repeated), own_bias, grouping)
 
     return _into(product, (rows, columns), out, None, compute, (x, weights))
 
@@ -209,9 +208,8 @@ def _into(
     """Check `out` and `bias`, and let `compute` write memory that overlaps nothing."""
     name = product.name
     if bias is not None:
-        bias = rules.checked_bias(
-            name, foreign.to_numpy(f"{name}: bias", bias), shape, product.result_type
-        )
+        bias = foreign.to_numpy(f"{name}: bias", bias)
+        bias = rules.checked_bias(name, bias, shape, product.result_type)
     if out is None:
         result = foreign.empty(shape, product.result_type, *operands)
         compute(result, bias)
@@ -235,46 +233,3 @@ def _sparse(
     bias = None if bias is None else foreign.to_numpy("matmul: bias", bias)
     result = sparse_matmul(left, right, target, bias, kernels.traced(activation))
     return foreign.like(np.asarray(result), a, b) if out is None else out
-
-
-class Plan(NamedTuple):
-    """How the kernels would compute a product."""
-
-    algorithm: str
-    is_transposed: bool  # whether as b.T @ a.T
-    threads: int
-    tile_rows: int
-    tile_columns: int
-    block_depth: int
-    group_columns: int
-    prefetch: int
-    rows: int  # in a register tile
-    unroll: int
-    cycles: int  # from start to end, by the cost model
-
-
-def plan(a: Any, b: Any, precision: str | None = None, algorithm: str | None = None) -> Plan:
-    """What `matmul` would ask of the kernels. Nothing is computed."""
-    product = Product("plan", a, b, precision)
-    shape = rules.result_shape("plan", product.a.shape, product.b.shape)
-    if not math.prod(shape):
-        raise ShapeError(f"plan: the result is empty: {shape}")
-    algorithms.check_name(algorithm)
-    return _plan(product, np.empty(shape, product.result_type), _options(algorithm))
-
-
-def _plan(product: Product, out: np.ndarray, options: np.ndarray) -> Plan:
-    options["only_plan"] = 1
-    product.run(out, None, options)
-    settings = options["job"]["settings"]
-    sizes = (int(settings[field]) for field in Plan._fields[2:])
-    return Plan(
-        ALGORITHMS[settings["algorithm"] - 1], bool(settings["orientation"] == TRANSPOSED), *sizes
-    )
-
-
-def _options(algorithm: str | None) -> np.ndarray:
-    options = kernels.options()
-    if algorithm in ALGORITHMS:
-        options["job"]["settings"]["algorithm"] = ALGORITHMS.index(algorithm) + 1
-    return options

@@ -13,10 +13,11 @@ from tilewright.backends.cpu.activation import Activation
 from tilewright.backends.cpu.isa import choose_isa
 from tilewright.backends.cpu.sparse import storage
 from tilewright.backends.cpu.sparse.job import Variant
-from tilewright.backends.cpu.sparse.product import Problem, Product, Strides
+from tilewright.backends.cpu.sparse.product import ByteSteps, Problem, SparseProduct
 from tilewright.backends.cpu.sparse.storage import Compressed, Shape
 from tilewright.backends.cpu.values import item_bytes
 from tilewright.blas import rules
+from tilewright.blas.right_operand import RightOperand
 from tilewright.errors import InputError, ShapeError
 
 _FLOATS = frozenset(map(np.dtype, rules.FLOATS))
@@ -25,7 +26,7 @@ _KEPT_PLANS = 1024
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SparseMatrix:
+class SparseMatrix(RightOperand):
     """A snapshot of a matrix without its zeros, laid out to be the right operand of `matmul`."""
 
     shape: tuple[int, int]
@@ -112,7 +113,7 @@ def _prepare(
     strides: Shape,
     bias_is_row: bool | None,
     activation: Activation | None,
-) -> tuple[Product | None, Shape, np.dtype]:
+) -> tuple[SparseProduct | None, Shape, np.dtype]:
     """Check and plan. Returns a product unless the result is empty, and its shape and type.
 
     The result is contiguous. So is a bias, which is one row of it or as large as all of it.
@@ -132,7 +133,7 @@ def _prepare(
     has_bias = bias_is_row is not None
     variant = Variant(choose_isa(), on_left != by_rows, block, *names, has_bias, activation)
 
-    def oriented(batch: int, row: int, column: int) -> Strides:
+    def oriented(batch: int, row: int, column: int) -> ByteSteps:
         """With the sparse operand on the right, the kernels compute the transposed product."""
         return (batch, row, column) if on_left else (batch, column, row)
 
@@ -142,7 +143,7 @@ def _prepare(
     bias_row = 0 if bias_is_row else n * sum_item
     bias = oriented(m * bias_row, bias_row, sum_item)
     sizes = lines, capacity, indexed, math.prod(b[:-2]), n if on_left else m
-    return Product(variant, Problem(*sizes, dense, out, bias)), shape, dtype
+    return SparseProduct(variant, Problem(*sizes, dense, out, bias)), shape, dtype
 
 
 forget = _prepare.cache_clear  # plans hold on to their thread pool and instruction set

@@ -10,7 +10,8 @@ import numpy as np
 from tilewright.backends.cpu.isa import choose_isa
 from tilewright.backends.cpu.sums import SignedSums, Signs
 from tilewright.blas.algorithms import Algorithm
-from tilewright.blas.products import gemm, plan
+from tilewright.blas.planning import plan
+from tilewright.blas.products import gemm
 
 SMALLEST_HALF = 768  # below this the kernels lose more than a level gains
 SUM_BYTES_PER_CYCLE = 12  # of all threads together: sums are bound by memory

@@ -4,7 +4,8 @@ import numpy as np
 
 from tilewright.backends.cpu.pool import shared_pool
 from tilewright.blas.algorithms import Algorithm
-from tilewright.blas.products import gemm, plan
+from tilewright.blas.planning import plan
+from tilewright.blas.products import gemm
 
 CALL_CYCLES = 15_000  # that Python takes over a few slices and a product
 

@@ -62,6 +62,7 @@ def dispatcher(recipe: Recipe, found: Mapping[Shape, Settings], compile: Compile
     by_right: dict[tuple[int, ...], dict[tuple[int, str], tuple[Builtin, np.ndarray]]] = {}
     for (m, n, k, layout), settings in found.items():
         choice = compile(variant(recipe, settings)), options(settings=settings)
+        choice[1]["may_decline"] = 1  # it stands in for no options
         by_right.setdefault((k, n), {})[m * k, layout] = choice
 
     def dispatch(a: Any, b: Any, out: Any, bias: Any, given: np.ndarray | None) -> Any:

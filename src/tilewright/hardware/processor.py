@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 ARCHITECTURE = platform.machine().replace("arm64", "aarch64")  # as LLVM calls it
 
 # From Linux's headers.
-_AT_HWCAP, _ARM_CAPABILITIES = 16, {"neon": 1 << 1, "dotprod": 1 << 20}
+AT_HWCAP, ARM_CAPABILITIES = 16, {"neon": 1 << 1, "dotprod": 1 << 20}
 _ARCH_PRCTL, _REQ_XCOMP_PERM, _XTILEDATA = 158, 0x1023, 18
 
 
@@ -29,9 +29,9 @@ def features() -> frozenset[str]:
 
 def _arm_features() -> frozenset[str]:
     if sys.platform == "darwin":  # every Mac with an Arm processor has them
-        return frozenset(_ARM_CAPABILITIES)
-    bits = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
-    return frozenset(name for name, bit in _ARM_CAPABILITIES.items() if bits & bit)
+        return frozenset(ARM_CAPABILITIES)
+    bits = ctypes.CDLL(None).getauxval(ctypes.c_ulong(AT_HWCAP))
+    return frozenset(name for name, bit in ARM_CAPABILITIES.items() if bits & bit)
 
 
 def request_tiles() -> bool:

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from tilewright.backends.cpu.matmul.job import ALGORITHMS, AS_GIVEN, TRANSPOSED
+from tilewright.backends.cpu.matmul.job import ALGORITHMS, AS_GIVEN, TRANSPOSED, is_large
 from tilewright.backends.cpu.pool import shared_pool
 from tilewright.blas import kernels, pack, tuned
 from tilewright.blas.dense import Product
@@ -67,7 +67,7 @@ class LibraryProblem(Problem):
     def settings(self, point: Point) -> Settings:
         tile = tile_settings(self._recipe.microkernel(), point)
         route = self._plan(tile | {name: point.get(name, 0) for name in ROUTE}, *ROUTE)
-        base = self._plan(tile | route, *PLANNED)  # again, as an impossible route has no costs
+        base = self._plan(tile | route, *PLANNED)
         m, n = self._shape[:2] if route["orientation"] == AS_GIVEN else self._shape[1::-1]
 
         def cut(size: int, length: int, knob: str, multiple: int) -> int:
@@ -94,7 +94,9 @@ class LibraryProblem(Problem):
         kernel = default = kernels.untuned_kernel(self._recipe)
         if settings:  # it has to pay for its own look-up
             kernel = tuned.dispatcher(self._recipe, {self._shape: settings}, kernels.untuned_kernel)
-        run = partial(kernel, *self._arguments, None)
+        # As `matmul` does, which gives options only to a product that would be declined without.
+        declines = self._recipe.has_rivals and is_large(*self._shape[:3])
+        run = partial(kernel, *self._arguments, options() if declines else None)
 
         def is_correct() -> bool:
             self._out.view(np.uint8).fill(0xFF)  # NaN, so that no earlier result shows through

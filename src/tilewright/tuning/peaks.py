@@ -12,7 +12,7 @@ from tilewright.backends.cpu.frame import FIRST_SIZE
 from tilewright.backends.cpu.isa import Isa, choose_isa
 from tilewright.backends.cpu.microkernel import Microkernel, Panels, Rows, Share, Strip
 from tilewright.backends.cpu.native import Library
-from tilewright.backends.cpu.pool import address, shared_pool
+from tilewright.backends.cpu.pool import STAGE, shared_pool
 from tilewright.backends.cpu.values import Pointer, Value, round_up
 from tilewright.formats import FLOAT32, INT8, Format
 from tilewright.formats.packed import Layout
@@ -105,11 +105,9 @@ def _best_time(
             lambda k, _, data, tile, *__: body(k, data, tile),
         )
 
-    library = Library(("peak", identity), isa, ("count", "tile"), emit)
-    step = np.array([library.address("count"), library.address("tile"), address(memory)])
-    frame = np.array([0, shared_pool().threads, tiles, 0])
+    library = Library(("peak", identity), isa, STAGE, emit)
     best, deadline = np.inf, time.perf_counter() + seconds
     while (start := time.perf_counter()) < deadline or best == np.inf:
-        shared_pool().run(address(step), 1, frame, len(frame) - 1, 0)
+        shared_pool().run_stage(library, memory, tiles)
         best = min(best, time.perf_counter() - start)
     return best

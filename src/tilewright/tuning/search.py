@@ -135,10 +135,13 @@ class Search:
         if 1 < len(finalists) <= spare:
             pairs = min(spare // len(finalists), HEAT_PAIRS)
             finalists.sort(key=lambda trial: -self._rerun(trial, pairs).speedup)
-        for trial in finalists:
-            if self._passes(trial.candidate):
-                rerun = self._rerun(trial, min(max(self._pairs_left, FEWEST_PAIRS), MOST_PAIRS))
-                return Winner(trial, rerun) if rerun.is_win else None
+        leader = next((trial for trial in finalists if self._passes(trial.candidate)), None)
+        # If a lucky newcomer fails, the earlier winner still gets its own rerun.
+        has_second = holder and holder is not leader and self._passes(holder.candidate)
+        for trial in filter(None, (leader, holder if has_second else None)):
+            rerun = self._rerun(trial, min(max(self._pairs_left, FEWEST_PAIRS), MOST_PAIRS))
+            if rerun.is_win:
+                return Winner(trial, rerun)
         return None
 
 

@@ -11,6 +11,7 @@ from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.kv_cache import WriteCache
 from tilewright.backends.cpu.map_kernel import MapKernel
 from tilewright.backends.cpu.values import Int, Pointer, Value
+from tilewright.backends.cpu.walker import COUNT_PARAMETERS, TILE_PARAMETERS
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.plan import Plan
 from tilewright.compiler.records import Settings
@@ -67,10 +68,8 @@ class Code:
         for template, names in self.functions.items():
             for (count, tile), stage in zip(names, template.stages(), strict=False):
                 context = template.kernel, stage
-                module.define(count, "int64* int64*", partial(self._count, *context))
-                module.define(
-                    tile, "int64* int64* int64 int64 int64", partial(self._tile, *context)
-                )
+                module.define(count, COUNT_PARAMETERS, partial(self._count, *context))
+                module.define(tile, TILE_PARAMETERS, partial(self._tile, *context))
 
     def _count(self, kernel: Kernel, stage: Stage, k: Builder, *where: Pointer) -> Int:
         frame = Frame(k, kernel, self._sizes, *where)

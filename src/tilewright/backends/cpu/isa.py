@@ -66,9 +66,7 @@ def amx_obstacle() -> str | None:
     command = [sys.executable, "-P", "-m", "tilewright.backends.cpu.targets.amx_trial"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
-        status = subprocess.run(
-            command, env=environment, capture_output=True, timeout=60
-        ).returncode
+        trial = subprocess.run(command, env=environment, capture_output=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired) as error:
         return f"its trial run did not finish ({type(error).__name__})"
-    return f"its trial run failed with status {status}" if status else None
+    return f"its trial run failed with status {trial.returncode}" if trial.returncode else None

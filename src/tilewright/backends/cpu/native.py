@@ -1,5 +1,7 @@
 """From a module to machine code in this process, by way of the object cache."""
 
+import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
@@ -12,6 +14,14 @@ from tilewright import store
 from tilewright.backends.cpu.builder import Module
 from tilewright.backends.cpu.isa import HOST, Isa
 from tilewright.errors import TilewrightError
+
+# A child that is forked while another thread is inside LLVM would find LLVM's lock held for good.
+_using_llvm = threading.RLock()
+os.register_at_fork(
+    before=_using_llvm.acquire,
+    after_in_parent=_using_llvm.release,
+    after_in_child=_using_llvm.release,
+)
 
 
 @cache
@@ -76,27 +86,35 @@ class Library:
         `imports` gives the addresses of functions in other libraries.
         """
         code = compile_object(isa, emit) if identity is None else cached_object(identity, isa, emit)
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for name in exports:
-            builder.export_symbol(name)
-        for name, address in (imports or {}).items():
-            builder.import_symbol(name, address)
-        # A linker keeps some memory for every library that it has seen, so each gets its own.
-        # JITLink maps all sections together. The older linker aborts if they land 2 GiB apart.
-        linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-        try:
-            self._loaded = builder.link(linker, "kernels")
-        except RuntimeError as error:
-            raise TilewrightError(f"generated code does not link: {error}") from None
+        with _using_llvm:
+            self._loaded, linker = _link(code, exports, imports or {})
         weakref.finalize(self, _unload, self._loaded, linker).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._loaded[name])
 
 
+def _link(
+    code: bytes, exports: Iterable[str], imports: Mapping[str, int]
+) -> tuple[llvm.ResourceTracker, llvm.LLJIT]:
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in exports:
+        builder.export_symbol(name)
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    # A linker keeps some memory for every library that it has seen, so each gets its own.
+    # JITLink maps all sections together. The older linker aborts if they land 2 GiB apart.
+    linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    try:
+        return builder.link(linker, "kernels"), linker
+    except RuntimeError as error:
+        raise TilewrightError(f"generated code does not link: {error}") from None
+
+
 def _unload(loaded: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
-    loaded.close()
-    linker.close()
+    with _using_llvm:
+        loaded.close()
+        linker.close()
 
 
 def cached_object(identity: object, isa: Isa, emit: Callable[[Module], None]) -> bytes:
@@ -113,5 +131,10 @@ def cached_object(identity: object, isa: Isa, emit: Callable[[Module], None]) ->
 def compile_object(isa: Isa, emit: Callable[[Module], None]) -> bytes:
     module = Module(isa)
     emit(module)
+    with _using_llvm:
+        return _object_code(module)
+
+
+def _object_code(module: Module) -> bytes:
     machine, parsed = _optimize(module)
     return bytes(machine.emit_object(parsed))

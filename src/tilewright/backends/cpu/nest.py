@@ -9,6 +9,8 @@ from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.microkernel import Microkernel, Panels, Rows, Share, Strip
 from tilewright.backends.cpu.values import Int, Value, ceil_div, maximum, minimum
 
+_COUNTLESS = 1 << 30  # a share among so many is nothing, and its fetches stand still
+
 
 class Span(NamedTuple):
     """Some rows, some columns, or a part of K."""
@@ -69,12 +71,11 @@ class Nest(ABC):
         layout, strips = self.microkernel.layout, ceil_div(rows.length, height)
         group_bytes = ceil_div(place.columns.length, layout.panel) * panels.strides.panel
         share = (place.rows.start - rows.start) // height * (group_bytes // strips)
-        streams, spans = (
-            self.k.value(rows.length) <= self.microkernel.tallest(count * layout.panel)
-            for count in (1, 2)
-        )
-        start = panels.start + streams.select(ahead, group_bytes + share)
-        return Share(start, spans.select(1 << 30, strips))
+        length = self.k.value(rows.length)
+        is_one_pass = length <= self.microkernel.tallest(layout.panel)
+        spans_panels = length <= self.microkernel.tallest(2 * layout.panel)
+        start = panels.start + is_one_pass.select(ahead, group_bytes + share)
+        return Share(start, spans_panels.select(_COUNTLESS, strips))
 
     def run(
         self, rows: Span, columns: Span, depth: Int, height: Int, group: Int, block: Int, ahead: Int

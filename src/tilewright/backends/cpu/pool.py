@@ -8,10 +8,12 @@ from functools import cache
 import numpy as np
 
 from tilewright.backends.cpu import walker
+from tilewright.backends.cpu.frame import FIRST_SIZE
 from tilewright.backends.cpu.isa import PORTABLE
 from tilewright.backends.cpu.native import Library
 from tilewright.hardware.resources import thread_count
 
+STAGE = "count", "tile"
 _WORD = ctypes.c_int64
 
 
@@ -34,9 +36,8 @@ class Pool:
         self.threads = threads
         self.imports = {walker.RUN: _walker().address(walker.RUN)}  # for code that runs plans
         self._run = ctypes.CFUNCTYPE(_WORD, *[_WORD] * 7)(self.imports[walker.RUN])
-        self.address: int = ctypes.CFUNCTYPE(_WORD, _WORD)(_walker().address(walker.CREATE))(
-            threads
-        )
+        create = ctypes.CFUNCTYPE(_WORD, _WORD)(_walker().address(walker.CREATE))
+        self.address: int = create(threads)
         if not self.address:
             raise MemoryError("no memory for the thread pool")
 
@@ -53,6 +54,14 @@ class Pool:
         options = walker.FLUSH_DENORMALS * flush_denormals
         if self._run(self.address, steps, count, address(frame), arena_slot, arena_bytes, options):
             raise MemoryError(f"no memory for {arena_bytes:,} bytes of temporaries")
+
+    def run_stage(self, library: Library, buffers: np.ndarray, *sizes: int) -> None:
+        """Run a library's STAGE functions, with `sizes` in the frame from FIRST_SIZE on."""
+        step = np.empty(walker.STEP_WORDS, np.int64)
+        step[[walker.COUNT_FUNCTION, walker.TILE_FUNCTION]] = [*map(library.address, STAGE)]
+        step[walker.BUFFERS] = address(buffers)
+        frame = np.array([*[0] * FIRST_SIZE, *sizes, 0])
+        self.run(address(step), 1, frame, len(frame) - 1, 0, flush_denormals=False)
 
 
 _pool: Pool | None = None

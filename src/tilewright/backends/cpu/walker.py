@@ -10,7 +10,7 @@ so a late worker's claim fails, and a worker reads the plan only while it holds 
 """
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewright.backends.cpu import scratch
@@ -26,6 +26,8 @@ CLAIMS = 8 * APART
 HANDLES = CLAIMS + 1  # like its claim, one for each thread
 # A step is two functions and the address of its list of buffers.
 COUNT_FUNCTION, TILE_FUNCTION, BUFFERS, STEP_WORDS = range(4)
+# Both take the frame and the buffers; a tile also its number, its thread, and `Tile.is_first`.
+COUNT_PARAMETERS, TILE_PARAMETERS = "int64* int64*", "int64* int64* int64 int64 int64"
 
 TILE_BITS = 26  # of a ticket or a claim; the serial number has the rest and may wrap around
 MAX_TILES = (1 << TILE_BITS) - 1
@@ -47,6 +49,23 @@ def emit_walker(module: Module) -> None:
     module.define(CREATE, "int64", _create)
     module.define(RUN, "int64* int64* int64 int64* int64 int64 int64", _run)
     module.define(REST, "int64*", _rest)
+
+
+def run_steps(
+    k: Builder,
+    pool: Pointer | Value,
+    stages: Sequence[tuple[str, str]],
+    buffers: Pointer,
+    frame: Pointer,
+    *arena_and_options: Int,
+) -> Value:
+    """From generated code, call RUN on stages that name their count and tile functions."""
+    steps = k.stack("int64", len(stages) * STEP_WORDS)
+    for number, names in enumerate(stages):
+        step = steps + number * STEP_WORDS
+        step[COUNT_FUNCTION], step[TILE_FUNCTION] = map(k.function_address, names)
+        step[BUFFERS] = buffers.address
+    return k.call(RUN, pool, steps, len(stages), frame, *arena_and_options, returns=("int64", 1))
 
 
 def _create(k: Builder, threads: Value) -> Value:
@@ -220,8 +239,8 @@ def _run(
 ) -> Value:
     """Run a plan to its end, with the caller as thread 0. Returns 1 if there is no memory for it.
 
-    The arena's address is put in the frame. All threads take the caller's floating-point mode,
-    unless denormals, each of which may cost x86 a hundred cycles, are to be flushed.
+    The arena's address is put in the frame. On x86 all threads take the caller's floating-point
+    mode, unless denormals, each of which may cost a hundred cycles, are to be flushed.
     """
     end, failed = (steps + count * STEP_WORDS).address, k.variable(1)
     with k.either(options & ALONE > 0) as (alone, together):

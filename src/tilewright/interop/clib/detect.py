@@ -9,6 +9,7 @@ from llvmlite import ir
 from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.values import Value, llvm_type
+from tilewright.hardware.processor import ARM_CAPABILITIES, AT_HWCAP
 from tilewright.interop.clib import libc
 
 EAX, EBX, ECX, EDX = range(4)
@@ -44,8 +45,6 @@ X86_FLAGS = {
     "avx512bf16": Flag(7, 1, EAX, 5, ZMM),
     "lzcnt": Flag(_EXTENDED + 1, 0, ECX, 5),
 }
-_AT_HWCAP = 16
-ARM_BITS = {"neon": 1, "dotprod": 20}
 
 
 def can_run(k: Builder, isa: Isa) -> Value:
@@ -55,7 +54,7 @@ def can_run(k: Builder, isa: Isa) -> Value:
 
 def has_feature(k: Builder, feature: str) -> Value:
     if k.isa.architecture == "aarch64":
-        return libc.call(k, "getauxval", _AT_HWCAP) >> ARM_BITS[feature] & 1 > 0
+        return libc.call(k, "getauxval", AT_HWCAP) & ARM_CAPABILITIES[feature] > 0
     flag, saved = X86_FLAGS[feature], k.variable(0)
     if flag.state:
         with k.when(_is_set(k, _OSXSAVE)):  # without which xgetbv traps

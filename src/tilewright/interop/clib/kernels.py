@@ -12,7 +12,7 @@ from tilewright.backends.cpu.matmul.job import Job
 from tilewright.backends.cpu.matmul.recipe import BYTES, PRECISIONS, Recipe, choose_arithmetic
 from tilewright.backends.cpu.values import Pointer, Value
 
-HEADER_BYTES = scratch.ALIGNMENT  # that `Pack` leaves free before the matrix
+HANDLE_BYTES = scratch.ALIGNMENT  # that `Pack` leaves free before the matrix
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ class Pack(Kernel):
     def emit(self, k: Builder, pool: Pointer, words: Pointer) -> Value:
         job, arithmetic = Job(words), self.arithmetic(k.isa)
         size = k.value(packing.packed_bytes(arithmetic, job.k, job.n))
-        block = scratch.allocate(k, HEADER_BYTES + size)
+        block = scratch.allocate(k, HANDLE_BYTES + size)
         k.return_if(block.equals(0), 1)
-        job.c.set(address=block + HEADER_BYTES)
+        job.c.set(address=block + HANDLE_BYTES)
         job.c.view("int8").start.clear(size)  # kernels read the padding too
         failed = driver.pack(k, arithmetic, self.b, pool, words)
         with k.when(failed > 0):

@@ -6,12 +6,12 @@ from typing import Any
 
 from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.matmul.job import Job
-from tilewright.backends.cpu.matmul.recipe import largest_product
+from tilewright.backends.cpu.matmul.recipe import deepest_exact
 from tilewright.backends.cpu.record import Record
 from tilewright.backends.cpu.values import Int, Pointer, Value, item_bytes, maximum
 from tilewright.interop.clib import libc
 from tilewright.interop.clib.kernels import (
-    HEADER_BYTES,
+    HANDLE_BYTES,
     MULTIPLY_FLOATS,
     PACK_BYTES,
     PACK_FLOATS,
@@ -22,14 +22,13 @@ from tilewright.interop.clib.operands import COLUMN_MAJOR, ROW_MAJOR, Operand, n
 from tilewright.interop.clib.runtime import Entry, Runtime
 from tilewright.interop.clib.status import Status, refuse
 
-_INT32_MAX = 2**31 - 1
 _MOST_VALUES = 2.0**48  # more than any machine holds, and too few for a count of bytes to overflow
 _PACKERS = (*PACK_FLOATS, PACK_BYTES)
 _EXACT = _PACKERS.index(PACK_BYTES)
 
 
 class Weights(Record):
-    """What a handle points to. The packed matrix follows, at HEADER_BYTES."""
+    """What a handle points to. The packed matrix follows, at HANDLE_BYTES."""
 
     kind: Value  # the index of its packer, which for floats is its `tilewright_precision`
     k: Value
@@ -44,7 +43,7 @@ class Weights(Record):
 
     @property
     def operand(self) -> Operand:
-        return Operand("int8", self.words.address + HEADER_BYTES, self.k, self.n, stride=0)
+        return Operand("int8", self.words.address + HANDLE_BYTES, self.k, self.n, stride=0)
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ class Products:
         job.set(k=b.rows, n=b.columns)
         b.describe(job.b)
         self._run(k, job, *_PACKERS, which=kind)
-        out[0] = job.c.address - HEADER_BYTES
+        out[0] = job.c.address - HANDLE_BYTES
         Weights(k.pointer(out[0], "int64")).set(kind=kind, k=b.rows, n=b.columns)
 
     def _packed_f32(self, k: Builder, *arguments: Any) -> None:
@@ -125,7 +124,7 @@ def _clear(k: Builder, out: Pointer) -> None:
 
 
 def _check_depth(k: Builder, a: str, depth: Value) -> None:
-    refuse(k, Status.TOO_DEEP, depth > _INT32_MAX // largest_product(a, "int8"))
+    refuse(k, Status.TOO_DEEP, depth > deepest_exact(a, "int8"))
 
 
 def _checked(

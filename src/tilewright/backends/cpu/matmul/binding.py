@@ -38,6 +38,7 @@ class Options(Record):
 
     job: Job
     is_disjoint: Value  # whether `out` is known to share no memory, with the others or itself
+    may_decline: Value  # a large product, as a call with no options does
     only_plan: Value  # if set, the settings are completed in place and nothing is computed
 
 
@@ -126,6 +127,7 @@ def _multiply(k: Builder, recipe: Recipe, words: Pointer, arguments: Pointer) ->
     context, options = Context(words), Options.on_stack(k)
     job = options.job
     job.set(alpha=k.value(1.0, "float64").view("int64"))
+    options.set(may_decline=1)
     a_object, b_object, out, bias_object, given = (arguments[index] for index in range(5))
     with k.when(~given.equals(context.none)):
         options.copy_from(Options(k.pointer(Array(k, given).data, "int64")))
@@ -154,7 +156,7 @@ def _multiply(k: Builder, recipe: Recipe, words: Pointer, arguments: Pointer) ->
     shape[axes + 1] = job.n
     if recipe.has_rivals:
         sizes = (size.astype("float64") for size in (job.m, job.n, job.k))
-        _require(k, ~(given.equals(context.none) & axes.equals(0) & is_large(*sizes)))
+        _require(k, ~((options.may_decline > 0) & axes.equals(0) & is_large(*sizes)))
 
     with k.when(~bias_object.equals(context.none)):
         bias = Array.checked(k, bias_object, context, context.bias_type)

@@ -87,18 +87,16 @@ def _run(
         job = Job(words)
         body(k, fixed, job, number, k.pointer(job.scratch + thread * sizes[1], "int8"))
 
-    sizes, step = k.stack("int64", 2), k.stack("int64", walker.STEP_WORDS)
+    sizes = k.stack("int64", 2)
     sizes[0], sizes[1] = tiles, scratch_bytes
-    names = (
-        k.module.shared("job count", "int64* int64*", count),
-        k.module.shared((body, fixed), "int64* int64* int64 int64 int64", tile),
+    stage = (
+        k.module.shared("job count", walker.COUNT_PARAMETERS, count),
+        k.module.shared((body, fixed), walker.TILE_PARAMETERS, tile),
     )
-    step[walker.COUNT_FUNCTION], step[walker.TILE_FUNCTION] = map(k.function_address, names)
-    step[walker.BUFFERS] = sizes.address
     shared &= tiles > 1
     arena = Job.index("scratch"), shared.select(pool[walker.THREAD_COUNT], 1) * scratch_bytes
     options = shared.select(0, walker.ALONE)
-    return k.call(walker.RUN, pool, step, 1, job.words, *arena, options, returns=("int64", 1))
+    return walker.run_steps(k, pool, [stage], sizes, job.words, *arena, options)
 
 
 def _batch_stride(matrix: Matrix, axis: Value) -> Value:
@@ -122,10 +120,8 @@ def _merge_batch_into_rows(k: Builder, job: Job) -> None:
 def _multiply_tile(k: Builder, recipe: Recipe, job: Job, number: Value, scratch: Pointer) -> None:
     settings = job.settings
     across, down = ceil_div(job.n, settings.tile_columns), ceil_div(job.m, settings.tile_rows)
-    left, top = (
-        number % across * settings.tile_columns,
-        number // across % down * settings.tile_rows,
-    )
+    left = number % across * settings.tile_columns
+    top = number // across % down * settings.tile_rows
     first = number // (across * down) * settings.tile_matrices
     columns = Span(0, minimum(settings.tile_columns, job.n - left))
     tallest = settings.algorithm.equals(INNER).select(inner.STRIP, recipe.microkernel().height)
@@ -138,9 +134,8 @@ def _multiply_tile(k: Builder, recipe: Recipe, job: Job, number: Value, scratch:
         with k.when(rows > 0):
             a, b, c, bias = _operands(k, recipe, job, index)
             b = b if recipe.b is None else b.moved(0, left)
-            operands = Operands(
-                a.moved(start.value, 0), b, *(v.moved(start.value, left) for v in (c, bias))
-            )
+            c, bias = c.moved(start.value, left), bias.moved(start.value, left)
+            operands = Operands(a.moved(start.value, 0), b, c, bias)
             # Seven rows are better as four and three than as six and one.
             height = (rows < 8 * tallest).select(packing.even_blocks(rows, tallest, 1), tallest)
             blocking = height, settings.group_columns, settings.block_depth, settings.prefetch
@@ -167,14 +162,10 @@ def _pack_tile(
 ) -> None:
     arithmetic, dtype = fixed
     each, across = packing.packed_depth(arithmetic, job.k), ceil_div(job.n, PACK_COLUMNS)
-    block, index, left = (
-        Block.of(arithmetic, each, job.n),
-        number // across,
-        number % across * PACK_COLUMNS,
-    )
+    block = Block.of(arithmetic, each, job.n)
+    index, left = number // across, number % across * PACK_COLUMNS
     start = job.c.view("int8", index * block.total_bytes).start
     source = job.b.view(dtype).moved(index * each, left)
     sizes = minimum(each, job.k - index * each), minimum(PACK_COLUMNS, job.n - left)
-    packing.encode_columns(
-        k, arithmetic, source, *sizes, *block.parts(arithmetic, start, left), scratch
-    )
+    panels, terms = block.parts(arithmetic, start, left)
+    packing.encode_columns(k, arithmetic, source, *sizes, panels, terms, scratch)

@@ -64,11 +64,8 @@ def finish(
 
 
 def _load(source: View, lanes: int, mask: Int | None) -> Value:
-    k = source.start.k
-    slot, result = (
-        k.stack(source.start.dtype, lanes),
-        k.variable(k.value(0, source.start.dtype).splat(lanes)),
-    )
+    k, dtype = source.start.k, source.start.dtype
+    slot, result = k.stack(dtype, lanes), k.variable(k.value(0, dtype).splat(lanes))
     with k.either(source.has_dense_rows) as (dense, strided):
         with dense:
             result.value = source.start.load(lanes, mask)

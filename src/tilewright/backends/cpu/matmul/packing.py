@@ -120,10 +120,8 @@ def _items(layout: Layout, members: list[Value]) -> Value:
         word = f"int{format.bits * layout.run}"
         members = [each.cast("zext", word) << format.bits * i for i, each in enumerate(members)]
     runs = reduce(operator.or_, members)
-    order, sharing = (
-        format.column_order(layout.panel, layout.lanes).tolist(),
-        format.values_per_item,
-    )
+    order = format.column_order(layout.panel, layout.lanes).tolist()
+    sharing = format.values_per_item
     parts = [runs.shuffle(order[first::sharing]) for first in range(sharing)]
     if sharing > 1:
         parts = [(part & (1 << format.bits) - 1) << format.bits * i for i, part in enumerate(parts)]

@@ -50,6 +50,9 @@ def plan(k: Builder, recipe: Recipe, words: Pointer, threads: Value) -> None:
                     best.value, orientation.value = other, TRANSPOSED
                 with undo:
                     job.transpose()
+    with k.when(best.value >= costs.NEVER):  # the algorithm that was asked for cannot run
+        settings.set(algorithm=0)
+        best.value = k.outline(_best_algorithm, recipe, words)
     settings.set(orientation=orientation.value, algorithm=best.value % 8)
     _split(k, recipe, job, best.value // 8, minimum(_wanted(settings.threads, threads), threads))
     _block(k, recipe, job)
@@ -68,7 +71,7 @@ def _algorithms(recipe: Recipe) -> list[int]:
 
 def _best_algorithm(k: Builder, recipe: Recipe, words: Pointer) -> Value:
     """Its cycles on one thread, times 8, plus its number."""
-    job, best = Job(words), k.variable(costs.NEVER + BLOCKED)
+    job, best = Job(words), k.variable(costs.NEVER)
     b, wanted = job.b.view(recipe.b or "int8"), job.settings.algorithm
     possible = {DIRECT: b.has_dense_rows, STREAMING: b.has_dense_rows, INNER: b.has_dense_columns}
     for algorithm in _algorithms(recipe):

@@ -66,9 +66,10 @@ class Recipe:
         return Microkernel(self.isa, dot, layout, *edges, self.rows, self.unroll)
 
 
-def largest_product(a: str, b: str) -> int:
-    """In magnitude, of two bytes of these types."""
-    return math.prod(255 if dtype == "uint8" else 128 for dtype in (a, b))
+def deepest_exact(a: str, b: str, addend: int = 0) -> int:
+    """The most products of bytes of these types whose sum, with such an addend, fits int32."""
+    largest = math.prod(255 if dtype == "uint8" else 128 for dtype in (a, b))
+    return (2**31 - 1 - addend) // largest
 
 
 def choose_arithmetic(

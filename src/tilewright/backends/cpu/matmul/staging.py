@@ -31,6 +31,7 @@ def stage(source: View, rows: Int, columns: Int, target: Target) -> None:
 
 
 def _stage(k: Builder, source: View, rows: Value, columns: Value, target: Target) -> None:
+    assert target.panel % k.lanes_of(target.start.dtype) == 0, "a panel holds whole vectors"
     with k.when(source.has_dense_rows):
         _copy_rows(k, source, rows, columns, target)
     k.return_if(source.has_dense_rows)

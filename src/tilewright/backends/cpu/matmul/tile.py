@@ -60,10 +60,8 @@ class Buffers(NamedTuple):
         depth, group = settings.block_depth, settings.group_columns
         packs = settings.algorithm.equals(BLOCKED) & (recipe.b is not None)
         rows = (settings.tile_rows + height) * row_stride(arithmetic.dot, depth)
-        whole, strip = (
-            settings.tile_rows * _sums_stride(recipe, settings.tile_columns),
-            height * _sums_stride(recipe, group),
-        )
+        whole = settings.tile_rows * _sums_stride(recipe, settings.tile_columns)
+        strip = height * _sums_stride(recipe, group)
         sizes = (
             route.a_in_place.select(0, rows),
             packs.select(Block.of(arithmetic, depth, group).total_bytes, 0),
@@ -179,18 +177,14 @@ class LibraryNest(Nest):
 
     def finish(self, place: Place, sums: list[Rows], is_last: Value) -> None:
         k, job, totals = self.k, self.job, self._totals(place)
-        sizes, corner = (
-            (place.rows.length, place.columns.length),
-            (place.rows.start, place.columns.start),
-        )
+        sizes = place.rows.length, place.columns.length
+        corner, dtype = (place.rows.start, place.columns.start), totals.start.dtype
         if self.arithmetic.folds:
             parts = place.encoded, *sums, self.terms, totals
             k.outline(epilogue.fold, self.arithmetic, *parts, *sizes, self._continues(place))
         with k.when(is_last & self.route.has_epilogue):
             beta = self.route.sums_in_c.select(0, job.beta)
-            factors = (
-                bits.view("float64").astype(totals.start.dtype) for bits in (job.alpha, beta)
-            )
+            factors = (bits.view("float64").astype(dtype) for bits in (job.alpha, beta))
             terms = self.c.moved(*corner), self.bias.moved(*corner), ~job.bias.address.equals(0)
             k.outline(epilogue.finish, self.recipe.activation, totals, *terms, *factors, *sizes)
 

@@ -51,7 +51,7 @@ class Variant(NamedTuple):
         return [1 << power for power in range((vectors * self.lanes).bit_length())]
 
 
-class Strides(Record):
+class BatchStrides(Record):
     """In bytes."""
 
     batch: Value
@@ -63,7 +63,7 @@ class Strides(Record):
         return View(first, self.row, self.column)
 
 
-class Job(Record):
+class SparseJob(Record):
     """What is the same in every call on operands of one shape."""
 
     lines: Value
@@ -71,16 +71,16 @@ class Job(Record):
     indexed: Value  # every index is below this
     batches: Value
     columns: Value
-    dense: Strides
-    out: Strides  # its rows or its columns are dense
-    bias: Strides
+    dense: BatchStrides
+    out: BatchStrides  # its rows or its columns are dense
+    bias: BatchStrides
     width: Value  # of a whole panel of columns
     parts: Value  # runs of lines, into which each panel's work is cut
     chunk: Value  # lines whose rows are held at once
     in_place: Value  # whether lines gather from `dense` where it lies
     held_offset: Value  # in bytes, within a slot
     slot_bytes: Value
-    slots: Value  # of scratch memory: one for each thread, or for each set of partial sums
+    slots: Value  # of scratch memory: one for each tile, or else for each thread
     options: Value  # for the pool
 
 

@@ -12,7 +12,7 @@ from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.frame import STATUS
 from tilewright.backends.cpu.matmul.job import View
 from tilewright.backends.cpu.matmul.staging import LANE_BYTES
-from tilewright.backends.cpu.sparse.job import BAD_INDEX, BAD_START, Call, Job, Variant
+from tilewright.backends.cpu.sparse.job import BAD_INDEX, BAD_START, Call, SparseJob, Variant
 from tilewright.backends.cpu.values import BITS, Int, Pointer, Value, item_bytes, minimum
 
 CHAINS = 8  # independent sums that keep two FMA units of latency four busy
@@ -29,11 +29,11 @@ class Term(NamedTuple):
     indexed: Pointer
 
 
-class Lines:
+class LineLoops:
     """Emits the loops for one width of panel. The register tile is a strip of held rows."""
 
     def __init__(
-        self, k: Builder, variant: Variant, width: int, call: Call, job: Job, indexed: View
+        self, k: Builder, variant: Variant, width: int, call: Call, job: SparseJob, indexed: View
     ) -> None:
         self.k, self.variant, self.width, self.call = k, variant, width, call
         self.starts = k.pointer(call.starts, variant.index_type)

@@ -3,8 +3,8 @@
 from tilewright.backends.cpu.builder import CACHE_LINE, Builder
 from tilewright.backends.cpu.matmul.job import View
 from tilewright.backends.cpu.matmul.staging import Target, stage
-from tilewright.backends.cpu.sparse.job import Call, Job, Variant
-from tilewright.backends.cpu.sparse.lines import Lines
+from tilewright.backends.cpu.sparse.job import Call, SparseJob, Variant
+from tilewright.backends.cpu.sparse.lines import LineLoops
 from tilewright.backends.cpu.values import (
     Int,
     Pointer,
@@ -18,10 +18,12 @@ from tilewright.backends.cpu.values import (
 LINE_COST = 8  # of starting a line and storing its sums, in blocks
 
 
-class Panel:
+class PanelTile:
     """A few neighbouring columns of the dense operand and of the result."""
 
-    def __init__(self, k: Builder, variant: Variant, call: Call, job: Job, number: Value) -> None:
+    def __init__(
+        self, k: Builder, variant: Variant, call: Call, job: SparseJob, number: Value
+    ) -> None:
         self.k, self.variant, self.call, self.job, self.number = k, variant, call, job, number
         panels = ceil_div(job.columns, job.width)
         batch, start = number // panels, number % panels * job.width
@@ -42,10 +44,10 @@ class Panel:
             )
         )
 
-    def gather(self, part: Value, thread: Value, is_first: Value) -> None:
+    def gather(self, part: Value, slot: Value, is_first: Value) -> None:
         """Each thread keeps the dense panel in its own cache, and finishes a chunk at a time."""
         k, job, height = self.k, self.job, self.variant.block[0]
-        staged_panel, staged, sums = self._slot(thread)
+        staged_panel, staged, sums = self._slot(slot)
         in_place = job.in_place > 0
         with k.when(~in_place & ((is_first > 0) | ~staged_panel[0].equals(self.number))):
             self._stage(0, self.indexed_rows, staged)
@@ -58,11 +60,11 @@ class Panel:
             self._multiply(line, n, sums, dense)
             self._finish(line * height, n * height, sums)
 
-    def scatter(self, part: Value, thread: Value) -> None:
+    def scatter(self, part: Value, slot: Value) -> None:
         """A panel that is cut into parts has a set of sums for each, which `merge` adds up."""
         k, job, height = self.k, self.job, self.variant.block[0]
         is_whole = job.parts.equals(1)
-        _, sums, dense = self._slot(is_whole.select(thread, self.number * job.parts + part))
+        _, sums, dense = self._slot(slot)
         self._begin(0, self.indexed_rows, sums, with_bias=part.equals(0))
         with k.blocks(self._first_line(part), self._first_line(part + 1), job.chunk) as (line, n):
             self._stage(line * height, n * height, dense)
@@ -150,7 +152,7 @@ def _lines(
     held: Pointer,
     indexed: View,
 ) -> None:
-    Lines(k, variant, width, Call(call), Job(job), indexed).emit(first, count, held)
+    LineLoops(k, variant, width, Call(call), SparseJob(job), indexed).emit(first, count, held)
 
 
 def _copy(k: Builder, source: View, target: View, rows: Value, columns: Value) -> None:

@@ -10,7 +10,7 @@ from tilewright.backends.cpu.builder import CACHE_LINE
 from tilewright.backends.cpu.native import Library
 from tilewright.backends.cpu.pool import address, shared_pool
 from tilewright.backends.cpu.sparse.entry import ARRAYS, ENTRY, emit_entry
-from tilewright.backends.cpu.sparse.job import BAD_INDEX, BAD_START, NO_MEMORY, Job, Variant
+from tilewright.backends.cpu.sparse.job import BAD_INDEX, BAD_START, NO_MEMORY, SparseJob, Variant
 from tilewright.backends.cpu.sparse.storage import DISORDERED, OUTSIDE
 from tilewright.backends.cpu.values import ceil_div, item_bytes, round_up
 from tilewright.backends.cpu.walker import ALONE
@@ -27,28 +27,28 @@ TILES_PER_THREAD = 4
 _FAULTS = {BAD_INDEX: OUTSIDE, BAD_START: DISORDERED}
 _SIGNATURE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3, *[ctypes.py_object] * len(ARRAYS))
 
-Strides = tuple[int, int, int]
+ByteSteps = tuple[int, int, int]
 
 
 class Problem(NamedTuple):
-    """The first fields of a `Job`. Its result is not empty."""
+    """The first fields of a `SparseJob`. Its result is not empty."""
 
     lines: int
     capacity: int
     indexed: int
     batches: int
     columns: int
-    dense: Strides
-    out: Strides
-    bias: Strides
+    dense: ByteSteps
+    out: ByteSteps
+    bias: ByteSteps
 
 
-class Product:
+class SparseProduct:
     """Any number of threads may call one at once."""
 
     def __init__(self, variant: Variant, problem: Problem) -> None:
         pool = shared_pool()
-        self._job = np.array((*problem, *_plan(variant, problem, pool.threads)), Job.dtype())
+        self._job = np.array((*problem, *_plan(variant, problem, pool.threads)), SparseJob.dtype())
         entry = _SIGNATURE(_library(variant).address(ENTRY))
         self._run = partial(entry, pool.address, address(self._job))
 
@@ -67,7 +67,7 @@ def _library(variant: Variant) -> Library:
 
 
 def _plan(variant: Variant, problem: Problem, threads: int) -> tuple[int, ...]:
-    """The other fields of a `Job`."""
+    """The other fields of a `SparseJob`."""
     height, indexed_rows = variant.block[0], problem.indexed * variant.block[1]
     entries = problem.capacity * height * variant.block[1]
     reuse = entries // max(indexed_rows, 1)
@@ -87,8 +87,9 @@ def _plan(variant: Variant, problem: Problem, threads: int) -> tuple[int, ...]:
     chunk = ceil_div(max(CHUNK_BYTES // row_bytes, CHUNK_ROWS), height)
     held_offset = CACHE_LINE + round_up(own_rows * row_bytes, CACHE_LINE)
     slot_bytes = round_up(held_offset + chunk * height * row_bytes, 2 * CACHE_LINE)
-    slots = panels * parts if variant.scatters and parts > 1 else threads
-    options = ALONE if threads == 1 else 0
+    tiles = panels * parts
+    slots = tiles if variant.scatters and parts > 1 else min(threads, tiles)
+    options = ALONE if slots == 1 else 0
     return width, parts, chunk, in_place, held_offset, slot_bytes, slots, options
 
 
