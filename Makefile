@@ -8,7 +8,7 @@ demo: .venv/base
 	$(BIN)/tilewright generate $(MODEL) "Why is the sky blue?" --max-new-tokens 200
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -51,6 +51,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "blas":
+        return import_module("tilewright.blas")
     # `from tilewright import store` asks here first, while the layers above may be half imported.
     is_layer = not name.isidentifier() or find_spec(f"tilewright.{name}")
     if is_layer or (name not in _HOMES and name not in _language()):

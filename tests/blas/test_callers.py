@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 import torch
 from matrices import assert_product, values
 from support import run_python
@@ -75,6 +76,12 @@ BYTES = A.astype("int8"), B.astype("int8")
             lambda: tw.matmul(torch.ones(3, 4, device="meta"), B),
             "not a dense tensor in main memory",
         ),
+        (lambda: tw.matmul(A, B, activation=np.tanh), "activation cannot be traced"),
+        (lambda: tw.matmul(sp.csr_array(A), tw.pack(B)), "b must be a plain array"),
+        (lambda: tw.grouped_matmul(sp.csr_array(A), B[None], [3]), "takes dense operands"),
+        (lambda: tw.grouped_matmul(A.astype(int), B[None], [3]), "x has the type int64"),
+        (lambda: tw.gemm(A, B, np.empty((3, 2), "f"), alpha="2"), "alpha and beta must be real"),
+        (lambda: tw.pack(B, tw.blas.Format("int4")), "a format's dtype is one of"),
         (lambda: tw.pack(B[0]), "must be a matrix"),
         (lambda: tw.gemm(*BYTES, np.empty((3, 2), "i")), "gemm: takes floats"),
         (lambda: tw.gemm(A, B, np.empty((3, 3), "f")), r"gemm: c is \(3, 3\)"),
@@ -235,6 +242,8 @@ def test_running_out_of_memory_raises():
         for operands in [(huge, huge.mT), (a, a, out)]:  # for the result, and for scratch memory
             with pytest.raises(MemoryError):
                 tw.matmul(*operands)
+        with pytest.raises(MemoryError):
+            tw.pack(a)
         resource.setrlimit(resource.RLIMIT_AS, [resource.RLIM_INFINITY] * 2)
         print(int(tw.matmul(a, a, out)[-1, -1]))
     """

@@ -104,6 +104,31 @@ def test_what_would_mislead_a_kernel_is_refused(options, message):
         tw.pack(values((50, 70), "f"), **options)
 
 
+def test_an_algorithm_that_forgets_out_is_an_error():
+    class Returning(example("repeated_rows")["RepeatedRows"]):
+        def multiply(self, a, b, out):
+            return a @ b
+
+    register_algorithm(Returning())
+    a = np.broadcast_to(np.float32(1), (3, 3))
+    with pytest.raises(tw.InputError, match="must fill `out`"):
+        tw.matmul(a, a, algorithm="repeated")
+
+
+def test_a_format_of_two_bits_gets_panels_that_are_wide_enough():
+    class Ternary(Format):
+        values_per_item = fewest_vectors = 4
+
+        def column_order(self, panel, lanes):
+            return np.arange(panel).reshape(-1, 4, lanes).transpose(0, 2, 1).ravel()
+
+        def decode(self, load, vector):
+            return load("int8", vector // 4).astype("int32") << 30 - 2 * (vector % 4) >> 30
+
+    a, b = values((7, 90), "f"), np.sign(values((90, 75), "f"))
+    assert_product(a @ tw.pack(b, Ternary("int8")), a, b)
+
+
 def test_an_algorithm_joins_the_selection_and_runs_where_it_is_cheaper():
     ran = []
 

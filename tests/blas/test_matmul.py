@@ -197,6 +197,16 @@ def test_gemm_leaves_out_terms_whose_factor_is_zero(precision):
     assert (tw.gemm(nans[:, :5], poisoned, np.ones_like(nans), alpha=0, beta=3) == 3).all()
 
 
+def test_an_empty_sum_is_zero_whatever_alpha_is():
+    assert tw.gemm(np.ones((1, 0)), np.ones((0, 1)), np.ones((1, 1)), np.inf, 2) == 2
+
+
+def test_a_float64_c_or_bias_is_not_narrowed_to_the_operands_type():
+    a, b, fine = np.ones((1, 2), "f"), np.ones((2, 2), "f"), np.array([[1 + 1e-10, 1e100]])
+    assert (tw.gemm(a, b, fine.copy(), beta=1) == fine + 2).all()
+    assert (tw.matmul(a, tw.pack(b), np.empty((1, 2)), bias=fine) == fine + 2).all()
+
+
 def test_nan_and_infinity_reach_only_their_own_rows_and_columns():
     for algorithm in ALGORITHMS:
         for order in "CF":

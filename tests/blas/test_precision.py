@@ -79,7 +79,8 @@ def test_no_input_overflows_the_integer_sums(library_isa, precision):
 def test_rows_and_columns_of_any_magnitude(precision, is_packed):
     a, b = values((5, 200), "f"), values((200, 5), "f")
     scales = np.array([1e-30, 1e-17, 1, 1e17, 1e30], "f")
-    for left, right in ((scales, 1), (1, scales), (1e-30, np.float32(1e30))):
+    extremes = (1e-19, np.float32(1e-19)), (5e36, np.float32(1e-30))
+    for left, right in ((scales, 1), (1, scales), (1e-30, np.float32(1e30)), *extremes):
         scaled = a * np.reshape(left, (-1, 1)).astype("f"), b * right
         result = wide(product(*scaled, precision, is_packed)) / np.reshape(left, (-1, 1)) / right
         assert abs(result - a @ b).max() < 4 * TYPICAL_ERRORS[precision] * np.sqrt(200)

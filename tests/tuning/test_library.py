@@ -165,3 +165,8 @@ def test_a_large_shape_is_tuned_and_its_rivals_still_compete(monkeypatch):
     for _ in range(3):
         tw.matmul(a, a.T)
     assert len(ran) == 3
+
+
+def test_a_shape_that_matmul_refuses_is_not_tuned():
+    with pytest.raises(tw.InputError, match="could pass int32"):
+        tw.tune("2X2X140000:nt", dtype="int8", seconds=1)

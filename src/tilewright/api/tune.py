@@ -73,7 +73,7 @@ def tune(
 def _model(targets: Sequence[Target]) -> str | None:
     for target in targets:
         if isinstance(target, os.PathLike) or (
-            isinstance(target, str) and not re.fullmatch(r"[\dx]*(:\w*)?", target)
+            isinstance(target, str) and not re.fullmatch(r"[\dxX]*(:\w*)?", target)
         ):
             if len(targets) > 1:
                 raise InputError(f"tune: {str(target)!r} is not MxNxK, and a model is tuned alone")

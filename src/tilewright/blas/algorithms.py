@@ -1,6 +1,7 @@
 """Algorithms that build a product out of smaller ones, and compete with the kernels for it."""
 
 from abc import ABC, abstractmethod
+from typing import Any, cast
 
 import numpy as np
 
@@ -26,6 +27,11 @@ class Algorithm(ABC):
     def multiply(self, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
         """Overwrite `out`, which overlaps neither operand. `gemm` always runs on the kernels."""
 
+    def run(self, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+        returned = cast(Any, self).multiply(a, b, out)
+        if returned is not None and returned is not out:
+            raise InputError(f"the algorithm {self.name!r} returned a result, but must fill `out`")
+
 
 _TYPES = np.dtype("float32"), np.dtype("float64")
 registered: dict[str, Algorithm] = {}
@@ -33,8 +39,8 @@ registered: dict[str, Algorithm] = {}
 
 def register_algorithm(algorithm: Algorithm) -> None:
     """Add a candidate to every later `matmul`, in place of any of the same name."""
-    if not isinstance(algorithm, Algorithm):
-        raise InputError(f"register_algorithm takes an instance of Algorithm, not {algorithm!r}")
+    if not (isinstance(algorithm, Algorithm) and hasattr(algorithm, "name")):
+        raise InputError(f"register_algorithm takes an Algorithm with a name, not {algorithm!r}")
     if algorithm.name in ("fast", *ALGORITHMS):
         raise InputError(f"the name {algorithm.name!r} is taken")
     registered[algorithm.name] = algorithm

@@ -11,6 +11,7 @@ from tilewright.backends.cpu.matmul.loading import Builtin
 from tilewright.backends.cpu.matmul.recipe import BYTES, Recipe, choose_arithmetic, deepest_exact
 from tilewright.blas import foreign, kernels, rules
 from tilewright.blas.packed import PackedMatrix
+from tilewright.blas.sparse import is_sparse
 from tilewright.errors import InputError
 
 
@@ -22,10 +23,14 @@ class Product:
         b: Any,
         precision: str | None = None,
         activation: str | Callable[..., Any] | None = None,
+        operand_names: tuple[str, str] = ("a", "b"),
     ) -> None:
         rules.check_precision(name, precision)
         self.name, self.activation = name, kernels.traced(activation)
-        self.a = rules.operand(f"{name}: a", foreign.to_numpy(f"{name}: a", a))
+        if is_sparse(a) or is_sparse(b):
+            raise InputError(f"{name}: takes dense operands; matmul takes sparse ones")
+        left, right = (f"{name}: {operand}" for operand in operand_names)
+        self.a = rules.operand(left, foreign.to_numpy(left, a))
         self.is_packed, a_type = isinstance(b, PackedMatrix), rules.type_name(self.a)
         if self.is_packed:
             self.b, b_type, self.isa = b.facade, b.packing.dtype, b.packing.isa
@@ -36,7 +41,7 @@ class Product:
                 )
             self.arithmetic = b.packing.arithmetic(a_type)
         else:
-            self.b = rules.operand(f"{name}: b", foreign.to_numpy(f"{name}: b", b))
+            self.b = rules.operand(right, foreign.to_numpy(right, b))
             b_type, self.isa = rules.type_name(self.b), choose_isa()
             self.arithmetic = choose_arithmetic(
                 self.isa, a_type, b_type, precision, is_packed=False
@@ -79,10 +84,11 @@ class Product:
     def _call(
         self, a: np.ndarray, b: np.ndarray, out: np.ndarray, bias: Any, options: np.ndarray
     ) -> None:
+        recipe = self.recipe(rules.type_name(out))
         if bias is not None:
-            bias = rules.canonical(bias.astype(self.arithmetic.result, copy=False))
+            bias = rules.canonical(bias.astype(recipe.final, copy=False))
         options["is_disjoint"] = 1
-        kernel = kernels.kernel(self.recipe(rules.type_name(out)))
+        kernel = kernels.kernel(recipe)
         done = kernel(a, b, rules.canonical(out), bias, options)
         assert done is not None, "the kernel declined operands that were checked"
 
@@ -90,7 +96,8 @@ class Product:
         if (depth := self.a.shape[-1]) > deepest_exact(*self.types, addend):
             terms = f"{depth:,} products of {' and '.join(self.types)}"
             terms += " and the bias" if addend else ""
-            advice = "cut b along K before packing it" if self.is_packed else "give an int64 `out`"
+            can_widen = self.name == "matmul" and not self.is_packed
+            advice = "give an int64 `out`" if can_widen else "cut the operands along K"
             raise InputError(f"{self.name}: a sum of {terms} could pass int32: {advice}")
 
     def _run_wide(self, out: np.ndarray, bias: np.ndarray | None, options: np.ndarray) -> None:

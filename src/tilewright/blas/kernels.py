@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -79,7 +79,11 @@ def traced(activation: str | Callable[..., Any] | None) -> Activation | None:
     if not callable(function):
         choices = ", ".join(map(repr, ACTIVATIONS))
         raise InputError(f"activation is {activation!r}, but must be {choices} or a function")
-    return _traced(function)
+    try:
+        return (_traced if isinstance(function, Hashable) else _traced.__wrapped__)(function)
+    except TypeError as error:
+        advice = "write it with operators and tilewright's functions, such as tw.tanh"
+        raise InputError(f"activation cannot be traced ({error}): {advice}") from error
 
 
 @lru_cache(KEPT)

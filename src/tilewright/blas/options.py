@@ -16,7 +16,7 @@ def options(
     alpha: float = 1.0, beta: float = 0.0, settings: Mapping[str, int] | None = None
 ) -> np.ndarray:
     memory = bytearray(_DTYPE.itemsize)
-    struct.pack_into("dd", memory, _ALPHA_OFFSET, float(alpha), float(beta))
+    struct.pack_into("dd", memory, _ALPHA_OFFSET, alpha, beta)
     record = np.ndarray((), _DTYPE, memory)
     for name, value in settings.items() if settings else ():
         record["job"]["settings"][name] = value

@@ -1,6 +1,6 @@
 """A right operand that is laid out once, for many products."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -20,6 +20,8 @@ from tilewright.errors import InputError, ShapeError
 from tilewright.formats import Format
 from tilewright.formats.packed import Layout
 from tilewright.hardware.memory import aligned_zeros
+
+_STORED_TYPES = "int8", "uint8", "int16", "float16", "bfloat16", "float32"
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,9 @@ def pack(
         if precision is not None or layout is not None:
             raise InputError("pack: a sparse matrix takes neither a precision nor a layout")
         return pack_sparse(b if is_sparse(b) else _source(b))
-    if not isinstance(precision, Format):
+    if isinstance(precision, Format):
+        _check_format(precision)
+    else:
         rules.check_precision("pack", precision)
     b = _source(b)
     if b.ndim < 2:
@@ -149,6 +153,13 @@ def _pack_coded(isa: Isa, arithmetic: Arithmetic, b: np.ndarray, out: np.ndarray
     kernels.packer(isa, arithmetic, "float32")(codes, out)
     if scales:
         out.reshape(len(scales), -1).view(np.float32)[:, :columns] = scales
+
+
+def _check_format(format: Format) -> None:
+    if not isinstance(format, Hashable):
+        raise InputError("pack: a format must be hashable: for a dataclass, give eq=False")
+    if (dtype := getattr(format, "dtype", None)) not in _STORED_TYPES:
+        raise InputError(f"pack: a format's dtype is one of {_STORED_TYPES}, not {dtype!r}")
 
 
 def _check_layout(own: Layout, arithmetic: Arithmetic, depth: int, columns: int) -> None:

@@ -1,6 +1,7 @@
 """`matmul`, `gemm` and `grouped_matmul`."""
 
 import copy
+import struct
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
@@ -101,7 +102,7 @@ def _compete(
         a, b = algorithms.as_matrices(product.a, product.b)
         cycles, rival = min(((each.cycles(a, b), each) for each in rivals), key=itemgetter(0))
         if rival.name == choice or cycles < plan_into(product, out).cycles:
-            rival.multiply(a, b, out.reshape(len(a), b.shape[1]))
+            rival.run(a, b, out.reshape(len(a), b.shape[1]))
             if bias is not None or product.activation:  # an empty product runs just the epilogue
                 empty = copy.copy(product)
                 empty.a, empty.b = product.a[..., :0], product.b[:0]
@@ -117,7 +118,7 @@ def gemm(a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
     """
     try:
         factors = options(alpha, beta)
-    except (TypeError, ValueError):
+    except struct.error:
         raise InputError(f"gemm: alpha and beta must be real, not {alpha!r} and {beta!r}") from None
     key, right = None, b.facade if type(b) is PackedMatrix else b
     if type(a) is type(right) is type(c) is np.ndarray:
@@ -128,8 +129,6 @@ def gemm(a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
         operands = foreign.unwrapped("gemm: a", a), foreign.unwrapped("gemm: b", b)
         gemm(*operands, foreign.writable("gemm: c", c), alpha, beta)
         return c
-    if is_sparse(a) or is_sparse(b):
-        raise InputError("gemm: takes dense operands; matmul takes sparse ones")
     product = Product("gemm", a, b)
     if product.is_exact:
         raise InputError("gemm: takes floats; matmul gives exact products of integers")
@@ -161,7 +160,7 @@ def grouped_matmul(
     name = "grouped_matmul"
     if isinstance(weights, list | tuple):
         raise InputError(f"{name}: weights is one array of [groups, K, N]: stack it, and pack that")
-    product = Product(name, x, weights, precision, activation)
+    product = Product(name, x, weights, precision, activation, ("x", "weights"))
     if product.a.ndim != 2 or product.b.ndim != 3 or product.a.shape[1] != product.b.shape[1]:
         shapes = f"x is {product.a.shape}, weights is {product.b.shape}"
         raise ShapeError(f"{name}: takes [rows, K] and [groups, K, N]: {shapes}")
@@ -228,6 +227,8 @@ def _sparse(
 ) -> Any:
     if option is not None:
         raise InputError("matmul: a sparse product takes neither a precision nor an algorithm")
+    if isinstance(b, PackedMatrix):
+        raise InputError("matmul: a is sparse, so b must be a plain array, and not packed")
     left, right = (x if is_sparse(x) else foreign.to_numpy("matmul: an operand", x) for x in (a, b))
     target = None if out is None else foreign.writable("matmul: out", out)
     bias = None if bias is None else foreign.to_numpy("matmul: bias", bias)

@@ -25,8 +25,8 @@ class Shape(NamedTuple):
 
     @staticmethod
     def parse(text: str) -> "Shape":
-        sizes, _, layout = text.partition(":")
-        numbers = [int(size) if size.isdecimal() else 0 for size in sizes.split("x")]
+        sizes, _, layout = text.strip().upper().partition(":")
+        numbers = [int(size) if size.isdecimal() else 0 for size in sizes.split("X")]
         if len(numbers) != 3 or not all(numbers) or layout not in ("", "NN", "NT", "TN", "TT"):
             raise InputError(f"a shape is MxNxK, or MxNxK:NT with b transposed, not {text!r}")
         m, n, k = numbers

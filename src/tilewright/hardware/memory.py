@@ -11,9 +11,7 @@ _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names it onl
 
 
 def aligned_zeros(nbytes: int) -> np.ndarray:
-    """Bytes that start on a cache line. Small ones come from the heap: mappings are limited."""
-    if nbytes >= HUGE_PAGE:
-        return lazy_zeros(nbytes)
+    """Bytes that start on a cache line."""
     whole = np.zeros(nbytes + 64, np.uint8)
     return whole[-whole.__array_interface__["data"][0] % 64 :][:nbytes]
 

@@ -10,6 +10,7 @@ from tilewright.backends.cpu.pool import shared_pool
 from tilewright.blas import kernels, pack, tuned
 from tilewright.blas.dense import Product
 from tilewright.blas.options import options
+from tilewright.blas.planning import plan_into
 from tilewright.blas.tuned import Shape
 from tilewright.compiler.records import Settings
 from tilewright.tuning.operands import Operands, draw
@@ -40,6 +41,7 @@ class LibraryProblem(Problem):
         b = np.asarray(self._operands.columns().T, order="F" if layout[1] == "T" else "C")
         product = Product("tune", a, pack(b, precision) if is_packed else b, precision)
         self._out = np.empty((m, n), product.result_type)
+        plan_into(product, self._out)  # refuses what `matmul` would
         self._arguments = product.a, product.b, self._out, None
         self._recipe = product.recipe(product.result_type)
 

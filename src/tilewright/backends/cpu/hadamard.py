@@ -10,9 +10,10 @@ def rotate_line(source: Pointer, target: Pointer, width: Int) -> None:
     k = source.k
     with k.loop(0, width, HADAMARD_BLOCK) as block:
         offsets = [block + offset for offset in range(0, HADAMARD_BLOCK, k.lanes)]
-        vectors = _between([_within((source + offset).load(k.lanes)) for offset in offsets])
+        scaled = ((source + offset).load(k.lanes) * _NORMALIZE for offset in offsets)
+        vectors = _between([*map(_within, scaled)])
         for offset, vector in zip(offsets, vectors, strict=True):
-            (target + offset).store(vector * _NORMALIZE)
+            (target + offset).store(vector)
 
 
 def rotate_columns(matrix: Pointer, depth: Int, columns: int) -> None:

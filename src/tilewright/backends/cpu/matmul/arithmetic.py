@@ -18,7 +18,7 @@ from tilewright.backends.cpu.dots import (
 from tilewright.backends.cpu.elementwise import nan_maximum
 from tilewright.backends.cpu.hadamard import rotate_columns, rotate_line
 from tilewright.backends.cpu.lines import Line, memory_line
-from tilewright.backends.cpu.values import Pointer, Value, item_bytes, maximum
+from tilewright.backends.cpu.values import Pointer, Value, item_bytes, maximum, minimum
 from tilewright.formats import INT8
 from tilewright.formats.int8 import DEPTH_MULTIPLE, GROUP
 from tilewright.formats.packed import Layout
@@ -164,8 +164,14 @@ class Scaled(Arithmetic):
 
     def folder(self, row: Pointer) -> Fold:
         scale, unbiased = self.dot.scale(row), self.dot.unbiased(row)
-        # The scales meet first: one may be huge where the other is tiny.
-        return lambda sums, terms: unbiased(sums).astype("float32") * (terms * scale)
+
+        def fold(sums: Value, terms: Value) -> Value:
+            # The smaller scale first: no step then leaves float32's range unless the result does.
+            smaller, larger = minimum(terms, scale), maximum(scale, terms)
+            share: Value = unbiased(sums).astype("float32") * smaller * larger
+            return share
+
+        return fold
 
     def column_encoder(self, k: Builder, panel: Pointer, depth: Value, terms: Pointer) -> Convert:
         ones = k.value(1.0, "float32").splat(self.layout.panel)

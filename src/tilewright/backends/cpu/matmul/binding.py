@@ -206,7 +206,7 @@ def _is_disjoint(k: Builder, recipe: Recipe, context: Context, arguments: Pointe
     apart = k.variable(
         k.outline(_extent, arguments[2], item_bytes(recipe.c), own).equals(0).astype("int64")
     )
-    for index, dtype in ((0, recipe.a), (1, recipe.b or "int8"), (3, recipe.arithmetic.result)):
+    for index, dtype in ((0, recipe.a), (1, recipe.b or "int8"), (3, recipe.final)):
         with k.when(~arguments[index].equals(context.none)):
             k.outline(_extent, arguments[index], item_bytes(dtype), other)
             apart.value &= ((own[1] <= other[0]) | (other[1] <= own[0])).astype("int64")

@@ -29,6 +29,7 @@ def prepare(k: Builder, recipe: Recipe, pool: Pointer, words: Pointer) -> None:
     """Simplify a job that is not empty, and plan it."""
     job = Job(words)
     job.set(k=job.alpha.view("float64").equals(0).select(0, job.k))
+    job.set(alpha=job.k.equals(0).select(0, job.alpha))  # an empty sum is 0, even times infinity
     _merge_batch_into_rows(k, job)
     # The stride of an axis of one element is never used, so it may as well be the dense one.
     sides = (
@@ -152,7 +153,7 @@ def _operands(k: Builder, recipe: Recipe, job: Job, index: Value) -> Operands:
         for offset, matrix in zip(offsets, matrices, strict=True):
             offset.value += rest.value % size * _batch_stride(matrix, axis)
         rest.value //= size
-    dtypes = recipe.a, recipe.b or "int8", recipe.c, recipe.arithmetic.result
+    dtypes = recipe.a, recipe.b or "int8", recipe.c, recipe.final
     parts = zip(matrices, dtypes, offsets, strict=True)
     return Operands(*(matrix.view(dtype, offset.value) for matrix, dtype, offset in parts))
 

@@ -46,12 +46,12 @@ def finish(
     columns: Value,
 ) -> None:
     """By BLAS's rules, a term whose factor is zero is left out even if it is NaN."""
-    dtype = totals.start.dtype
+    dtype = alpha.dtype
     lanes = 2 * k.lanes_of(dtype)
     with k.loop(0, count) as row:
 
         def store(at: Int, mask: Int | None) -> None:
-            product = totals.at(row, at).load(lanes, mask) * alpha
+            product = totals.at(row, at).load(lanes, mask).astype(dtype) * alpha
             total = k.variable(alpha.equals(0).select(0, product))
             with k.when(~beta.equals(0)):
                 total.value += _load(c.moved(row, at), lanes, mask).astype(dtype) * beta

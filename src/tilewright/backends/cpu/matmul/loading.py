@@ -63,7 +63,7 @@ def load_multiply(recipe: Recipe) -> Builtin:
         "int64 int64* int64",
         partial(binding.entry, recipe),
     )
-    dtypes = recipe.a, recipe.b or "uint8", recipe.c, recipe.arithmetic.result
+    dtypes = recipe.a, recipe.b or "uint8", recipe.c, recipe.final
     addresses = shared_pool().address, id(None), id(np.ndarray), *_numpy_functions()
     fields = *addresses, *(id(np.dtype(name)) for name in dtypes)
     context = np.array(fields, binding.Context.dtype()).view(_Context)

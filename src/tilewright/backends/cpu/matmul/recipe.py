@@ -46,6 +46,11 @@ class Recipe:
         return self.arithmetic.is_plain and self.b is not None
 
     @property
+    def final(self) -> str:
+        """The type of the bias, in which the epilogue works. It loses nothing of c."""
+        return "float64" if self.c == "float64" else self.arithmetic.result
+
+    @property
     def has_rivals(self) -> bool:
         """Whether the algorithms that Python builds from smaller products can take its place."""
         return self.reads_a_in_place and self.a == self.b == self.c
@@ -80,7 +85,7 @@ def choose_arithmetic(
     def parts(dot: DotStep, format: Format) -> tuple[DotStep, Layout]:
         narrowing = item_bytes(dot.sum_type) // 4
         # A panel is as wide as the tallest tile, which then reads whole lines in order.
-        lanes, vectors = isa.lanes // narrowing, isa.registers // 8
+        lanes, vectors = isa.lanes // narrowing, max(isa.registers // 8, format.fewest_vectors)
         plain = SkewedLayout(format, vectors * lanes, lanes, STREAMS if is_packed else 1)
         return dot, dot.layout(plain)
 

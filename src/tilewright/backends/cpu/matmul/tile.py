@@ -178,7 +178,7 @@ class LibraryNest(Nest):
     def finish(self, place: Place, sums: list[Rows], is_last: Value) -> None:
         k, job, totals = self.k, self.job, self._totals(place)
         sizes = place.rows.length, place.columns.length
-        corner, dtype = (place.rows.start, place.columns.start), totals.start.dtype
+        corner, dtype = (place.rows.start, place.columns.start), self.recipe.final
         if self.arithmetic.folds:
             parts = place.encoded, *sums, self.terms, totals
             k.outline(epilogue.fold, self.arithmetic, *parts, *sizes, self._continues(place))
