@@ -159,6 +159,8 @@ class Microkernel:
         ahead, pace, lines = self._prefetched(strip, vectors, left, steps // self._unroll)
         done, read, fetched = map(k.variable, (0, start.address, ahead.address))
         with self._sums(k, strip, height, vectors, left, count) as sums:
+            if self.ragged_out and (isinstance(strip.prefetch, Share) or strip.prefetch == 0):
+                self._prefetch_out(strip, height, vectors, left)
             with k.repeat() as leave_if:
                 leave_if(done.value >= steps - rest)
                 for line in lines:
@@ -172,6 +174,13 @@ class Microkernel:
             if self._unroll > 1 and (isinstance(rest, Value) or rest):
                 with k.loop(0, rest) as last:
                     step(sums, last)
+
+    def _prefetch_out(self, strip: Strip, height: int, vectors: int, left: Value) -> None:
+        """Sums that go straight to the result, from packed panels: it is often far away."""
+        for row in range(height):
+            start = strip.out.at(row, left).view("int8")
+            for line in range(0, vectors * 4 * self.isa.lanes, CACHE_LINE):
+                (start + line + CACHE_LINE).prefetch(to_write=True)  # the first is the last tile's
 
     def _prefetched(
         self, strip: Strip, vectors: int, left: Value, turns: Int

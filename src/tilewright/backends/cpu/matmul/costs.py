@@ -20,22 +20,25 @@ from tilewright.backends.cpu.values import (
 )
 
 L1_BYTES, L1_WAYS = 32 << 10, 8
+L3_BYTES = 32 << 20
 INNER_BYTES = 16 << 10  # of a row in one block
 NEVER = 1 << 62
 
 FAR_BYTES_PER_CYCLE = 12  # from beyond L2
 LATENCY = 4  # of a dot step: a tile with few sums cannot go faster
 CALL = 60  # to start a strip
-RESTART = 30  # of the hardware's prefetching, on each piece of a row
+RESTART = 40  # of the hardware's prefetching, on each piece of a row
 CONTENDED = 120  # for a row of the result in which two threads meet
 # For a vector of an operand that is copied: from dense rows, from dense columns, from neither.
-COPY, TRANSPOSE, GATHER = 1.5, 3.0, 12.0
+COPY, TRANSPOSE, GATHER = 3.0, 4.5, 12.0
 
 
 def block_depth(recipe: Recipe, job: Job, algorithm: int) -> Int:
     if algorithm == STREAMING:
-        # Rows of b to read side by side: many spare the sums, but may crowd one cache set.
-        depth: Int = (job.m > 8).select(32, 16)
+        # Rows of b to read side by side. Many spare the sums, but memory cannot stream as many
+        # as L3 can, and they may crowd one cache set.
+        is_huge = job.k * job.n * item_bytes(recipe.b or "int8") > L3_BYTES
+        depth: Int = (is_huge & (job.m <= 8)).select(16, 32)
         for apart in (2, 1):  # rows, after which the same set comes round again
             offset = (apart * job.b.row_stride + CACHE_LINE // 2) & (L1_BYTES // L1_WAYS - 1)
             is_crowded = (offset < CACHE_LINE) & (abs(job.b.row_stride) > CACHE_LINE)
@@ -115,9 +118,11 @@ class _Tile:
         """Packing b takes time of its own. Reading it in place mostly overlaps the products."""
         recipe, l2_bytes = self.recipe, self.recipe.isa.l2_bytes
         fetch = _real(self.n) * self.column_bytes / FAR_BYTES_PER_CYCLE
+        is_far = _real(self.job.n) * self.column_bytes > l2_bytes
+        fetch = _when(is_far, fetch)
         if recipe.b:
-            fetch += _when((self.n < self.job.n) & self.b.has_dense_rows, self.depth * RESTART)
-        fetch = _when(_real(self.job.n) * self.column_bytes > l2_bytes, fetch)
+            is_cut = (self.n < self.job.n) & self.b.has_dense_rows
+            work += _when(is_far & is_cut, self.depth * RESTART)
         if self.algorithm == BLOCKED and recipe.b:
             vectors = self.vectors * self.depth
             copying: Value = (

@@ -26,7 +26,7 @@ from tilewright.backends.cpu.values import (
     round_up,
 )
 
-SHARING = 3500  # cycles to hand work to other threads and see it finished
+SHARING = 5000  # cycles to hand work to other threads and see it finished
 TILE = 300  # cycles to start one
 STRAGGLING = 0.06  # the part of a tile by which the last thread ends late
 MAX_TILE = 1536  # rows, or columns whose sums lie in scratch memory
@@ -143,7 +143,10 @@ def _block(k: Builder, recipe: Recipe, job: Job) -> None:
         depth = (job.k > depth).select(round_up(depth, minimum(most.value, 16)), depth)
         depth = round_up(depth, arithmetic.depth_multiple)
     fitting = 8 * group.value // (depth * arithmetic.layout.format.bits)
-    if recipe.b:  # a lone strip that reads b in place has nothing to keep in a cache
+    if recipe.reads_b_in_place:  # while it is packed, a group shares L2 with its source
+        narrow = minimum(fitting, maximum(fitting // 4, 4 * arithmetic.layout.panel))
+        fitting = settings.algorithm.equals(BLOCKED).select(narrow, fitting)
+        # A lone strip that reads b in place has nothing to keep in a cache.
         is_lone = (settings.algorithm < BLOCKED) & (job.m <= recipe.microkernel().height)
         fitting = is_lone.select(MAX_GROUP, fitting)
     columns = _wanted(settings.group_columns, maximum(minimum(fitting, MAX_GROUP), 1))
