@@ -144,6 +144,16 @@ def test_the_cost_model_picks_the_algorithm_that_suits_the_shape(shape, order, a
     assert chosen.algorithm == algorithm
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_streaming_ignores_what_lies_before_its_columns(isa, dtype):
+    whole, a = np.full((70, 208), np.nan, dtype), values((3, 70), dtype)
+    for first in range(17):
+        b = whole[:, first : first + 101]
+        b[...] = values(b.shape, dtype)
+        assert_product(tw.matmul(a, b, bias=b[0], algorithm="streaming"), a, b, b[0])
+        whole[...] = np.nan
+
+
 @pytest.mark.parametrize("size", [4, 16, 32])
 def test_small_products_stay_on_the_callers_thread(size):
     assert plan(*np.empty((2, size, size), "f")).threads == 1

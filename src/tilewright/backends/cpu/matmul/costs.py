@@ -63,7 +63,8 @@ def group_bytes(recipe: Recipe, algorithm: int) -> int:
 def cycles(k: Builder, recipe: Recipe, words: Pointer, algorithm: int, m: Value, n: Value) -> Value:
     """To compute m rows by n columns of the job's result."""
     tile = _Tile(k, recipe, Job(words), algorithm, m, n)
-    total = tile.with_right_operand(tile.products()) + tile.left_operand() + tile.result()
+    total = tile.with_right_operand(tile.products()) + tile.restarts()
+    total += tile.left_operand() + tile.result()
     bounded: Value = minimum(total, NEVER / 16)
     return bounded.astype("int64")
 
@@ -94,6 +95,7 @@ class _Tile:
         self.blocks = _real(ceil_div(job.k, block_depth(recipe, job, algorithm)))
         bits = 8 * item_bytes(recipe.b) if recipe.b else self.arithmetic.layout.format.bits
         self.column_bytes = self.depth * (bits / 8)
+        self.b_is_far = _real(job.n) * self.column_bytes > recipe.isa.l2_bytes
 
     def products(self) -> Value:
         """In the register tiles, if the operands are at hand."""
@@ -118,11 +120,7 @@ class _Tile:
         """Packing b takes time of its own. Reading it in place mostly overlaps the products."""
         recipe, l2_bytes = self.recipe, self.recipe.isa.l2_bytes
         fetch = _real(self.n) * self.column_bytes / FAR_BYTES_PER_CYCLE
-        is_far = _real(self.job.n) * self.column_bytes > l2_bytes
-        fetch = _when(is_far, fetch)
-        if recipe.b:
-            is_cut = (self.n < self.job.n) & self.b.has_dense_rows
-            work += _when(is_far & is_cut, self.depth * RESTART)
+        fetch = _when(self.b_is_far, fetch)
         if self.algorithm == BLOCKED and recipe.b:
             vectors = self.vectors * self.depth
             copying: Value = (
@@ -134,12 +132,18 @@ class _Tile:
             height = minimum(self.job.k, block_depth(recipe, self.job, DIRECT))
             span = _real(height) * _real(abs(self.job.b.row_stride))
             is_short = height <= block_depth(recipe, self.job, STREAMING) * 3 // 2
+            is_short &= self.m <= 8 * recipe.microkernel().height  # more strips repay packing
             is_near = (span <= L1_BYTES) | is_short | (span <= l2_bytes / 2) & self.m.equals(1)
             return total * _when(is_near, 1.0, _when(span <= l2_bytes / 2, 1.3, 2.0))
         if self.algorithm in (STREAMING, INNER):  # these revisit the sums, or the rows
             kept = self.rows * (_real(self.n) if self.algorithm == STREAMING else self.depth)
             return total * _when(kept * item_bytes(self.arithmetic.result) > l2_bytes, 1.3, 1.0)
         return total
+
+    def restarts(self) -> Operand:
+        """Of the hardware's prefetching, where the tile takes only pieces of b's rows."""
+        is_cut = (self.n < self.job.n) & self.b.has_dense_rows
+        return _when(self.b_is_far & is_cut, self.depth * RESTART) if self.recipe.b else 0.0
 
     def left_operand(self) -> Value:
         recipe, a = self.recipe, self.job.a.view(self.recipe.a)

@@ -146,12 +146,12 @@ def _block(k: Builder, recipe: Recipe, job: Job) -> None:
     if recipe.reads_b_in_place:  # while it is packed, a group shares L2 with its source
         narrow = minimum(fitting, maximum(fitting // 4, 4 * arithmetic.layout.panel))
         fitting = settings.algorithm.equals(BLOCKED).select(narrow, fitting)
-        # A lone strip that reads b in place has nothing to keep in a cache.
-        is_lone = (settings.algorithm < BLOCKED) & (job.m <= recipe.microkernel().height)
-        fitting = is_lone.select(MAX_GROUP, fitting)
+        # Reading b in place gains from L1 only with many strips, and rows that do not crowd it.
+        is_few = (job.m <= 2 * recipe.microkernel().height) | (most.value <= costs.L1_WAYS)
+        fitting = ((settings.algorithm < INNER) & is_few).select(MAX_GROUP, fitting)
     columns = _wanted(settings.group_columns, maximum(minimum(fitting, MAX_GROUP), 1))
     settings.set(
         block_depth=depth,
         group_columns=even_blocks(settings.tile_columns, columns, arithmetic.layout.panel),
-        prefetch=_wanted(settings.prefetch, CACHE_LINE * minimum(job.m, 4)),
+        prefetch=_wanted(settings.prefetch, CACHE_LINE * minimum(job.m - 1, 4)),
     )

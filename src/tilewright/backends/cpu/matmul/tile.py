@@ -73,6 +73,7 @@ class Buffers(NamedTuple):
 
 
 def _sums_stride(recipe: Recipe, columns: Int) -> Int:
+    """With room for a lead, and so that rows fall in different cache sets."""
     padded = round_up(columns, recipe.arithmetic.layout.panel)
     size: Int = padded * item_bytes(recipe.arithmetic.result) + 2 * CACHE_LINE
     return size
@@ -104,6 +105,18 @@ class LibraryNest(Nest):
         self.a, self.b, self.c, self.bias = operands
         self.left, self.route, self.settings = left, Route.of(k, recipe, job), job.settings
         self.buffers = Buffers._make(scratch + at for at in Buffers.offsets(k, recipe, job)[:-1])
+        self.lead = self._lead() if recipe.b == self.arithmetic.result else 0
+
+    def _lead(self) -> Value:
+        """Columns before the tile that streaming computes too, and drops, to start on a line.
+
+        NumPy's arrays do not start on one, and loads that straddle two cost a tenth of the speed.
+        """
+        settings, item = self.settings, item_bytes(self.b.start.dtype)
+        is_one_group = settings.group_columns >= settings.tile_columns
+        is_regular = self.k.value(self.b.row_stride & CACHE_LINE - 1).equals(0)
+        applies = settings.algorithm.equals(STREAMING) & is_one_group & is_regular
+        return applies.select(self.b.start.address % CACHE_LINE // item, 0)
 
     def rows(self, rows: Span, depth: Span) -> Rows:
         k, source, in_place = self.k, self.a.moved(rows.start, depth.start), self.route.a_in_place
@@ -167,8 +180,11 @@ class LibraryNest(Nest):
         with k.when(algorithm < INNER):  # a matrix with dense rows is a layout like any other
             layout, step = in_place.layout, source.row_stride
             strides = Strides(step, layout.run_bytes(layout.panel), layout.streams * step)
-            panels = Panels(source.start.view("int8"), strides)
-            in_place(k, strip._replace(panels=panels, prefetch=self.settings.prefetch))
+            panels = Panels(source.at(0, -self.lead).view("int8"), strides)
+            wider = strip._replace(
+                out=strip.out.moved(0, -self.lead), columns=strip.columns + self.lead
+            )
+            in_place(k, wider._replace(panels=panels, prefetch=self.settings.prefetch))
         with k.when(algorithm.equals(INNER)):
             rows = Rows(strip.rows.start.view(self.arithmetic.staged), strip.rows.stride)
             operands = rows, Rows(source.start, source.column_stride), strip.out
@@ -191,7 +207,7 @@ class LibraryNest(Nest):
     def _totals(self, place: Place) -> Rows:
         """Where the sums of all blocks so far lie. With one block, strips share one buffer."""
         settings, corner = self.settings, (place.rows.start, place.columns.start)
-        start = self.buffers.totals.view(self.arithmetic.result)
+        start = self.buffers.totals.view(self.arithmetic.result) + self.lead
         whole = Rows(start, _sums_stride(self.recipe, settings.tile_columns)).moved(*corner)
         strip = Rows(start, _sums_stride(self.recipe, settings.group_columns))
         own = _either(self.job.k > settings.block_depth, whole, strip)
