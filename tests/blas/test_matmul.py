@@ -145,13 +145,20 @@ def test_the_cost_model_picks_the_algorithm_that_suits_the_shape(shape, order, a
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_streaming_ignores_what_lies_before_its_columns(isa, dtype):
+def test_streaming_ignores_what_lies_before_its_columns(library_isa, dtype):
     whole, a = np.full((70, 208), np.nan, dtype), values((3, 70), dtype)
     for first in range(17):
         b = whole[:, first : first + 101]
         b[...] = values(b.shape, dtype)
         assert_product(tw.matmul(a, b, bias=b[0], algorithm="streaming"), a, b, b[0])
         whole[...] = np.nan
+
+
+@pytest.mark.parametrize("rows", [3, 13])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_streaming_rows_that_share_a_cache_set(library_isa, rows, dtype):
+    a, b = values((rows, 150), dtype), values((150, 2048), dtype)[:, 3:1000]
+    assert_product(tw.matmul(a, b, algorithm="streaming"), a, b)
 
 
 @pytest.mark.parametrize("size", [4, 16, 32])

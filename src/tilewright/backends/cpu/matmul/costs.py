@@ -27,6 +27,7 @@ NEVER = 1 << 62
 FAR_BYTES_PER_CYCLE = 12  # from beyond L2
 LATENCY = 4  # of a dot step: a tile with few sums cannot go faster
 CALL = 60  # to start a strip
+STORE = 1.5  # to add a vector of sums to those in memory
 RESTART = 40  # of the hardware's prefetching, on each piece of a row
 CONTENDED = 120  # for a row of the result in which two threads meet
 # For a vector of an operand that is copied: from dense rows, from dense columns, from neither.
@@ -110,7 +111,7 @@ class _Tile:
             strips = _real(ceil_div(self.m, microkernel.height))
             tiles = _real(ceil_div(n, self.lanes * microkernel.width(2)))
             step = maximum(rows * self.vectors * dot.cycles, strips * tiles * LATENCY)
-            stores = rows * (self.vectors * 0.8 + _when(n % self.lanes > 0, 3.0))
+            stores = rows * (self.vectors * STORE + _when(n % self.lanes > 0, 3.0))
             work = self.depth / dot.depth * step + stores * self.blocks
         groups = _real(n) * self.column_bytes / group_bytes(recipe, self.algorithm)
         total: Value = work + strips * (self.blocks + groups) * CALL

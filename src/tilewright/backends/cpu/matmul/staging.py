@@ -6,7 +6,7 @@ from tilewright.backends.cpu.builder import CACHE_LINE, Builder
 from tilewright.backends.cpu.matmul.job import View
 from tilewright.backends.cpu.values import Int, Pointer, Value, item_bytes, joined
 
-ROWS_AHEAD = 8  # to prefetch: pieces of rows are too short for the hardware to learn
+ROWS_AHEAD = 2  # to prefetch: pieces of rows are too short for the hardware to learn
 LANE_BYTES = 16  # shuffles are cheap within this part of a vector
 
 
@@ -32,19 +32,26 @@ def stage(source: View, rows: Int, columns: Int, target: Target) -> None:
 
 def _stage(k: Builder, source: View, rows: Value, columns: Value, target: Target) -> None:
     assert target.panel % k.lanes_of(target.start.dtype) == 0, "a panel holds whole vectors"
+    dtype = target.start.dtype
+
+    def copy(row: Value, column: Value) -> None:
+        target.at(row, column).store(source.at(row, column).load().astype(dtype))
+
     with k.when(source.has_dense_rows):
         _copy_rows(k, source, rows, columns, target)
     k.return_if(source.has_dense_rows)
-    lanes, side = k.lanes_of(target.start.dtype), LANE_BYTES // item_bytes(target.start.dtype)
-    whole_rows = rows - rows % side
-    whole_columns = source.has_dense_columns.select(columns - columns % lanes, 0)
+    with k.when(~source.has_dense_columns), k.loop(0, rows) as row, k.loop(0, columns) as column:
+        copy(row, column)
+    k.return_if(~source.has_dense_columns)
+    lanes, side = k.lanes_of(dtype), LANE_BYTES // item_bytes(dtype)
+    whole_rows, whole_columns = rows - rows % side, columns - columns % lanes
     with k.loop(0, whole_columns, lanes) as column:
         _transpose(k, source.moved(0, column), whole_rows, target, column)
     with (
-        k.loop(whole_columns.equals(columns).select(whole_rows, 0), rows) as row,
-        k.loop((row < whole_rows).select(whole_columns, 0), columns) as column,
+        k.loop(whole_rows.equals(rows).select(whole_columns, 0), columns) as column,
+        k.loop((column < whole_columns).select(whole_rows, 0), rows) as row,
     ):
-        target.at(row, column).store(source.at(row, column).load().astype(target.start.dtype))
+        copy(row, column)
 
 
 def _copy_rows(k: Builder, source: View, rows: Value, columns: Value, target: Target) -> None:

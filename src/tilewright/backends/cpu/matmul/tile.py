@@ -64,7 +64,7 @@ class Buffers(NamedTuple):
         strip = height * _sums_stride(recipe, group)
         sizes = (
             route.a_in_place.select(0, rows),
-            packs.select(Block.of(arithmetic, depth, group).total_bytes, 0),
+            packs.select(Block.of(arithmetic, depth | 1, group).total_bytes, 0),
             0 if arithmetic.is_plain else packing.staging_bytes(arithmetic, depth),
             strip if arithmetic.folds else 0,
             route.sums_in_c.select(0, (job.k > depth).select(whole, strip)),
@@ -150,10 +150,11 @@ class LibraryNest(Nest):
             k.outline(packing.encode_columns, arithmetic, *work, self.buffers.staging)
             return [panels]
         run = layout.run_bytes(layout.panel)
+        stride = (block_depth | 1) * run  # an odd length keeps panels out of each other's sets
         with k.when(self.settings.algorithm.equals(BLOCKED)):
-            target = Target(start.view(arithmetic.staged), run, block_depth * run, layout.panel)
+            target = Target(start.view(arithmetic.staged), run, stride, layout.panel)
             stage(self.source, depth.length, columns.length, target)
-        return [Panels(start, Strides(run, block_depth * run, layout.streams * run))]
+        return [Panels(start, Strides(run, stride, layout.streams * run))]
 
     def prefetch(
         self, panels: Panels, place: Place, rows: Span, height: Int, ahead: Int
