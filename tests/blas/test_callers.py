@@ -230,6 +230,23 @@ def test_any_number_of_threads_and_a_forked_child():
     assert output.startswith("0 ")
 
 
+def test_one_busy_expert_among_many_gets_all_the_threads():
+    script = """
+        import numpy as np, tilewright as tw
+        from tilewright.blas.dense import Product
+        run = Product.run
+
+        def planned(self, out, bias, options):
+            options["only_plan"] = 1
+            run(self, out, bias, options)
+            print(2048 // options["job"]["settings"]["tile_columns"] >= 8)
+
+        Product.run = planned
+        tw.grouped_matmul(np.ones((1, 2048), "f"), np.empty((16, 2048, 2048), "f"), [0] * 15 + [1])
+    """
+    assert run_python(script, TILEWRIGHT_NUM_THREADS=8) == "True"
+
+
 def test_running_out_of_memory_raises():
     script = """
         import resource, numpy as np, pytest, tilewright as tw

@@ -70,9 +70,9 @@ def function(text, name):
 
 
 def assert_loops_use(instruction, text):
-    """The main loops are the blocks that prefetch."""
+    """The main loops are the blocks that prefetch for reading."""
     blocks = function(text, "microkernel").split("\n.LBB")
-    loops = [block for block in blocks if re.search("prefetcht|prfu?m", block)]
+    loops = [block for block in blocks if re.search("prefetcht|prfu?m\tpld", block)]
     assert len(loops) >= 4
     for loop in loops:
         body = re.split(r"\t(?:j\w+|b\.\w+)\t", loop)[0]

@@ -85,10 +85,11 @@ def _best_algorithm(k: Builder, recipe: Recipe, words: Pointer) -> Value:
 def _split(k: Builder, recipe: Recipe, job: Job, serial: Value, threads: Value) -> None:
     """Cut the result into tiles. More of them balance better, but each prepares its operands."""
     settings, (m, n), matrices = job.settings, (job.m, job.n), job.matrices()
+    busy = _busy_matrices(k, job)
     height, panel = recipe.microkernel().height, recipe.arithmetic.layout.panel
     most_columns = Route.of(k, recipe, job).sums_in_c.select(n, maximum(MAX_TILE, FEW_SUMS // m))
     fewest_down, fewest_across = ceil_div(m, MAX_TILE), ceil_div(n, most_columns)
-    total = serial.astype("float64") * matrices.astype("float64")
+    total = serial.astype("float64") * busy.astype("float64")
     useful = maximum((total / SHARING).astype("int64"), 1)
     threads = (settings.threads > 0).select(threads, minimum(threads, useful))
     rows = k.variable(round_up(ceil_div(m, fewest_down), height))
@@ -99,7 +100,7 @@ def _split(k: Builder, recipe: Recipe, job: Job, serial: Value, threads: Value) 
         tile_rows = round_up(ceil_div(m, maximum(down, fewest_down)), height)
         tile_columns = round_up(ceil_div(n, maximum(across, fewest_across)), panel)
         together = job.groups.equals(0).select(maximum(matrices // tiles_wanted, 1), 1)
-        tiles = ceil_div(m, tile_rows) * ceil_div(n, tile_columns) * ceil_div(matrices, together)
+        tiles = ceil_div(m, tile_rows) * ceil_div(n, tile_columns) * ceil_div(busy, together)
         one = k.variable(0)
         for algorithm in _algorithms(recipe):
             with k.when(settings.algorithm.equals(algorithm)):
@@ -113,7 +114,7 @@ def _split(k: Builder, recipe: Recipe, job: Job, serial: Value, threads: Value) 
 
     with k.when(threads > 1), k.loop(0, 3) as finer:
         tiles_wanted = threads << finer + finer // 2  # 1, 2 and 8 for each thread
-        parts, down = ceil_div(tiles_wanted, matrices), k.variable(1)
+        parts, down = ceil_div(tiles_wanted, busy), k.variable(1)
         with k.repeat() as leave_if:
             consider(down.value, ceil_div(parts, down.value), tiles_wanted)
             leave_if(down.value >= parts)
@@ -125,6 +126,15 @@ def _split(k: Builder, recipe: Recipe, job: Job, serial: Value, threads: Value) 
         tile_matrices=each.value,
         cycles=best.value.astype("int64") + (threads > 1).select(SHARING, 0),
     )
+
+
+def _busy_matrices(k: Builder, job: Job) -> Value:
+    """Groups count as the tallest ones that would hold all their rows: most may be empty."""
+    count = k.variable(job.matrices())
+    with k.when(~job.groups.equals(0)):
+        count.value = ceil_div(k.pointer(job.groups, "int64")[count.value], job.m)
+    busy: Value = count.value
+    return busy
 
 
 def _block(k: Builder, recipe: Recipe, job: Job) -> None:
