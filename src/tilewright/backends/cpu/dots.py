@@ -294,6 +294,8 @@ class Bfloat16Dot(DotStep):
 
 
 def on_stack(k: Builder, line: Line) -> Pointer:
+    if line.dense:
+        return line.dense
     values = k.stack("float32", line.width if isinstance(line.width, int) else MAX_BLOCK)
     line.store(values)
     return values

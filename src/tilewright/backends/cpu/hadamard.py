@@ -1,16 +1,16 @@
 """The orthonormal Walsh-Hadamard transform, in blocks of 64, along a line or down columns."""
 
-from tilewright.backends.cpu.values import Int, Pointer, Value
+from tilewright.backends.cpu.values import Int, Operand, Pointer, Value
 from tilewright.ir.ops import HADAMARD_BLOCK
 
 _NORMALIZE = HADAMARD_BLOCK**-0.5
 
 
-def rotate_line(source: Pointer, target: Pointer, width: Int) -> None:
-    k = source.k
+def rotate_line(source: Pointer, target: Pointer, width: Int, factor: Operand = 1.0) -> None:
+    k, factor = source.k, factor * _NORMALIZE
     with k.loop(0, width, HADAMARD_BLOCK) as block:
         offsets = [block + offset for offset in range(0, HADAMARD_BLOCK, k.lanes)]
-        scaled = ((source + offset).load(k.lanes) * _NORMALIZE for offset in offsets)
+        scaled = ((source + offset).load(k.lanes) * factor for offset in offsets)
         vectors = _between([*map(_within, scaled)])
         for offset, vector in zip(offsets, vectors, strict=True):
             (target + offset).store(vector)

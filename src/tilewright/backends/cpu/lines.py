@@ -39,6 +39,7 @@ class Line:
     width: Int
     read: Callable[[Column], Value]  # gives a scalar where the line is one element wide
     cuts: frozenset[int] = frozenset()  # where concatenated pieces meet; no vector may cross one
+    dense: Pointer | None = None  # where it already lies, if that is known
 
     def sweep(self, k: Builder, body: Callable[[Column, Value], None]) -> None:
         """Call `body` for each vector of the line, from left to right."""

@@ -184,18 +184,18 @@ class Scaled(Arithmetic):
         raise NotImplementedError
 
     def encode_row(self, k: Builder, values: Pointer, depth: Value, row: Pointer) -> None:
-        line = memory_line(values, depth)
-
         def encode(boost: Value) -> Value:
-            self._encode(k, replace(line, read=lambda at: line.read(at) * boost), row)
+            self._encode(k, values, depth, boost, row)
             return self.dot.scale(row)
 
         scale, boost = _in_range(k.value(1.0, "float32"), encode)
         with k.when(~boost.equals(1)):
             row.view("float32")[0] = scale / boost
 
-    def _encode(self, k: Builder, line: Line, row: Pointer) -> None:
-        self.dot.encode(k, line, row)
+    def _encode(
+        self, k: Builder, values: Pointer, depth: Value, boost: Value, row: Pointer
+    ) -> None:
+        raise NotImplementedError
 
 
 def _in_range(one: Value, measure: Callable[[Value], Value]) -> tuple[Value, Value]:
@@ -236,7 +236,11 @@ class ScaledInt16(Scaled):
             squares.value, peak.value = x.fma(x, squares.value), maximum(peak.value, abs(x))
         return self._scale(squares.value, peak.value)
 
-    def _encode(self, k: Builder, line: Line, row: Pointer) -> None:
+    def _encode(
+        self, k: Builder, values: Pointer, depth: Value, boost: Value, row: Pointer
+    ) -> None:
+        stored = memory_line(values, depth)
+        line = Line(depth, lambda at: stored.read(at) * boost)
         squares, peak = (k.variable(k.value(0.0, "float32").splat(k.wide)) for _ in range(2))
 
         def measure(_: object, x: Value) -> None:
@@ -260,10 +264,12 @@ class ScaledInt8(Scaled):
     def max_depth(self) -> int:
         return MAX_BLOCK
 
-    def encode_row(self, k: Builder, values: Pointer, depth: Value, row: Pointer) -> None:
+    def _encode(
+        self, k: Builder, values: Pointer, depth: Value, boost: Value, row: Pointer
+    ) -> None:
         rotated = k.stack("float32", MAX_BLOCK)
-        rotate_line(values, rotated, depth)
-        super().encode_row(k, rotated, depth, row)
+        rotate_line(values, rotated, depth, boost)
+        self.dot.encode(k, replace(memory_line(rotated, depth), dense=rotated), row)
 
     def column_encoder(self, k: Builder, panel: Pointer, depth: Value, terms: Pointer) -> Convert:
         rotate_columns(panel, depth, self.layout.panel)
