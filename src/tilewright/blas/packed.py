@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, NoReturn, cast
 
@@ -114,11 +114,13 @@ def pack(
     _check_layout(own, arithmetic, depth, columns)
     size = cast(int, packing.packed_bytes(arithmetic, depth, columns))
     data = aligned_zeros(size * int(np.prod(batch))).reshape(*batch, size)
+    lay_out: Callable[[np.ndarray, np.ndarray], None]
+    if isinstance(precision, Format):
+        lay_out = partial(_pack_coded, isa, arithmetic)
+    else:
+        lay_out = kernels.packer(isa, arithmetic, rules.type_name(b))
     for index in np.ndindex(*batch):
-        if isinstance(precision, Format):
-            _pack_coded(isa, arithmetic, b[index], data[index])
-        else:
-            kernels.packer(isa, arithmetic, rules.type_name(b))(b[index], data[index])
+        lay_out(b[index], data[index])
     facade = np.lib.stride_tricks.as_strided(
         data, b.shape, (*data.strides[:-1], 0, 0), writeable=False
     )

@@ -2,7 +2,8 @@
 
 import copy
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from operator import itemgetter
@@ -77,9 +78,11 @@ def _matmul(
         return _sparse(a, b, out, bias, activation, precision or algorithm)
 
     # The kernel may have declined only because the product is large. With options it will not.
-    if algorithm is precision is None and type(a) is type(b) is np.ndarray:
-        kernel = None if algorithms.candidates(a, b, None) else shortcuts.get(key)
-        if kernel and (result := kernel(a, b, out, bias, options())) is not None:
+    is_plain = algorithm is precision is None and type(a) is type(b) is np.ndarray
+    kernel = shortcuts.get(key) if is_plain else None
+    if kernel and not algorithms.candidates(a, b, None):
+        result = kernel(a, b, out, bias, options())
+        if result is not None:
             return result
 
     algorithms.check_name(algorithm)
@@ -133,12 +136,9 @@ def gemm(a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
     if product.is_exact:
         raise InputError("gemm: takes floats; matmul gives exact products of integers")
     shape = rules.result_shape("gemm", product.a.shape, product.b.shape)
-    target = foreign.writable("gemm: c", c)
-    rules.check_out("gemm: c", target, shape, product.result_type)
-    own = target.copy() if rules.overlaps(target, product.a, product.b) else target
-    product.run(own, None, factors)
-    if own is not target:
-        target[...] = own
+    target = _checked_target("gemm: c", c, shape, product)
+    with _apart(target, product.a, product.b) as own:
+        product.run(own, None, factors)
     if key:
         kernels.remember(key, product.shortcut(rules.type_name(target)))
     return c
@@ -213,13 +213,25 @@ def _into(
         result = foreign.empty(shape, product.result_type, *operands)
         compute(result, bias)
         return foreign.like(result, *operands)
-    target = foreign.writable(f"{name}: out", out)
-    rules.check_out(f"{name}: out", target, shape, product.result_type)
-    own = np.empty_like(target) if rules.overlaps(target, product.a, product.b, bias) else target
-    compute(own, bias)
+    target = _checked_target(f"{name}: out", out, shape, product)
+    with _apart(target, product.a, product.b, bias) as own:
+        compute(own, bias)
+    return out
+
+
+def _checked_target(where: str, out: Any, shape: rules.Shape, product: Product) -> np.ndarray:
+    target = foreign.writable(where, out)
+    rules.check_out(where, target, shape, product.result_type)
+    return target
+
+
+@contextmanager
+def _apart(target: np.ndarray, *others: np.ndarray | None) -> Iterator[np.ndarray]:
+    """The target, or if it overlaps anything a copy, which is then written back."""
+    own = target.copy("K") if rules.overlaps(target, *others) else target
+    yield own
     if own is not target:
         target[...] = own
-    return out
 
 
 def _sparse(
