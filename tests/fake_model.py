@@ -11,7 +11,8 @@ import huggingface_hub.utils
 import numpy as np
 import tokenizers
 
-from tilewright.api.model import Model, TextSettings
+from tilewright.api.generating import TextSettings
+from tilewright.api.model import Model
 from tilewright.engine.engine import Engine
 
 Rule = Callable[[list[int]], np.ndarray]
@@ -114,7 +115,9 @@ def smol_copy(folder: Path, **files) -> Path:
 
 def smol_model(rule=None, folder=None, vocabulary=SMOL_VOCABULARY, **settings):
     engine, forward = fake_engine(rule, vocabulary=vocabulary, **settings)
-    return Model("fake", TextSettings.read(folder or smol_folder()), engine, None), forward
+    return Model.generating(
+        "fake", TextSettings.read(folder or smol_folder()), engine, None
+    ), forward
 
 
 def answering(text: str) -> Rule:

@@ -157,11 +157,13 @@ def test_a_folder_without_a_tokenizer_takes_ids(tmp_path):
 def test_plain_generation_imports_no_slow_library():
     script = """
 import pathlib, sys, numpy
-from tilewright.api.model import Model, TextSettings
+from tilewright.api.generating import TextSettings
+from tilewright.api.model import Model
 from tilewright.engine.engine import Engine
 forward = lambda batch: numpy.ones((len(batch.outputs), 999), "float32")
 engine = Engine(forward, vocabulary=999, page_count=1, page_size=8, max_context=8)
-Model("fake", TextSettings.read(pathlib.Path(sys.argv[1])), engine, None).generate("a")
+text = TextSettings.read(pathlib.Path(sys.argv[1]))
+Model.generating("fake", text, engine, None).generate("a")
 print(sys.modules.keys() & {"jinja2", "rich", "huggingface_hub", "typer"})
 """
     output = subprocess.check_output([sys.executable, "-c", script, smol_folder()], text=True)

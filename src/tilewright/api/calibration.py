@@ -10,8 +10,8 @@ from tilewright.api.runner import Runner
 from tilewright.engine.sampling import Sampling
 from tilewright.ir.paged import PAGE
 from tilewright.lang import Tensor, trees
+from tilewright.models.base import Decoder
 from tilewright.models.batch import Batch
-from tilewright.models.families import Decoder
 from tilewright.models.weights import Matrix, Weight
 from tilewright.progress import Progress
 

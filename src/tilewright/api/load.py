@@ -4,8 +4,9 @@ import os
 from functools import partial
 
 from tilewright import store
+from tilewright.api.generating import TextSettings
 from tilewright.api.memory import count_pages
-from tilewright.api.model import Model, TextSettings
+from tilewright.api.model import Model
 from tilewright.api.options import is_integer
 from tilewright.api.precisions import PRECISIONS
 from tilewright.api.runner import Runner
@@ -13,7 +14,7 @@ from tilewright.errors import InputError
 from tilewright.hardware.resources import thread_count
 from tilewright.ir.types import ITEM_BYTES
 from tilewright.models.checkpoint import Checkpoint
-from tilewright.models.families import decoder_for
+from tilewright.models.families import family_for
 from tilewright.progress import Progress, silent
 from tilewright.sizes import parse_size
 
@@ -46,7 +47,7 @@ def load(
     store.size_limit()
 
     checkpoint = Checkpoint(name, progress)
-    decoder = decoder_for(checkpoint.config)
+    decoder = family_for(checkpoint.config)
     text = TextSettings.read(checkpoint.folder)
     limit = decoder.context
     if max_context is not None and not (is_integer(max_context) and 0 < max_context <= limit):
@@ -66,4 +67,6 @@ def load(
     runner = Runner(decoder, partial(decoder.forward, parameters), chosen.cache_type, page_count)
     runner.compile()
     engine = runner.engine(int(max_context or limit))
-    return Model(checkpoint.name, text, engine, precision, weight_bytes, runner.cache[0].nbytes)
+    return Model.generating(
+        checkpoint.name, text, engine, precision, weight_bytes, runner.cache[0].nbytes
+    )

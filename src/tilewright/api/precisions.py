@@ -20,8 +20,8 @@ from tilewright.formats.packed import Layout, Packed
 from tilewright.hardware.memory import lazy_zeros
 from tilewright.lang import trees
 from tilewright.lang.conditioned import Conditioned, channel_scales, quantize
+from tilewright.models.base import Decoder
 from tilewright.models.checkpoint import Checkpoint, Weights
-from tilewright.models.families import Decoder
 from tilewright.models.weights import Matrix, OutputMatrix, Table, Vector, Weight
 from tilewright.progress import Progress
 

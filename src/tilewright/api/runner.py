@@ -12,8 +12,8 @@ from tilewright.errors import InputError
 from tilewright.hardware.memory import lazy_zeros
 from tilewright.ir.paged import PAGE, cache_shape
 from tilewright.lang import Tensor, jit
+from tilewright.models.base import Decoder
 from tilewright.models.batch import Batch
-from tilewright.models.families import Decoder
 from tilewright.sizes import format_size
 
 _SHAPES: dict[str, list[Any]] = {

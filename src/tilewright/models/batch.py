@@ -16,3 +16,21 @@ class Batch(NamedTuple, Generic[Indices]):
     sequences: Indices  # [rows] each token's row in `page_table`
     page_table: Indices  # [sequences, pages] KV pages in order of position, padded with 0
     outputs: Indices  # [outputs] the rows whose logits are wanted; may be empty
+
+
+class Cross(NamedTuple, Generic[Indices]):
+    """For an encoder-decoder: where the keys and values of each row's source text are."""
+
+    sources: Indices  # [rows] each token's row in `page_table`; a text's beams share one
+    lasts: Indices  # [rows] the last position of that source
+    page_table: Indices  # [sources, pages] from the same pool as the batch's, padded with 0
+
+
+class Texts(NamedTuple, Generic[Indices]):
+    """Whole texts for an encoder, packed with no padding."""
+
+    tokens: Indices  # [rows] token ids
+    positions: Indices  # [rows] each token's row in the table of position embeddings
+    types: Indices  # [rows] which text of a pair each token is in
+    starts: Indices  # [texts] each text's first row
+    outputs: Indices  # [outputs] the rows whose results are wanted

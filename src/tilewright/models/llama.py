@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from tilewright import lang as tw
 from tilewright.errors import ModelError
 from tilewright.lang import Tensor
+from tilewright.models.base import Decoder
 from tilewright.models.batch import Batch
 from tilewright.models.config import Config
 from tilewright.models.rope import context_length, rope_frequencies
@@ -31,7 +32,7 @@ class Parameters(NamedTuple):
     output: Any
 
 
-class Llama:
+class Llama(Decoder):
     def __init__(self, config: Config) -> None:
         config.require("architectures", ["LlamaForCausalLM"], ["LLaMAForCausalLM"])
         config.require("hidden_act", *ACTIVATIONS)
@@ -55,6 +56,10 @@ class Llama:
         self.eps = config.number("rms_norm_eps", 1e-6)
         self.activation = ACTIVATIONS[config.text("hidden_act", "silu")]
         self.frequencies, self.rope_factor = rope_frequencies(config, self.head_size)
+
+    def rename(self, name: str) -> str | None:
+        # Older checkpoints store RoPE's frequencies, which follow from the config.
+        return None if "inv_freq" in name else name
 
     def parameters(self) -> Parameters:
         embedding, output = "model.embed_tokens.weight", "lm_head.weight"
