@@ -25,7 +25,7 @@ def cli(monkeypatch, capsys):
             progress("Preparing", 1, 2)
             progress("Preparing", 2, 2)
             seen.settings = settings
-            context = settings["max_context"] or 256
+            context = settings.get("max_context", 256)
             model, seen.forward = smol_model(answering(ANSWER), folder, max_context=context)
             return model
 
@@ -76,7 +76,7 @@ def test_options_reach_the_loader_and_the_sampler(cli):
         *["--precision", "int8", "--kv-memory", "4096", "--max-context", "99"],
     )
     assert result.out == "wordword\n"
-    expected = {"precision": "int8", "device": "cpu", "max_context": 99, "kv_memory": 4096}
+    expected = {"precision": "int8", "max_context": 99, "kv_memory": "4096"}
     assert result.settings == expected
 
 

@@ -1,16 +1,41 @@
-"""The arguments that commands share. Their names mirror Python's."""
+"""The arguments that commands share, each declared once. Their names mirror Python's."""
 
-from typing import Annotated, Any
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
+Command = TypeVar("Command", bound=Callable[..., None])
+Group = list[inspect.Parameter]
 
-def _loading(help: str, metavar: str) -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel="Loading")
+
+def taking(*groups: Group) -> Callable[[Command], Command]:
+    """Give a command these options, which it receives in its `**shared`."""
+
+    def extend(command: Command) -> Command:
+        signature = inspect.signature(command)
+        *own, _ = signature.parameters.values()
+        shared = [option for group in groups for option in group]
+        command.__signature__ = signature.replace(parameters=own + shared)  # type: ignore[attr-defined]
+        return command
+
+    return extend
 
 
-def _generating(help: str, *names: str) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel="Generating")
+def _group(panel: str, *options: tuple[str, Any, str | None, str]) -> Group:
+    """Each option is its flags, its type, a name for its value, and its help. All are optional."""
+    return [
+        inspect.Parameter(
+            flags.split("/")[0].removeprefix("--").replace("-", "_"),
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[
+                kind | None, typer.Option(flags, metavar=value, help=help, rich_help_panel=panel)
+            ],
+        )
+        for flags, kind, value, help in options
+    ]
 
 
 ModelName = Annotated[
@@ -18,22 +43,36 @@ ModelName = Annotated[
 ]
 System = Annotated[str | None, typer.Option(help="A system message to open the chat with.")]
 
-Precision = Annotated[str | None, _loading("int8 is faster. The default is lossless.", "NAME")]
-Device = Annotated[str, _loading("Where to run the model.", "NAME")]
-MaxContext = Annotated[int | None, _loading("The most tokens in one sequence.", "TOKENS")]
-KvMemory = Annotated[str | None, _loading("Memory for the KV cache, such as 2GiB.", "SIZE")]
-
-MaxNewTokens = Annotated[int | None, _generating("Stop after this many tokens.")]
-DoSample = Annotated[
-    bool | None, _generating("Sample, or take the likeliest token.", "--do-sample/--no-do-sample")
-]
-Temperature = Annotated[float | None, _generating("0 is greedy; higher is more random.")]
-TopK = Annotated[int | None, _generating("Sample among this many of the likeliest tokens.")]
-TopP = Annotated[float | None, _generating("Sample among the likeliest tokens with this share.")]
-MinP = Annotated[float | None, _generating("Drop tokens below this share of the likeliest.")]
-Seed = Annotated[int | None, _generating("Make sampling repeatable.")]
-Stop = Annotated[list[str] | None, _generating("Stop before this text. Repeatable.")]
-IgnoreEos = Annotated[bool, _generating("Go on past end tokens.", "--ignore-eos")]
-EosTokenId = Annotated[list[int] | None, _generating("End at this token. Repeatable.")]
-LogitBias = Annotated[list[str] | None, _generating("ID=BIAS: add to a logit. Repeatable.")]
-RepetitionPenalty = Annotated[float | None, _generating("Above 1, repeats become less likely.")]
+LOADING = _group(
+    "Loading",
+    ("--precision", str, "NAME", "int8 is faster. The default is lossless."),
+    ("--device", str, "NAME", "Where to run the model. The default is cpu."),
+    ("--max-context", int, "TOKENS", "The most tokens in one sequence."),
+)
+KV_CACHE = _group("Loading", ("--kv-memory", str, "SIZE", "Memory for the KV cache, such as 2GiB."))
+GENERATING = _group(
+    "Generating",
+    ("--max-new-tokens", int, "N", "Stop after this many tokens."),
+    ("--min-new-tokens", int, "N", "Allow no end token before this many new tokens."),
+    ("--min-length", int, "N", "The same, counting a decoder's prompt too."),
+    ("--stop", list[str], "TEXT", "Stop before this text. Repeatable."),
+    ("--eos-token-id", list[int], "ID", "End at this token. Repeatable."),
+    ("--ignore-eos", bool, None, "Go on past end tokens."),
+    ("--do-sample/--no-do-sample", bool, None, "Sample, or take the likeliest token."),
+    ("--temperature", float, "X", "0 is greedy; higher is more random."),
+    ("--top-k", int, "N", "Sample among this many of the likeliest tokens."),
+    ("--top-p", float, "X", "Sample among the likeliest tokens with this share."),
+    ("--min-p", float, "X", "Drop tokens below this share of the likeliest."),
+    ("--seed", int, "N", "Make sampling repeatable."),
+    ("--logit-bias", list[str], "ID=BIAS", "Add to a token's logit. Repeatable."),
+    ("--repetition-penalty", float, "X", "Above 1, repeats become less likely."),
+    ("--presence-penalty", float, "X", "Lower the logit of each token already written."),
+    ("--frequency-penalty", float, "X", "The same, once for each time it was written."),
+    ("--no-repeat-ngram-size", int, "N", "Never repeat a run of this many tokens."),
+    ("--num-beams", int, "N", "Search with this many beams."),
+    ("--length-penalty", float, "X", "Higher favours longer beams."),
+    ("--early-stopping", Literal["true", "false", "never"], None, "When beam search ends."),
+    ("--num-return-sequences", int, "N", "Give this many answers."),
+    ("--logprobs", int, "N", "In JSON, add log-probabilities, with N alternatives."),
+    ("--prompt-lookup-num-tokens", int, "N", "Draft up to this many tokens. 0 turns that off."),
+)

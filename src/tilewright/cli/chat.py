@@ -4,9 +4,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from tilewright.cli import arguments as arg
 from tilewright.cli.loading import generation_options, load_model
@@ -19,35 +17,20 @@ if TYPE_CHECKING:
     from tilewright.api.options import Options
 
 
+@arg.taking(arg.GENERATING, arg.LOADING, arg.KV_CACHE)
 def chat(
-    context: typer.Context,
     model: arg.ModelName,
     system: arg.System = None,
-    max_new_tokens: arg.MaxNewTokens = None,
-    do_sample: arg.DoSample = None,
-    temperature: arg.Temperature = None,
-    top_k: arg.TopK = None,
-    top_p: arg.TopP = None,
-    min_p: arg.MinP = None,
-    seed: arg.Seed = None,
-    stop: arg.Stop = None,
-    ignore_eos: arg.IgnoreEos = False,
-    eos_token_id: arg.EosTokenId = None,
-    logit_bias: arg.LogitBias = None,
-    repetition_penalty: arg.RepetitionPenalty = None,
-    precision: arg.Precision = None,
-    device: arg.Device = "cpu",
-    max_context: arg.MaxContext = None,
-    kv_memory: arg.KvMemory = None,
+    **shared: Any,
 ) -> None:
     """Talk with a model, one line a message. Ctrl-C stops an answer and Ctrl-D leaves."""
     from tilewright.api.conversation import Conversation
 
-    options = generation_options(context.params)
-    loaded = load_model(context.params)
+    options = generation_options(shared)
+    loaded = load_model(model, shared)
     if not loaded.has_chat_template:
         raise InputError(f"{model} has no chat template: use `tilewright generate` instead")
-    conversation = Conversation(loaded, system, max_new_tokens)
+    conversation = Conversation(loaded, system, shared["max_new_tokens"])
 
     interactive = sys.stdin.isatty()
     for line in _typed_lines() if interactive else sys.stdin:

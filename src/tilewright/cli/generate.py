@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,8 +13,8 @@ from tilewright.cli.output import report_speed, show
 from tilewright.errors import InputError
 
 
+@arg.taking(arg.GENERATING, arg.LOADING, arg.KV_CACHE)
 def generate(
-    context: typer.Context,
     model: arg.ModelName,
     prompt: Annotated[
         str, typer.Argument(metavar="PROMPT", help="The text, or - to read standard input.")
@@ -26,25 +26,10 @@ def generate(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one JSON object with the text and its figures.")
     ] = False,
-    max_new_tokens: arg.MaxNewTokens = None,
-    do_sample: arg.DoSample = None,
-    temperature: arg.Temperature = None,
-    top_k: arg.TopK = None,
-    top_p: arg.TopP = None,
-    min_p: arg.MinP = None,
-    seed: arg.Seed = None,
-    stop: arg.Stop = None,
-    ignore_eos: arg.IgnoreEos = False,
-    eos_token_id: arg.EosTokenId = None,
-    logit_bias: arg.LogitBias = None,
-    repetition_penalty: arg.RepetitionPenalty = None,
-    precision: arg.Precision = None,
-    device: arg.Device = "cpu",
-    max_context: arg.MaxContext = None,
-    kv_memory: arg.KvMemory = None,
+    **shared: Any,
 ) -> None:
     """Answer one prompt, through the model's chat template if it has one."""
-    options = generation_options(context.params)
+    options = generation_options(shared)
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw skips")
     if prompt == "-":
@@ -52,7 +37,7 @@ def generate(
     if not prompt:
         raise InputError("the prompt is empty")
 
-    loaded = load_model(context.params)
+    loaded = load_model(model, shared)
     if system is not None and not loaded.has_chat_template:
         raise InputError(f"--system needs a chat template, and {model} has none")
     if raw or not loaded.has_chat_template:

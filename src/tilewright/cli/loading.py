@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, cast
 
+from tilewright.cli.arguments import GENERATING, KV_CACHE, LOADING, Group
 from tilewright.errors import InputError
 from tilewright.progress import ProgressDisplay
 
@@ -12,33 +13,32 @@ if TYPE_CHECKING:
     from tilewright.api.options import Options
 
 
-def load_model(arguments: Mapping[str, Any]) -> "Model":
+_EARLY_STOPPING = {"true": True, "false": False, "never": "never"}
+
+
+def load_model(name: str, shared: Mapping[str, Any]) -> "Model":
     from tilewright.api.load import load  # late, so that --help needs no compiler
 
-    kv_memory = arguments["kv_memory"]
+    settings = _given(shared, LOADING + KV_CACHE)
     with closing(ProgressDisplay()) as progress:
-        return load(
-            arguments["model"],
-            precision=arguments["precision"],
-            device=arguments["device"],
-            max_context=arguments["max_context"],
-            kv_memory=int(kv_memory) if kv_memory and kv_memory.isdecimal() else kv_memory,
-            progress=progress,
-        )
+        return load(name, progress=progress, **settings)
 
 
-def generation_options(arguments: Mapping[str, Any]) -> "Options":
+def generation_options(shared: Mapping[str, Any]) -> "Options":
     """The arguments that are generation options, checked now rather than after a long download."""
     from tilewright.api.options import Options, resolve
 
-    # A repeatable option that was never given is an empty sequence, and means the default.
-    options = {
-        name: arguments[name] for name in Options.__annotations__ if arguments[name] not in ((), [])
-    }
-    if options.get("logit_bias"):
+    options = _given(shared, GENERATING)
+    if "logit_bias" in options:
         options["logit_bias"] = dict(map(_parse_bias, options["logit_bias"]))
+    if "early_stopping" in options:
+        options["early_stopping"] = _EARLY_STOPPING[options["early_stopping"]]
     resolve(options, defaults={})
     return cast(Options, options)
+
+
+def _given(shared: Mapping[str, Any], group: Group) -> dict[str, Any]:
+    return {each.name: shared[each.name] for each in group if shared.get(each.name) is not None}
 
 
 def _parse_bias(text: str) -> tuple[int, float]:
