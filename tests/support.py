@@ -25,10 +25,11 @@ def relative_error(actual, expected):
 
 
 def pack(matrix, isa):
-    """A [K, N] matrix in its own type, laid out for an instruction set."""
+    """A [K, N] matrix or a stack of them, in its own type, laid out for an instruction set."""
     layout = isa.layout(FORMATS[matrix.dtype.name])
-    data = np.empty(layout.shape(*matrix.shape), matrix.dtype)
-    layout.arrange(matrix.T, data)
+    data = np.empty(layout.stack_shape(*matrix.shape), matrix.dtype)
+    for number, each in enumerate(matrix if matrix.ndim > 2 else [matrix]):
+        layout.arrange(each.T, data, number * layout.span(matrix.shape[-1]))
     return Packed(layout, matrix.shape, data)
 
 

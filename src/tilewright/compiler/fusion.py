@@ -4,7 +4,7 @@ import heapq
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from tilewright.ir.graph import Node
+from tilewright.ir.graph import Node, dense_operands
 from tilewright.ir.ops import Kind
 
 # Kernels are emitted recursively, so a longer chain of operations is cut at this depth.
@@ -25,7 +25,7 @@ class Kernel:
     @property
     def template(self) -> str:
         if self.products:
-            return "gemm"
+            return "routed_gemm" if self.products[0].operands[2:] else "gemm"
         return self.root.op if self.root.kind is Kind.TEMPLATE else "map"
 
     def collect(self, stored: set[Node]) -> None:
@@ -72,8 +72,9 @@ def fuse(nodes: list[Node], outputs: set[Node]) -> list[Kernel]:
             if node.kind is Kind.TEMPLATE:
                 fits = fused_products.get(node) is root and in_epilogue
             else:
-                sees_whole_lines = not in_epilogue and not reduces_rows(root)
-                fits = depth < MAX_DEPTH and (sees_whole_lines or node.kind is not Kind.LINE)
+                # An epilogue sees a part of each line, and a gather only finds where a line is.
+                sees_enough = (not in_epilogue or node.op == "take") and not reduces_rows(root)
+                fits = depth < MAX_DEPTH and (sees_enough or node.kind is not Kind.LINE)
             if fits and len(wanted) == 1 and (node.op not in BULKY or bulk[root] < MAX_BULKY):
                 bulk[root] += node.op in BULKY
                 places[node], depths[node] = (root, in_epilogue), depth
@@ -101,7 +102,8 @@ def _can_inline(node: Node, users: list[Node]) -> bool:
     for user in users:
         if user.kind is Kind.VIEW:
             return False
-        if user.kind is Kind.ELEMENTWISE and user.type.shape[:-1] != node.type.shape[:-1]:
+        broadcasts = user.kind is Kind.ELEMENTWISE or user.op == "matmul"
+        if broadcasts and user.type.shape[:-1] != node.type.shape[:-1]:
             return False
         if node in _random_access(user):
             return False
@@ -111,7 +113,9 @@ def _can_inline(node: Node, users: list[Node]) -> bool:
 def _random_access(user: Node) -> tuple[Node, ...]:
     """The operands that an operation addresses for itself."""
     if user.op in ("attention", "write_cache"):
-        return user.operands[0], *user.operands[-4:]
+        return user.operands[0], *dense_operands(user), *user.operands[-4:]
+    if user.op == "packed_attention":
+        return user.operands[3:]
     return {"take": user.operands, "matmul": user.operands[1:]}.get(user.op, ())
 
 
@@ -136,7 +140,8 @@ def _epilogues(
 
 
 def _are_twins(a: Node, b: Node) -> bool:
-    return a.operands[0] is b.operands[0] and a.operands[1].type == b.operands[1].type
+    (left, right, *choices), (other_left, other_right, *other_choices) = a.operands, b.operands
+    return left is other_left and choices == other_choices and right.type == other_right.type
 
 
 def _last_in_epilogue(product: Node, users: dict[Node, list[Node]], outputs: set[Node]) -> Node:

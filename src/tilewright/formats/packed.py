@@ -1,5 +1,6 @@
 """A weight matrix laid out in the order in which a GEMM kernel reads it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,6 +41,15 @@ class Layout:
     def shape(self, depth: Any, columns: Any) -> tuple[Any, ...]:
         runs = (depth + self.run * self.streams - 1) // (self.run * self.streams)
         return self.streams, (columns + self.panel - 1) // self.panel, runs, self.panel, self.run
+
+    def span(self, columns: Any) -> Any:
+        """The columns of a matrix, with the padding of its last panel."""
+        return (columns + self.panel - 1) // self.panel * self.panel
+
+    def stack_shape(self, *shape: int) -> tuple[int, ...]:
+        """For [K, N], or for a stack of such matrices, whose panels lie side by side."""
+        *groups, depth, columns = shape
+        return self.shape(depth, math.prod(groups) * self.span(columns))
 
     def run_bytes(self, columns: Any) -> Any:
         return columns * (self.run * self.format.bits) // 8
@@ -96,11 +106,14 @@ class Layout:
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """A [K, N] matrix that can only be the right operand of a matrix product."""
+    """A [K, N] matrix, or a stack of them, that can only be the right operand of a product."""
 
     layout: Layout
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     data: np.ndarray
 
     def unpack(self) -> np.ndarray:
-        return self.layout.restore(self.data)[: self.shape[0], : self.shape[1]]
+        *groups, depth, columns = self.shape
+        values = self.layout.restore(self.data)[:depth]
+        stack = values.reshape(depth, *groups, self.layout.span(columns))[..., :columns]
+        return np.moveaxis(stack, 0, -2)

@@ -50,6 +50,13 @@ def is_contiguous(node: Node) -> bool:
     return node.kind is not Kind.VIEW
 
 
+def dense_operands(node: Node) -> tuple[Node, ...]:
+    """The operands that an operation reads as plain blocks of memory: a cache, and a bias."""
+    if node.op == "attention":
+        return node.operands[0], *node.operands[2:-4]
+    return node.operands[3:-1] if node.op == "packed_attention" else ()
+
+
 def can_view(node: Node, shape: tuple[int | str, ...]) -> bool:
     """Whether strides alone can give a value this shape."""
     return is_contiguous(node) or split_axes(node.type.shape, shape) is not None
@@ -110,12 +117,12 @@ def _problem(node: Node, inputs: set[Node], names: list[str]) -> str | None:
     if node.op == "constant":
         stored = node.attributes["value"]
         if layout := node.type.layout:
-            expected = layout.shape(*stored.shape), layout.format.dtype
+            expected = layout.stack_shape(*stored.shape), layout.format.dtype
             return None if (stored.data.shape, stored.data.dtype) == expected else "is mispacked"
         return None if (stored.shape, stored.dtype) == node.type[:2] else "differs from its array"
     if node.op == "reshape" and not can_view(node.operands[0], node.type.shape):
         return "merges the axes of a strided view, which needs a copy"
-    if node.op == "attention" and not is_contiguous(node.operands[0]):
-        return "reads a cache that is a strided view, which needs a copy"
+    if not all(map(is_contiguous, dense_operands(node))):
+        return "reads a cache or a bias that is a strided view, which needs a copy"
     expected_type = _infer(node.op, node.operands, node.attributes)
     return None if node.type == expected_type else f"should have the type {expected_type}"

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.errors import InputError, OutOfRangeError, ShapeError
 from tilewright.formats.int8 import DEPTH_MULTIPLE, MAX_DEPTH
-from tilewright.ir import paged
+from tilewright.ir import attention, paged
 from tilewright.ir.types import (
     INDEX_TYPES,
     ITEM_BYTES,
@@ -25,6 +25,7 @@ from tilewright.ir.types import (
 )
 
 HADAMARD_BLOCK = DEPTH_MULTIPLE
+MAX_TOP = 1024  # the best so far are kept in order, on the stack
 
 
 class Kind(Enum):
@@ -135,16 +136,46 @@ def _rotate(x: np.ndarray) -> np.ndarray:
     return np.reshape(x.reshape(-1, HADAMARD_BLOCK) @ matrix, x.shape)
 
 
-def _matmul(a: Type, b: Type) -> Type:
+def _matmul(a: Type, b: Type, choices: Type | None = None) -> Type:
+    """With `choices`, b is a stack of matrices, and each row is multiplied by the chosen one."""
+    name = "routed_matmul" if choices else "matmul"
     shapes = f"a is {show(a.shape)}, b is {show(b.shape)}"
-    if len(a.shape) < 2 or len(b.shape) != 2:
-        raise ShapeError(f"matmul: a must have rows and b must be one matrix: {shapes}")
-    if not same_size(a.shape[-1], b.shape[0]):
-        raise ShapeError(f"matmul: inner sizes differ: {shapes}")
-    _require("matmul", a, "float32")
+    if len(a.shape) < 2 or len(b.shape) != 2 + bool(choices):
+        right = "a stack of matrices" if choices else "one matrix"
+        raise ShapeError(f"{name}: a must have rows and b must be {right}: {shapes}")
+    if not same_size(a.shape[-1], b.shape[-2]):
+        raise ShapeError(f"{name}: inner sizes differ: {shapes}")
+    _require(name, a, "float32")
     if not b.layout:
-        _require("matmul", b, "float32")
-    return Type((*a.shape[:-1], b.shape[1]), "float32")
+        _require(name, b, "float32")
+    rows = a.shape[:-1]
+    if choices:
+        _require(name, choices, *INDEX_TYPES)
+        rows = broadcast(name, rows, choices.shape)
+    return Type((*rows, b.shape[-1]), "float32")
+
+
+def _multiply(a: np.ndarray, b: np.ndarray, choices: np.ndarray | None = None) -> np.ndarray:
+    a, b = a.astype(float), b.astype(float)
+    if choices is None:
+        return np.asarray(a @ b)
+    return np.asarray(a[..., None, :] @ _take_rows(b, choices))[..., 0, :]
+
+
+def _top(dtype: str, x: Type, *, count: int) -> Type:
+    _require("top_k", x, "float32")
+    if not x.shape or not 1 <= count <= min(known(x.shape[-1])[0], MAX_TOP):
+        raise ShapeError(f"top_k: cannot take {count} from {show(x.shape)}; the most is {MAX_TOP}")
+    return Type((*x.shape[:-1], count), dtype)
+
+
+def _top_indices(x: np.ndarray, count: int) -> np.ndarray:
+    """Of equal values the earlier comes first, and NaN is last of all."""
+    return np.argsort(-x, axis=-1, kind="stable")[..., :count]
+
+
+def _top_values(x: np.ndarray, count: int) -> np.ndarray:
+    return np.take_along_axis(x, _top_indices(x, count), -1)
 
 
 _FLOAT = ("float32",)
@@ -190,7 +221,10 @@ OPS: dict[str, Op] = {
     "concat": Op(Kind.LINE, _concat, lambda *parts: np.concat(parts, axis=-1)),
     "take": Op(Kind.LINE, _take, _take_rows),
     "hadamard": Op(Kind.LINE, _hadamard, _rotate),
-    "matmul": Op(Kind.TEMPLATE, _matmul, lambda a, b: a.astype(float) @ b.astype(float)),
+    "top_values": Op(Kind.LINE, partial(_top, "float32"), _top_values),
+    "top_indices": Op(Kind.LINE, partial(_top, "int32"), _top_indices),
+    "matmul": Op(Kind.TEMPLATE, _matmul, _multiply),
+    "packed_attention": Op(Kind.TEMPLATE, attention.infer_packed, attention.packed),
     "write_cache": Op(Kind.TEMPLATE, paged.infer_write, paged.write),
     "attention": Op(Kind.TEMPLATE, paged.infer_attention, paged.attention),
 }

@@ -12,10 +12,10 @@ positions, the sequences and the page table.
 import numpy as np
 
 from tilewright.errors import InputError, OutOfRangeError, ShapeError
+from tilewright.ir.attention import attend, check_queries
 from tilewright.ir.types import Type, known, same_shape, show
 
 PAGE = 64
-MAX_HEAD_SIZE, MAX_HEADS = 1024, 256  # a tile of queries lives on the stack
 VALUES, KEYS = 0, 1
 CACHE_TYPES = ("float32", "int16")
 INT16_NORM = 32000  # of each key and value; rounding leaves it within int16
@@ -48,8 +48,6 @@ def _check(name: str, cache: Type, heads: Type, *place: Type) -> tuple[int, int]
         shapes = ", ".join(show(operand.shape) for operand in (cache, heads, *place))
         raise ShapeError(f"{name}: the cache, the heads and their indices do not fit: {shapes}")
     count, kv_count = known(heads.shape[1], cache.shape[2])
-    if count > MAX_HEADS or known(heads.shape[2])[0] > MAX_HEAD_SIZE:
-        raise ShapeError(f"{name}: the limit is {MAX_HEADS} heads of size {MAX_HEAD_SIZE}")
     return count, kv_count
 
 
@@ -58,13 +56,17 @@ def infer_write(cache: Type, keys: Type, values: Type, *place: Type) -> Type:
         count, kv_count = _check("write_cache", cache, heads, *place)
         if count != kv_count:
             raise ShapeError(f"write_cache: got {count} heads for a cache of {kv_count}")
+        check_queries("write_cache", heads, kv_count)
     return cache
 
 
-def infer_attention(cache: Type, queries: Type, *place: Type, scale: float) -> Type:
-    count, kv_count = _check("attention", cache, queries, *place)
-    if count % kv_count:
-        raise ShapeError(f"attention: {count} heads cannot share {kv_count} KV heads evenly")
+def infer_attention(
+    cache: Type, queries: Type, *rest: Type, scale: float, window: int | None
+) -> Type:
+    _, kv_count = _check("attention", cache, queries, *rest[-4:])
+    check_queries("attention", queries, kv_count, *rest[:-4])
+    if window is not None and not (type(window) is int and 0 < window < 2**31):
+        raise InputError(f"attention: the window must be a positive integer, not {window!r}")
     return queries
 
 
@@ -116,19 +118,36 @@ def write(
 
 
 def attention(
-    cache: np.ndarray, queries: np.ndarray, *place: np.ndarray, scale: float
+    cache: np.ndarray, queries: np.ndarray, *rest: np.ndarray, scale: float, window: int | None
 ) -> np.ndarray:
-    """Each row attends to its own sequence, up to and including its own position."""
-    layer, positions, sequences, table = place
+    """Each row attends to its sequence's last `window` positions, up to and including its own."""
+    *bias, layer, positions, sequences, table = rest
     result = np.empty(queries.shape)
     for row, position in enumerate(positions):
         pages = _at(table, sequences[row])
         _at(pages, position // PAGE)
         used = pages[: position // PAGE + 1]
         stored = [_read(cache, int(layer), page, queries.shape[-1]) for page in used]
-        values, keys = np.concat(stored, axis=2)[:, :, : position + 1]
-        scores = queries[row].reshape(len(keys), -1, keys.shape[-1]) @ keys.mT * scale
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        context = weights @ values / weights.sum(-1, keepdims=True)
-        result[row] = context.reshape(queries.shape[1:])
+        seen = np.arange(position + 1)[-(window or 0) :]
+        values, keys = np.concat(stored, axis=2)[:, :, seen]
+        result[row] = attend(queries[row], keys, values, seen - position, scale, *bias)
     return result
+
+
+def copy_slots(source: np.ndarray, target: np.ndarray, size: int, start: int, stop: int) -> None:
+    """From one page of a cache with heads of `size` to another, in every layer."""
+    run = 2 if source.dtype == np.int16 else 1
+    # As 32-bit words: a key's channel or pair of them, and after the values and keys, a scale.
+    old, new = (
+        page.view(np.int32).reshape(-1, 2, size // run + run - 1, PAGE) for page in (source, target)
+    )
+    new[:, KEYS, :, start:stop] = old[:, KEYS, :, start:stop]
+    if run == 2:
+        new[:, VALUES, -1, start:stop] = old[:, VALUES, -1, start:stop]
+    old, new = (
+        page[:, :, VALUES, : PAGE * size].reshape(*page.shape[:2], -1, size, run)
+        for page in (source, target)
+    )
+    for member in range(run):
+        runs = slice((start + run - 1 - member) // run, (stop + run - 1 - member) // run)
+        new[:, :, runs, :, member] = old[:, :, runs, :, member]

@@ -1,5 +1,11 @@
 """The tensor language."""
 
+from tilewright.lang.attention import (
+    cached_attention,
+    packed_attention,
+    paged_attention,
+    write_cache,
+)
 from tilewright.lang.functions import (
     abs,
     astype,
@@ -15,16 +21,17 @@ from tilewright.lang.functions import (
     permute_dims,
     reshape,
     round,
+    routed_matmul,
     sin,
     sqrt,
     sum,
     take,
     tanh,
+    top_k,
 )
 from tilewright.lang.layers import (
     gelu,
     layer_norm,
-    paged_attention,
     relu,
     rms_norm,
     rope,
@@ -39,6 +46,7 @@ __all__ = [
     "Tensor",
     "abs",
     "astype",
+    "cached_attention",
     "concat",
     "cos",
     "erf",
@@ -51,6 +59,7 @@ __all__ = [
     "maximum",
     "mean",
     "minimum",
+    "packed_attention",
     "paged_attention",
     "permute_dims",
     "relu",
@@ -58,6 +67,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "round",
+    "routed_matmul",
     "sigmoid",
     "silu",
     "sin",
@@ -66,4 +76,6 @@ __all__ = [
     "sum",
     "take",
     "tanh",
+    "top_k",
+    "write_cache",
 ]

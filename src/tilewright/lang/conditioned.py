@@ -27,10 +27,18 @@ class Conditioned:
     bias: np.ndarray | None = None
 
     def __rmatmul__(self, x: Tensor) -> Tensor:
-        if self.channel_means is not None:
-            x = x - self.channel_means
-        product = tw.hadamard(x * self.channel_scales) @ self.values * self.column_scales
+        product = self._rotated(x) @ self.values * self.column_scales
         return product if self.bias is None else product + self.bias
+
+    def routed(self, x: Tensor, choices: Tensor) -> Tensor:
+        """For a stack of matrices, whose column scales and biases have a row each."""
+        product = tw.routed_matmul(self._rotated(x), self.values, choices)
+        product = product * tw.take(self.column_scales, choices)
+        return product if self.bias is None else product + tw.take(self.bias, choices)
+
+    def _rotated(self, x: Tensor) -> Tensor:
+        centred = x if self.channel_means is None else x - self.channel_means
+        return tw.hadamard(centred * self.channel_scales)
 
 
 def channel_scales(input_squares: np.ndarray, weight_squares: np.ndarray) -> np.ndarray:

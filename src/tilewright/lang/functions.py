@@ -3,9 +3,10 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from tilewright.errors import ShapeError
+from tilewright.formats.packed import Packed
 from tilewright.ir.graph import Node, apply
 from tilewright.ir.types import known, same_shape, show, volume
 from tilewright.lang.tensor import (
@@ -127,6 +128,31 @@ def concat(parts: Sequence[Operand], axis: int = 0) -> Tensor:
 def take(table: Operand, indices: Operand) -> Tensor:
     """The rows of `table` at `indices`. One that is negative or too large raises IndexError."""
     return take_rows(table, indices)
+
+
+def top_k(x: Operand, k: int) -> tuple[Tensor, Tensor]:
+    """The `k` largest along the last axis and their int32 indices, largest first and NaN last."""
+    node, count = widened(x), operator.index(k)
+    values, indices = (apply(op, node, count=count) for op in ("top_values", "top_indices"))
+    return Tensor(values), Tensor(indices)
+
+
+@runtime_checkable
+class Routable(Protocol):
+    """Stands in for a stack of matrices, as an object with `__rmatmul__` does for one."""
+
+    def routed(self, x: Tensor, choices: Tensor) -> Tensor: ...
+
+
+def routed_matmul(x: Tensor, weights: Operand | Packed | Routable, choices: Tensor) -> Tensor:
+    """Multiply each row of `x` by its choice among the matrices in `weights`, [matrices, K, N].
+
+    The rows broadcast against the choices: [tokens, 1, K] and [tokens, k] give [tokens, k, N].
+    """
+    if isinstance(weights, Routable):
+        return weights.routed(x, choices)
+    right = to_node(weights) if isinstance(weights, Packed) else widened(weights)
+    return Tensor(apply("matmul", widened(x), right, to_node(choices, "int64")))
 
 
 def hadamard(x: Operand) -> Tensor:

@@ -1,13 +1,10 @@
-"""Activations, norms and attention. Most are written in the language, and fusion does the rest."""
+"""Activations and norms. They are written in the language, and fusion does the rest."""
 
 import math
 
-import numpy as np
-
-from tilewright.ir.graph import apply
-from tilewright.ir.types import known
+from tilewright.errors import InputError
 from tilewright.lang import functions as tw
-from tilewright.lang.tensor import Operand, Tensor, to_node, widened
+from tilewright.lang.tensor import Operand, Tensor, widened
 
 
 def relu(x: Operand) -> Tensor:
@@ -23,8 +20,14 @@ def silu(x: Operand) -> Tensor:
     return x / (1 + tw.exp(-x))
 
 
-def gelu(x: Operand) -> Tensor:
+def gelu(x: Operand, approximate: str = "none") -> Tensor:
+    """Exact, or with `approximate="tanh"` in the form that GPT-2 and Gemma were trained with."""
     x = Tensor(widened(x))
+    if approximate == "tanh":  # as 1 + tanh(u) is 2 sigmoid(2 u), which never cancels
+        slope = -2 * math.sqrt(2 / math.pi)
+        return x / (1 + tw.exp(x * (x * x * (0.044715 * slope) + slope)))
+    if approximate != "none":
+        raise InputError(f'gelu: approximate is "none" or "tanh", not {approximate!r}')
     return 0.5 * x * (1 + tw.erf(x * math.sqrt(0.5)))
 
 
@@ -47,28 +50,3 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half = x.shape[-1] // 2
     low, high, cos, sin = x[..., :half], x[..., half:], cos[:, None], sin[:, None]
     return tw.concat([low * cos - high * sin, high * cos + low * sin], axis=-1)
-
-
-def paged_attention(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    cache: Tensor,
-    layer: Operand,
-    positions: Tensor,
-    sequences: Tensor,
-    page_table: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Store the rows' keys and values in a paged cache, then attend causally over it.
-
-    The cache is float32 or int16, in the shape that `tilewright.ir.paged.cache_shape` gives.
-    Returns the context, shaped like `queries`, and the updated cache.
-    """
-    # As an array and not a literal, so that all layers share their kernels.
-    layer = np.array(layer, np.int32) if isinstance(layer, int | np.integer) else layer
-    place = [to_node(operand) for operand in (layer, positions, sequences, page_table)]
-    updated = apply("write_cache", to_node(cache), widened(keys), widened(values), *place)
-    (size,) = known(*to_node(queries).type.shape[-1:])
-    return Tensor(apply("attention", updated, widened(queries), *place, scale=size**-0.5)), Tensor(
-        updated
-    )

@@ -57,7 +57,7 @@ def weights_of(plan: Plan, prompt_rows: Size) -> list[Weights]:
     """`prompt_rows` is the plan's name for the number of all tokens in a step."""
     uses: dict[Type, list[list[Node]]] = defaultdict(list)  # the products of each kernel
     for kernel in plan.kernels:
-        if kernel.products and (kind := kernel.products[0].operands[1].type).layout:
+        if kernel.template == "gemm" and (kind := kernel.products[0].operands[1].type).layout:
             uses[kind].append(kernel.products)
     total = sum(kind.byte_count({}) * sum(map(len, kernels)) for kind, kernels in uses.items())
     found = []

@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
-from support import normal, plan_of
+import torch
+from support import assert_matches_evaluator, normal, plan_of
+from torch.nn.functional import scaled_dot_product_attention
 
 import tilewright as tw
 from tilewright.ir.evaluate import evaluate
-from tilewright.ir.paged import PAGE, cache_shape
+from tilewright.ir.paged import PAGE, cache_shape, copy_slots
 
 SHAPES = {name: ["rows", ...] for name in ("q", "k", "v", "positions", "sequences")}
 SHAPES["table"] = ["sequences", "pages"]
@@ -89,3 +91,90 @@ def test_shapes_that_do_not_fit_the_cache_are_refused():
         tw.jit(attend)(q, k, v, np.zeros(cache_shape(1, 2, 1, 4), "f"), *place)
     with pytest.raises(IndexError, match="outside the KV cache"):
         tw.jit(attend)(q, k, v, np.zeros(cache_shape(1, 1, 1, 8), "f"), *place)
+
+
+def with_options(q, k, v, cache, positions, sequences, table, bias, window):
+    place = positions, sequences, table
+    return tw.paged_attention(q, k, v, cache, 1, *place, scale=0.3, window=window, bias=bias.T)
+
+
+@pytest.mark.parametrize(("window", "dtype"), [(1, "float32"), (100, "int16"), (300, "float32")])
+def test_a_window_and_a_bias_do_not_depend_on_chunks(isa, window, dtype):
+    q, k, v, cache, positions, sequences, table = batch([3, 700], 4, 2, 16, dtype)
+    bias, step = normal(41, 4), tw.jit(with_options, shapes=SHAPES, donate="cache")
+    whole, _ = step(q, k, v, cache.copy(), positions, sequences, table, bias, window)
+    distances = np.arange(700) - np.arange(700)[:, None]
+    mask = np.where((distances <= 0) & (distances > -window), 0, -np.inf)
+    expected = textbook(q[3:], k[3:], v[3:], 0.3, mask + bias.T[:, distances.clip(-20, 20) + 20])
+    np.testing.assert_allclose(
+        whole[3:], expected, rtol=0, atol=1e-5 if dtype == "float32" else 2e-3
+    )
+    for rows in np.split(np.arange(len(q)), [250, 258, 259, 357, 358, 359, 362, 557, 559, 700]):
+        heads, place = (q[rows], k[rows], v[rows]), (positions[rows], sequences[rows], table)
+        np.testing.assert_array_equal(step(*heads, cache, *place, bias, window)[0], whole[rows])
+
+
+def textbook(q, k, v, scale, added):
+    q, k, v = (torch.tensor(heads, dtype=float).transpose(0, 1) for heads in (q, k, v))
+    mask = torch.tensor(added, dtype=float)
+    context = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+    return context.transpose(0, 1).numpy()
+
+
+def test_the_evaluator_agrees_on_windows_and_biases():
+    arguments = *batch([70, 9], 2, 1, 8, "float32"), normal(5, 2)
+    assert_matches_evaluator(lambda *x: with_options(*x, 7)[0], *arguments)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+@pytest.mark.parametrize(("start", "stop"), [(0, PAGE), (3, 4), (4, 9), (5, 5)])
+def test_copied_slots_are_as_if_written_there(dtype, start, stop):
+    q, k, v, cache, *place = batch([PAGE], 2, 2, 6, dtype)
+    step = tw.jit(attend, shapes=SHAPES)
+    source, target = step(q, k, v, cache, *place)[1], step(q, -v, k, cache, *place)[1]
+    mixed_k, mixed_v = -v, k.copy()
+    mixed_k[start:stop], mixed_v[start:stop] = k[start:stop], v[start:stop]
+    copy_slots(source[0], target[0], 6, start, stop)
+    assert target.tobytes() == step(q, mixed_k, mixed_v, cache, *place)[1].tobytes()
+
+
+def attend_packed(q, k, v, starts, bias):
+    return tw.packed_attention(q, k, v, starts, bias=bias)
+
+
+PACKED_SHAPES = {name: ["rows", ...] for name in "qkv"} | {"starts": ["texts"]}
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(1, 1, 32), (6, 2, 10)])
+def test_packed_texts_attend_within_themselves_in_any_company(isa, heads, kv_heads, size):
+    lengths = [1, 17, 0, 530, 64]
+    q, k, v, *_ = batch(lengths, heads, kv_heads, size, "float32")
+    bounds, bias = np.cumsum([0, *lengths], dtype="i"), normal(heads, 9)
+    step = tw.jit(attend_packed, shapes=PACKED_SHAPES)
+    whole = step(q, k, v, bounds[:-1], bias)
+    for rows in map(np.arange, bounds[:-1], bounds[1:]):
+        added = bias[:, (rows - rows[:, None]).clip(-4, 4) + 4]
+        expected = textbook(q[rows], k[rows], v[rows], size**-0.5, added)
+        np.testing.assert_allclose(whole[rows], expected, rtol=0, atol=1e-5)
+        np.testing.assert_array_equal(
+            step(q[rows], k[rows], v[rows], bounds[:1], bias), whole[rows]
+        )
+    assert_matches_evaluator(attend_packed, q[:40], k[:40], v[:40], bounds[:3], bias)
+
+
+@pytest.mark.parametrize("starts", [[], [1], [-1], [0, 9], [0, 5, 3], [0, -2], [0, 2**31 - 1, 4]])
+def test_starts_that_do_not_cover_each_row_once_raise(starts):
+    q = normal(8, 1, 4)
+    with pytest.raises(IndexError, match="starts must begin at 0"):
+        tw.jit(attend_packed, shapes=PACKED_SHAPES)(q, q, q, np.array(starts, "i"), None)
+
+
+@pytest.mark.parametrize(
+    ("keys", "bias", "message"),
+    [((7, 2, 4), (2, 3), "do not fit"), ((8, 2, 4), (2, 4), "odd"), ((8, 3, 4), (2, 3), "evenly")],
+)
+def test_packed_shapes_are_checked(keys, bias, message):
+    with pytest.raises(tw.ShapeError, match=message):
+        tw.jit(attend_packed)(
+            normal(8, 2, 4), *[normal(*keys)] * 2, np.zeros(1, "i"), normal(*bias)
+        )

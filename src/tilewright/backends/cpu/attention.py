@@ -1,10 +1,14 @@
-"""Attention over the paged KV cache.
+"""Attention over the paged KV cache, and the part that all attention kernels share.
 
 The query heads that share a KV head, over neighbouring tokens of one sequence, are the rows of two
 matrix products. The context is cut into segments at fixed positions. Each segment gets a softmax
 of its own, and segments are merged from first to last, which is the online softmax. One thread may
 do them all, or many threads one each: the arithmetic, and so every bit, is the same.
 """
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tilewright.backends.cpu.builder import CACHE_LINE
 from tilewright.backends.cpu.frame import Frame, Sizes, Stage, Template, Tile, extents
@@ -14,25 +18,128 @@ from tilewright.backends.cpu.lines import Line, Lines
 from tilewright.backends.cpu.segments import SEGMENT, Int16Segment, Pages, Segment, Softmax
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum
 from tilewright.compiler.fusion import Kernel
-from tilewright.ir.paged import KEYS, PAGE
+from tilewright.ir.graph import Node
+from tilewright.ir.paged import KEYS, PAGE, cache_shape
 from tilewright.ir.types import ITEM_BYTES, known
 
 TILE_QUERIES = 48  # rows of the products that share one fetch of a segment
 SPLIT_ROWS = 4  # per thread: up to this many tokens, the segments are shared out too
 
 
-class Attention(Template):
-    def __init__(self, kernel: Kernel, isa: Isa) -> None:
+class Run(NamedTuple):
+    """Neighbouring tokens of one sequence, and the query heads of one KV head."""
+
+    top: Value
+    bottom: Value
+    kv_head: Value
+    page: Callable[[Value, int], Pointer]  # the keys or the values around a position
+    place: Callable[[Value], tuple[Value, Value]]  # a row's position, and where its keys end
+    begin: Int = 0  # the segments to attend to
+    end: Int = 1 << 31
+
+
+class Attending(Template):
+    """Takes a run of queries through the segments of its context."""
+
+    def __init__(
+        self, kernel: Kernel, isa: Isa, queries: Node, kv_heads: int, dtype: str, *bias: Node
+    ) -> None:
         super().__init__(kernel, isa)
-        cache, self.queries, *_, self.table = kernel.root.operands
-        self.heads, self.size, self.kv_heads = known(
-            *self.queries.type.shape[1:], cache.type.shape[2]
-        )
-        self.group = self.heads // self.kv_heads
+        self.queries, self.kv_heads, self.bias = queries, kv_heads, bias
+        self.window: int | None = kernel.root.attributes.get("window")
+        self.heads, self.size = known(*queries.type.shape[1:])
+        self.group = self.heads // kv_heads
         self.tile_tokens = max(TILE_QUERIES // self.group, 1)
-        self.segment = (Int16Segment if cache.type.dtype == "int16" else Segment)(isa, self.size)
-        self.part_bytes = known(cache.type.shape[-1])[0] * ITEM_BYTES[cache.type.dtype]
+        self.segment = (Int16Segment if dtype == "int16" else Segment)(isa, self.size)
+        self.part_bytes = cache_shape(1, 1, 1, self.size, dtype)[-1] * ITEM_BYTES[dtype]
         self.state_size = self.segment.state_size
+
+    def first_seen(self, length: Value) -> Int:
+        """The first key in the window of a query whose keys end at `length`."""
+        return maximum(length - self.window, 0) if self.window else 0
+
+    def finish(self, frame: Frame, state: Softmax, row: Int, head: Int) -> None:
+        state.finish(frame.k, frame.out + (row * self.heads + head) * self.size, self.size)
+
+    def attend(
+        self, frame: Frame, run: Run, finish: Callable[[Softmax, Value, Value], None]
+    ) -> None:
+        """Call `finish(state, row, head)` for each query of a run of at most `tile_tokens`."""
+        k, segment, capacity = frame.k, self.segment, self.tile_tokens * self.group
+        count, stride = (run.bottom - run.top) * self.group, segment.query_bytes
+        queries, lengths = k.stack("int8", capacity * stride), k.stack("int64", capacity)
+        states = k.stack("float32", capacity * self.state_size)
+        fresh = k.stack("float32", segment.height * self.state_size)
+        scale = self.kernel.root.attributes["scale"]
+
+        def locate(query: Value) -> tuple[Value, Value]:
+            return run.top + query // self.group, run.kv_head * self.group + query % self.group
+
+        earliest, longest = k.variable(run.end), k.variable(0)
+        with k.loop(0, count) as query:
+            line = Lines(frame).line(self.queries, locate(query))
+            scaled = Line(line.width, lambda at: line.read(at) * scale, line.cuts)
+            segment.dot.encode(k, scaled, queries + query * stride)
+            lengths[query] = run.place(locate(query)[0])[1]
+            earliest.value = minimum(earliest.value, self.first_seen(lengths[query]))
+            longest.value = maximum(longest.value, lengths[query])
+
+        begin = maximum(earliest.value // SEGMENT * SEGMENT, run.begin)
+        with (
+            k.loop(begin, minimum(longest.value, run.end), SEGMENT) as start,
+            k.blocks(0, count, segment.height) as (first, rows),
+        ):
+
+            def adjust(row: Value, scores: Pointer, keys: Value) -> None:
+                token, head = locate(first + row)
+                for table in self.bias:
+                    distance, width = start - run.place(token)[0], known(*table.type.shape)[1]
+                    _add_bias(scores, keys, frame.memory(table).at(head), width, distance)
+                if self.window:
+                    _hide(scores, minimum(self.first_seen(lengths[first + row]) - start, keys))
+
+            # Merging into an empty state would change no bit, so the first segment is not merged.
+            is_first, own = start.equals(begin), segment.state(states, first).values
+            out = k.pointer(is_first.select(own.address, fresh.address), "float32")
+            pages = Pages(run.page, start, longest.value)
+            segment.attend(k, pages, queries + first * stride, lengths + first, rows, adjust, out)
+            with k.loop(first, first + rows) as query:
+                state, length = segment.state(states, query), lengths[query]
+                sees = (length > start) & (start + SEGMENT > self.first_seen(length))
+                with k.when(is_first & ~sees):
+                    state.clear(k)
+                with k.when(~is_first & sees):
+                    state.merge(k, segment.state(fresh, query - first))
+
+        with k.loop(0, count) as query:
+            finish(segment.state(states, query), *locate(query))
+
+
+def _add_bias(scores: Pointer, count: Value, table: Pointer, width: int, distance: Value) -> None:
+    """The first of `count` keys lies `distance` after the query."""
+    k = scores.k
+    with k.loop(0, count, k.wide) as at:
+        entry = distance + at + width // 2
+        entries = k.vector(range(k.wide), "int32") + entry.astype("int32")
+        before, after = entries < 0, entries >= width
+        near = (table + entry).load_where(~(before | after))
+        bias = before.select(table[0], after.select(table[width - 1], near))
+        (scores + at).store((scores + at).load(k.wide) + bias)
+
+
+def _hide(scores: Pointer, count: Value) -> None:
+    k = scores.k
+    with k.loop(0, count, k.wide) as at:
+        (scores + at).store(
+            k.mask(k.wide, count - at).select(-math.inf, (scores + at).load(k.wide))
+        )
+
+
+class Attention(Attending):
+    def __init__(self, kernel: Kernel, isa: Isa) -> None:
+        cache, queries, *bias, _, _, _, self.table = kernel.root.operands
+        (kv_heads,) = known(cache.type.shape[2])
+        super().__init__(kernel, isa, queries, kv_heads, cache.type.dtype, *bias)
 
     def stages(self) -> list[Stage]:
         return [Stage(self._count, self._attend), Stage(self._merge_count, self._merge)]
@@ -65,9 +172,6 @@ class Attention(Template):
         slot = (row * self.heads + head) * self._segments(frame.sizes) + segment
         return self.segment.state(frame.workspace.view("float32"), slot)
 
-    def _out(self, frame: Frame, row: Int, head: Int) -> Pointer:
-        return frame.out + (row * self.heads + head) * self.size
-
     def _attend(self, frame: Frame, tile: Tile) -> None:
         k = frame.k
         cache = Cache(frame)
@@ -97,51 +201,29 @@ class Attention(Template):
         kv_head: Value,
         part: Value,
     ) -> None:
-        """Attend for neighbouring tokens of one sequence and the query heads of one KV head."""
-        k, capacity = frame.k, self.tile_tokens * self.group
-        split, count = self._is_split(frame), (bottom - top) * self.group
-        stride = self.segment.query_bytes
-        queries, lengths = k.stack("int8", capacity * stride), k.stack("int64", capacity)
-        states = k.stack("float32", capacity * self.state_size)
-        fresh = k.stack("float32", self.segment.height * self.state_size)
-        scale = self.kernel.root.attributes["scale"]
+        k, split, begin = frame.k, self._is_split(frame), part * SEGMENT
 
-        def locate(query: Value) -> tuple[Value, Value]:
-            return top + query // self.group, kv_head * self.group + query % self.group
+        def page(position: Value, which: int) -> Pointer:
+            return cache.page(sequence, position, kv_head, which)
 
-        begin = part * SEGMENT
-        # Nothing before this tile knew where its first keys are.
-        first_keys = cache.page(sequence, begin, kv_head, KEYS).view("int8")
-        with k.loop(0, self.part_bytes, CACHE_LINE) as offset:
-            (first_keys + offset).prefetch()
+        def place(row: Value) -> tuple[Value, Value]:
+            position = cache.position(row)
+            return position, position + 1
 
-        longest = k.variable(0)
-        with k.loop(0, count) as query:
-            line = Lines(frame).line(self.queries, locate(query))
-            scaled = Line(line.width, lambda at: line.read(at) * scale, line.cuts)
-            self.segment.dot.encode(k, scaled, queries + query * stride)
-            lengths[query] = cache.position(locate(query)[0]) + 1
-            longest.value = maximum(longest.value, lengths[query])
-            self.segment.state(states, query).clear(k)
-
-        end = split.select(minimum(begin + SEGMENT, longest.value), longest.value)
-        with (
-            k.loop(begin, end, SEGMENT) as start,
-            k.blocks(0, count, self.segment.height) as (first, rows),
-        ):
-            pages = Pages(cache, sequence, kv_head, start, longest.value)
-            self.segment.attend(k, pages, queries + first * stride, lengths + first, rows, fresh)
-            with k.loop(first, first + rows) as query, k.when(lengths[query] > start):
-                self.segment.state(states, query).merge(k, self.segment.state(fresh, query - first))
-
-        with k.loop(0, count) as query:
-            state, (row, head) = self.segment.state(states, query), locate(query)
+        def finish(state: Softmax, row: Value, head: Value) -> None:
             with k.when(split):
                 kept = self._partial(frame, row, head, part).values
                 with k.loop(0, self.state_size, k.lanes) as at:
                     (kept + at).store((state.values + at).load(k.lanes))
             with k.when(~split):
-                state.finish(k, self._out(frame, row, head), self.size)
+                self.finish(frame, state, row, head)
+
+        # Nothing before this tile knew where its first keys are.
+        first_keys = page(begin, KEYS).view("int8")
+        with k.loop(0, self.part_bytes, CACHE_LINE) as offset:
+            (first_keys + offset).prefetch()
+        end = split.select(begin + SEGMENT, cache.width * PAGE)
+        self.attend(frame, Run(top, bottom, kv_head, page, place, begin, end), finish)
 
     def _merge_count(self, frame: Frame) -> Int:
         return self._is_split(frame).select(frame.shape(self.queries)[0], 0)
@@ -152,6 +234,6 @@ class Attention(Template):
         state = self.segment.state(k.stack("float32", self.state_size), 0)
         with k.loop(0, self.heads) as head:
             state.clear(k)
-            with k.loop(0, ceil_div(length, SEGMENT)) as segment:
+            with k.loop(self.first_seen(length) // SEGMENT, ceil_div(length, SEGMENT)) as segment:
                 state.merge(k, self._partial(frame, row, head, segment))
-            state.finish(k, self._out(frame, row, head), self.size)
+            self.finish(frame, state, row, head)

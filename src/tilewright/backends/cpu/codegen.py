@@ -10,6 +10,8 @@ from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile, product
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.kv_cache import WriteCache
 from tilewright.backends.cpu.map_kernel import MapKernel
+from tilewright.backends.cpu.packed_attention import PackedAttention
+from tilewright.backends.cpu.routed_gemm import RoutedGemm
 from tilewright.backends.cpu.values import Int, Pointer, Value
 from tilewright.backends.cpu.walker import COUNT_PARAMETERS, TILE_PARAMETERS
 from tilewright.compiler.fusion import Kernel
@@ -19,6 +21,7 @@ from tilewright.compiler.records import Settings
 TEMPLATES: dict[str, Callable[[Kernel, Isa], Template]] = {
     "map": MapKernel,
     "attention": Attention,
+    "packed_attention": PackedAttention,
     "write_cache": WriteCache,
 }
 
@@ -39,7 +42,10 @@ class Code:
         if tuned is None:
             has_weights = any(node.type.layout for node in plan.graph.nodes)
             tuned = gemm.records(isa).read() if has_weights else {}
-        kinds = TEMPLATES | {"gemm": partial(gemm.Gemm, tuned=tuned)}
+        kinds: dict[str, Callable[[Kernel, Isa], Template]] = TEMPLATES | {
+            "gemm": partial(gemm.Gemm, tuned=tuned),
+            "routed_gemm": partial(RoutedGemm, tuned=tuned),
+        }
         self._sizes = plan.graph.sizes
         distinct: dict[str, Template] = {}
         self.templates: list[Template] = []

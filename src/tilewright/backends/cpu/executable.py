@@ -6,7 +6,14 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from tilewright.backends.cpu.codegen import Code
-from tilewright.backends.cpu.frame import BAD_INDEX, BAD_PAGE, FIRST_SIZE, STATUS, THREADS
+from tilewright.backends.cpu.frame import (
+    BAD_INDEX,
+    BAD_PAGE,
+    BAD_START,
+    FIRST_SIZE,
+    STATUS,
+    THREADS,
+)
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.native import Library
 from tilewright.backends.cpu.pool import address, shared_pool
@@ -16,12 +23,14 @@ from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.plan import Plan
 from tilewright.compiler.records import Settings
 from tilewright.errors import InputError, OutOfRangeError
+from tilewright.ir.attention import BAD_STARTS
 from tilewright.ir.graph import Node
 from tilewright.ir.types import resolve
 
 _FAULTS = {
     BAD_INDEX: "take: an index is negative or past the end of its table",
     BAD_PAGE: "a layer, position, sequence or page is outside the KV cache or its page table",
+    BAD_START: BAD_STARTS,
 }
 _KEPT_SCHEDULES = 64
 PAIR_BYTES = 16  # a frame slot and an offset

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tilewright.backends.cpu.isa import Isa
 
 STATUS, THREADS, FIRST_SIZE = range(3)
-BAD_INDEX, BAD_PAGE = 1, 2  # values of the status
+BAD_INDEX, BAD_PAGE, BAD_START = 1, 2, 3  # values of the status
 
 Sizes = Mapping[str, Int]
 

@@ -16,7 +16,7 @@ from tilewright.backends.cpu.frame import (
     unravel,
 )
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.lines import Column, Line, Lines
+from tilewright.backends.cpu.lines import Column, Index, Line, Lines
 from tilewright.backends.cpu.microkernel import Microkernel, Panels, Rows, row_stride
 from tilewright.backends.cpu.nest import Nest, Place, Span
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, choose, maximum, minimum
@@ -49,7 +49,7 @@ def records(isa: Isa) -> Records:
 
 
 def weights_name(weights: Type) -> str:
-    depth, columns = weights.shape
+    *_, depth, columns = weights.shape
     return f"{weights.dtype} {columns}x{depth}"
 
 
@@ -57,7 +57,8 @@ class Geometry(NamedTuple):
     rows: Int
     depth: Int
     columns: Int
-    panels: Int
+    groups: Int  # matrices in the right operand
+    panels: Int  # of each
     row_stride: Int  # bytes
     strides: Strides  # of the panels
 
@@ -86,11 +87,19 @@ class Gemm(Template):
         return stages if self.is_packed else [Stage(self._pack_count, self._pack), *stages]
 
     def _geometry(self, sizes: Sizes) -> Geometry:
-        *outer, depth = extents(self.left.type.shape, sizes)
-        (columns,) = extents(self.rights[0].type.shape[1:], sizes)
+        *outer, columns = extents(self.kernel.products[0].type.shape, sizes)
+        *stack, depth, _ = extents(self.rights[0].type.shape, sizes)
+        groups, panels = product(stack), ceil_div(columns, self.layout.panel)
+        strides = self.layout.strides(depth, groups * self.layout.span(columns))
         stride = row_stride(self.dot, depth)
-        panels, strides = ceil_div(columns, self.layout.panel), self.layout.strides(depth, columns)
-        return Geometry(product(outer), depth, columns, panels, stride, strides)
+        return Geometry(product(outer), depth, columns, groups, panels, stride, strides)
+
+    def result_row(self, frame: Frame, row: Value) -> Value:
+        """Which row of the result an encoded row belongs to."""
+        return row
+
+    def row_index(self, frame: Frame, result_row: Value) -> Index:
+        return unravel(result_row, frame.shape(self.kernel.root)[:-1])
 
     # The workspace holds the panels of any operand that came unpacked, then the encoded rows.
 
@@ -114,9 +123,10 @@ class Gemm(Template):
     def _pack(self, frame: Frame, tile: Tile) -> None:
         k, g, panel = frame.k, self._geometry(frame.sizes), self.layout.panel
         first = tile.number * panel
-        with k.loop(first, minimum(first + panel, g.depth)) as depth:
+        span = self.layout.span(g.columns)
+        with k.loop(0, g.groups) as group, k.loop(first, minimum(first + panel, g.depth)) as depth:
             for right, packed in zip(self.rights, self.panel_starts(frame, g), strict=True):
-                base = packed.view("float32") + depth * panel
+                base = packed.view("float32") + group * span * g.depth + depth * panel
 
                 def place(column: Int, base: Pointer = base) -> Pointer:
                     return base + column // panel * panel * g.depth + column % panel
@@ -125,8 +135,8 @@ class Gemm(Template):
                     place(at.position).store(value)
 
                 for column in range(-panel, 0, k.lanes):
-                    place(g.panels * panel + column).store(k.zeros("float32"))
-                Lines(frame).line(right, (depth,)).sweep(k, store)
+                    place(span + column).store(k.zeros("float32"))
+                Lines(frame).line(right, (group, depth)).sweep(k, store)
 
     def _encode_count(self, frame: Frame) -> Int:
         rows = frame.k.value(self._geometry(frame.sizes).rows)
@@ -144,17 +154,22 @@ class Gemm(Template):
     def _encode_rows(self, frame: Frame, start: Value, stop: Value, encoded: Pointer) -> None:
         stride = self._geometry(frame.sizes).row_stride
         with frame.k.loop(start, stop) as row:
-            line = Lines(frame).line(self.left, unravel(row, frame.shape(self.left)[:-1]))
+            line = Lines(frame).line(self.left, self.row_index(frame, self.result_row(frame, row)))
             self.dot.encode(frame.k, line, encoded + row * stride)
+
+    def _fitting(self, g: Geometry) -> Int:
+        """The most register tiles in one tile."""
+        own = self.settings
+        fitting: Int = maximum(own.block_bytes // (g.row_stride * self.height), own.block_tiles)
+        return fitting
 
     def _blocking(self, frame: Frame, g: Geometry) -> tuple[Int, Int]:
         """Rows and panels per tile."""
         own, register_tiles = self.settings, ceil_div(g.rows, self.height)
-        fitting = maximum(own.block_bytes // (g.row_stride * self.height), own.block_tiles)
         # Every thread should get two tiles at any cost, and more if they stay tall.
         needed, balanced = (ceil_div(n * frame.threads, g.panels) for n in (2, own.thread_tiles))
         blocks = maximum(needed, minimum(balanced, register_tiles // own.block_tiles))
-        blocks = maximum(blocks, ceil_div(register_tiles, fitting))
+        blocks = maximum(blocks, ceil_div(register_tiles, self._fitting(g)))
         serial = frame.k.value(g.rows * g.depth * g.columns) <= SERIAL_WORK
         rows = serial.select(g.rows, ceil_div(register_tiles, blocks) * self.height)
         return rows, serial.select(g.panels, 1)
@@ -166,7 +181,7 @@ class Gemm(Template):
         return count
 
     def _multiply(self, frame: Frame, tile: Tile) -> None:
-        k, g, width = frame.k, self._geometry(frame.sizes), self.layout.panel
+        k, g = frame.k, self._geometry(frame.sizes)
         few = k.value(g.rows) <= FEW_ROWS
         private = few.select(tile.thread * FEW_ROWS * g.row_stride, 0)
         encoded = frame.workspace + self._rows_offset(g) + private
@@ -177,10 +192,16 @@ class Gemm(Template):
         across = ceil_div(g.panels, tile_panels)
         top, left = tile.number // across * tile_rows, tile.number % across * tile_panels
         rows = Span(top, minimum(tile_rows, g.rows - top))
-        nest = _FusedNest(self, frame, g, Rows(encoded, g.row_stride), top)
+        self._run(frame, encoded, rows, Span(left, tile_panels))
+
+    def _run(
+        self, frame: Frame, encoded: Pointer, rows: Span, panels: Span, group: Int = 0
+    ) -> None:
+        g, width = self._geometry(frame.sizes), self.layout.panel
+        nest = _FusedNest(self, frame, g, Rows(encoded, g.row_stride), rows.start, group)
         block = g.depth if self.is_packed else DEPTH_BLOCK
         # A thread takes neighbouring panels in order, so the next is the one to prefetch.
-        with k.loop(left, left + tile_panels) as panel:
+        with frame.k.loop(panels.start, panels.stop) as panel:
             columns = Span(panel * width, width)
             nest.run(rows, columns, g.depth, self.height, width, block, self.settings.prefetch)
 
@@ -188,9 +209,12 @@ class Gemm(Template):
 class _FusedNest(Nest):
     """Reads rows that the prologue has encoded, and gives the sums to the epilogue."""
 
-    def __init__(self, gemm: Gemm, frame: Frame, g: Geometry, encoded: Rows, top: Value) -> None:
+    def __init__(
+        self, gemm: Gemm, frame: Frame, g: Geometry, encoded: Rows, top: Int, group: Int
+    ) -> None:
         super().__init__(frame.k, gemm.microkernel)
         self.gemm, self.frame, self.g, self.encoded, self.top = gemm, frame, g, encoded, top
+        self.first_column = group * gemm.layout.span(g.columns)
         # Between blocks of K the whole tile's sums are kept. Rows that deep make a short tile.
         height = gemm.height * (1 if gemm.is_packed else gemm.settings.block_tiles)
         width = gemm.layout.panel
@@ -201,13 +225,15 @@ class _FusedNest(Nest):
         return self.encoded.moved(rows.start, 4 * depth.start)
 
     def panels(self, columns: Span, depth: Span) -> list[Panels]:
-        offset = self.gemm.layout.offset(self.g.strides, depth.start, columns.start)
+        column = self.first_column + columns.start
+        offset = self.gemm.layout.offset(self.g.strides, depth.start, column)
         starts = self.gemm.panel_starts(self.frame, self.g)
         return [Panels(start + offset, self.g.strides) for start in starts]
 
     def begin(self, place: Place) -> tuple[list[Rows], Int]:
         with self.k.loop(place.rows.start, place.rows.stop) as row:
-            self._prefetch_epilogue(row * self.g.columns + place.columns.start)
+            at = self.gemm.result_row(self.frame, row)
+            self._prefetch_epilogue(at * self.g.columns + place.columns.start)
         if self.gemm.is_packed:
             return self.sums, 0
         first = choose(self.g.depth > DEPTH_BLOCK, place.rows.start - self.top, 0)
@@ -216,7 +242,7 @@ class _FusedNest(Nest):
     def finish(self, place: Place, sums: list[Rows], is_last: Value) -> None:
         with self.k.when(is_last), self.k.loop(0, place.rows.length) as row:
             row_sums = [out.at(row) for out in sums]
-            at, left = place.rows.start + row, place.columns.start
+            at, left = self.gemm.result_row(self.frame, place.rows.start + row), place.columns.start
             self._epilogue(at, place.encoded.at(row), left, row_sums)
 
     def _prefetch_epilogue(self, offset: Value) -> None:
@@ -237,8 +263,7 @@ class _FusedNest(Nest):
             return Line(columns, lambda at: finish((pointer + at.position + -left).load(lanes)))
 
         given = dict(zip(gemm.kernel.products, map(from_sums, sums), strict=True))
-        index = unravel(row, frame.shape(gemm.left)[:-1])
-        line = Lines(frame, given).line(gemm.kernel.root, index)
+        line = Lines(frame, given).line(gemm.kernel.root, gemm.row_index(frame, row))
         whole = columns % width == 0  # never true of a run-time size
         length = width if whole else minimum(columns - left, width)
         line.store_part(frame.out + row * columns, left, length)

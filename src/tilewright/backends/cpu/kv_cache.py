@@ -57,30 +57,34 @@ class WriteCache(Template):
         _, keys, values, *_ = self.kernel.root.operands
         rows, heads, _ = frame.shape(keys)
         first = tile.number * WRITE_TILE
-        store = self._store_int16 if frame.out.dtype == "int16" else self._store
         with k.loop(first, minimum(first + WRITE_TILE, rows)) as row, k.loop(0, heads) as head:
             position, sequence, lines = cache.position(row), cache.sequence(row), Lines(frame)
             for part, node in ((KEYS, keys), (VALUES, values)):
                 page = cache.page(sequence, position, head, part)
-                store(lines.line(node, (row, head)), page, position % PAGE, part)
+                store_head(lines.line(node, (row, head)), page, position % PAGE, part)
 
-    def _store(self, line: Line, page: Pointer, slot: Value, part: int) -> None:
-        if part == KEYS:
-            _scatter(line, page + slot, PAGE)
-        else:
-            line.store(page + slot * line.width)
 
-    def _store_int16(self, line: Line, page: Pointer, slot: Value, part: int) -> None:
-        k, dot, size = page.k, self.isa.int16_dot, line.width
-        assert isinstance(size, int)
-        row = k.stack("int8", cast(int, dot.row_bytes(size)))
-        dot.encode(k, line, row)
-        scales_of(page, size)[slot] = row.view("float32")[0]
-        if part == KEYS:
-            pairs = memory_line(dot.values(row).view("int32"), size // 2)
-            _scatter(pairs, page.view("int32") + slot, PAGE)
-        else:
-            _scatter(memory_line(dot.values(row), size), page + slot // 2 * 2 * size + slot % 2, 2)
+def store_head(line: Line, page: Pointer, slot: Value, part: int) -> None:
+    """Put one token's key or value into that part of a page."""
+    if page.dtype == "int16":
+        _store_int16(line, page, slot, part)
+    elif part == KEYS:
+        _scatter(line, page + slot, PAGE)
+    else:
+        line.store(page + slot * line.width)
+
+
+def _store_int16(line: Line, page: Pointer, slot: Value, part: int) -> None:
+    k, dot, size = page.k, page.k.isa.int16_dot, line.width
+    assert isinstance(size, int)
+    row = k.stack("int8", cast(int, dot.row_bytes(size)))
+    dot.encode(k, line, row)
+    scales_of(page, size)[slot] = row.view("float32")[0]
+    if part == KEYS:
+        pairs = memory_line(dot.values(row).view("int32"), size // 2)
+        _scatter(pairs, page.view("int32") + slot, PAGE)
+    else:
+        _scatter(memory_line(dot.values(row), size), page + slot // 2 * 2 * size + slot % 2, 2)
 
 
 def _scatter(line: Line, start: Pointer, stride: int) -> None:

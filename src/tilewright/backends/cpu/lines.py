@@ -17,10 +17,10 @@ from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.elementwise import ELEMENTWISE, nan_maximum
 from tilewright.backends.cpu.frame import BAD_INDEX, Frame
 from tilewright.backends.cpu.hadamard import rotate_line
-from tilewright.backends.cpu.values import Int, Pointer, Value
+from tilewright.backends.cpu.values import Int, Pointer, Value, minimum
 from tilewright.ir.graph import Node
 from tilewright.ir.ops import Kind
-from tilewright.ir.types import known
+from tilewright.ir.types import Shape, known
 
 Index = tuple[Int, ...]
 
@@ -75,6 +75,11 @@ def memory_line(source: Pointer, width: Int, stride: Int = 1) -> Line:
     return Line(width, lambda at: (source + at.position * stride).gather(stride, lanes, at.count))
 
 
+def _broadcast(index: Index, shape: Shape) -> Index:
+    own = index[len(index) - len(shape) :]
+    return tuple(0 if size == 1 else i for size, i in zip(shape, own, strict=True))
+
+
 class Lines:
     """Emits each line once. Make a new one wherever earlier code might not have run."""
 
@@ -87,12 +92,14 @@ class Lines:
         """The line of `node` at an index into its other axes, under the rules of broadcasting."""
         if node in self._given:
             return self._given[node]
-        outer = node.type.shape[:-1]
-        own = index[len(index) - len(outer) :]
-        index = tuple(0 if size == 1 else i for size, i in zip(outer, own, strict=True))
+        index = _broadcast(index, node.type.shape[:-1])
         if (node, index) not in self._emitted:
             self._emitted[node, index] = self._emit(node, index)
         return self._emitted[node, index]
+
+    def element(self, node: Node, index: Index) -> Value:
+        """One element of a value in memory, under the same rules."""
+        return self.frame.memory(node).at(*_broadcast(index, node.type.shape)).load()
 
     def _emit(self, node: Node, index: Index) -> Line:
         width = (self.frame.shape(node) or [1])[-1]
@@ -104,8 +111,14 @@ class Lines:
             return memory_line(memory.at(*index), width, (memory.strides or [1])[-1])
         if node.kind is Kind.ELEMENTWISE:
             return self._elementwise(node, index, width)
-        emit = {"concat": self._concat, "take": self._take, "hadamard": self._hadamard}
-        return emit.get(node.op, self._reduce)(node, index, width)
+        emit = {
+            "concat": self._concat,
+            "take": self._take,
+            "hadamard": self._hadamard,
+            **dict.fromkeys(("sum", "max"), self._reduce),
+            **dict.fromkeys(("top_values", "top_indices"), self._top),
+        }
+        return emit[node.op](node, index, width)
 
     def _elementwise(self, node: Node, index: Index, width: Int) -> Line:
         operands = [self.line(operand, index) for operand in node.operands]
@@ -135,7 +148,7 @@ class Lines:
     def _take(self, node: Node, index: Index, width: Int) -> Line:
         table, indices = node.operands
         rank = len(indices.type.shape)
-        row = self.frame.memory(indices).at(*index[:rank]).load()
+        row = self.element(indices, index[:rank])
         row = self.frame.check_index(row, self.frame.shape(table)[0], BAD_INDEX)
         return self.line(table, (row, *index[rank:]))
 
@@ -170,6 +183,28 @@ class Lines:
         self.line(source, index).sweep(k, add)
         result = total.value.across(combine).astype("float32")
         return Line(1, lambda at: result)
+
+    def _top(self, node: Node, index: Index, width: Int) -> Line:
+        """An insertion sort that keeps only the best: most values fail its first comparison."""
+        k, source, count = self.k, self.line(node.operands[0], index), node.attributes["count"]
+        values, indices = k.stack("float32", count + 1), k.stack("int32", count + 1)
+        lanes = k.stack("float32", k.wide)
+
+        def insert(at: Column, vector: Value) -> None:
+            lanes.store(vector)
+            with k.loop(0, k.wide if at.count is None else at.count) as lane:
+                new, place = lanes[lane], k.variable(minimum(at.position + lane, count))
+                with k.repeat() as leave_if:
+                    leave_if(place.value.equals(0))
+                    above = values[place.value - 1]
+                    leave_if((new <= above) | ~new.equals(new))
+                    values[place.value], indices[place.value] = above, indices[place.value - 1]
+                    place.value -= 1
+                values[place.value] = new
+                indices[place.value] = (at.position + lane).astype("int32")
+
+        source.sweep(k, insert)
+        return memory_line(values if node.op == "top_values" else indices, width)
 
     def _hadamard(self, node: Node, index: Index, width: Int) -> Line:
         k, source = self.k, self.line(node.operands[0], index)

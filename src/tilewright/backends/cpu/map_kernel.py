@@ -4,6 +4,7 @@ from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile, product,
 from tilewright.backends.cpu.lines import Lines
 from tilewright.backends.cpu.values import Int, ceil_div, maximum, minimum
 from tilewright.compiler.fusion import reduces_rows
+from tilewright.ir.ops import Kind
 
 TILE_ELEMENTS = 8192  # a few microseconds of work: less is not worth a second thread
 
@@ -20,9 +21,11 @@ class MapKernel(Template):
             if node.op in ("sum", "max"):
                 axis = node.attributes["axis"]
                 work = work + frame.shape(node.operands[0])[axis] * frame.shape(node)[-1]
+            elif node.op in ("top_values", "top_indices"):
+                work = work + 8 * frame.shape(node.operands[0])[-1]
         if reduces_rows(self.kernel.root):
             chunks = minimum(ceil_div(width, frame.k.wide), ceil_div(work, TILE_ELEMENTS))
-        elif any(node.op in ("sum", "max", "concat", "hadamard") for node in self.kernel.nodes):
+        elif any(node.kind is Kind.LINE and node.op != "take" for node in self.kernel.nodes):
             chunks = 1
         else:
             chunks = ceil_div(width, TILE_ELEMENTS)

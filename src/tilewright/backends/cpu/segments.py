@@ -2,13 +2,14 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tilewright.backends.cpu.builder import CACHE_LINE, Builder
 from tilewright.backends.cpu.dots import FLOAT_DOT, DotStep
 from tilewright.backends.cpu.elementwise import exp_of_negative
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.kv_cache import Cache, scales_of
+from tilewright.backends.cpu.kv_cache import scales_of
 from tilewright.backends.cpu.lines import Column, Line
 from tilewright.backends.cpu.microkernel import Microkernel, Panels, Rows, Share, Strip
 from tilewright.backends.cpu.values import Int, Pointer, Value, maximum, minimum, round_up
@@ -61,14 +62,12 @@ class Softmax(NamedTuple):
 class Pages(NamedTuple):
     """The pages of one segment, for one KV head."""
 
-    cache: Cache
-    sequence: Value
-    head: Value
+    find: Callable[[Value, int], Pointer]  # the keys or the values around a position
     start: Value
     length: Value  # of the whole context
 
     def at(self, offset: Value, part: int) -> Pointer:
-        return self.cache.page(self.sequence, self.start + offset, self.head, part)
+        return self.find(self.start + offset, part)
 
     def after(self, offset: Value, keys: Value, part: int) -> Pointer:
         """What is read next: this segment's keys, then its values, then the next segment's keys."""
@@ -107,9 +106,13 @@ class Segment:
         queries: Pointer,
         lengths: Pointer,
         rows: Value,
+        adjust: Callable[[Value, Pointer, Value], None],
         out: Pointer,
     ) -> None:
-        """Leave a state in `out` for each of `rows` queries, which see `lengths` keys in all."""
+        """Leave a state in `out` for each of `rows` queries, which see `lengths` keys in all.
+
+        `adjust(row, scores, count)` may change a row's scores, in whole vectors, first.
+        """
         scores = k.stack("float32", self.height * SEGMENT)
         visible = k.variable(0)
         with k.loop(0, rows) as row:
@@ -120,10 +123,12 @@ class Segment:
             page = Panels(pages.at(at, KEYS).view("int8"), self._score.layout.strides(0, 0))
             operands = Rows(queries, self.query_bytes), page, Rows(scores + at, 4 * SEGMENT)
             ahead = Share(pages.after(at, keys, KEYS))
-            self._score(k, Strip(*operands, rows, PAGE, self.size, ahead))
+            columns = minimum(round_up(keys - at, k.wide), PAGE)
+            self._score(k, Strip(*operands, rows, columns, self.size, ahead))
             self._finish_scores(k, scores + at, queries, rows, pages, at)
         with k.loop(0, rows) as row:
             own = minimum(lengths[row] - pages.start, SEGMENT)
+            adjust(row, scores + row * SEGMENT, own)
             _exponentiate(
                 k, scores + row * SEGMENT, own, keys, self.state(out, row), self.exp_degree
             )

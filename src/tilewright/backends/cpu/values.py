@@ -290,7 +290,11 @@ class Pointer:
         if count is None:
             raw = self.k.llvm.load(self.raw, typ=llvm_type(self.dtype, lanes), align=1)
             return Value(self.k, raw, self.dtype, lanes)
-        return self._load_masked("load", "p0", self.raw, self.k.mask(lanes, count))
+        return self.load_where(self.k.mask(lanes, count))
+
+    def load_where(self, mask: Value) -> Value:
+        """The other lanes are zero, and their memory is not touched."""
+        return self._load_masked("load", "p0", self.raw, mask)
 
     def gather(self, stride: Int, lanes: int, count: Int | None = None) -> Value:
         """A vector of elements that lie `stride` apart."""
