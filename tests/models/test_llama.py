@@ -115,8 +115,7 @@ def test_a_layer_is_six_kernels_that_all_layers_share(tmp_path, precision):
         runner = tw.load(
             save_llama(tmp_path / str(layers), num_hidden_layers=layers), precision
         ).engine.forward
-        row = np.zeros(1, "i")
-        return runner.step.executable(row, row, row, row[None], row, runner.cache)
+        return runner.compile()[0]
 
     short, long = compiled(3), compiled(6)
     assert len(long.plan.kernels) - len(short.plan.kernels) == 3 * 6

@@ -33,7 +33,7 @@ def test_a_model_gets_its_tuned_settings_and_the_same_bits(tmp_path, clock, monk
 
     monkeypatch.setattr(native, "compile_object", None)  # the next start has nothing to compile
     model = tw.load(folder)
-    used = compiled_settings(model.engine.forward.compile())
+    used = compiled_settings(model.engine.forward.compile()[0])
     assert {name: each.prefetch for name, each in used.items()} == dict.fromkeys(rows, prefetch)
     assert np.array_equal(model.logits(tokens), before)
 

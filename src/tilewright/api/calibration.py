@@ -1,31 +1,47 @@
-"""Measures what each matrix is multiplied by, on text that the model writes itself."""
+"""Measures what each matrix is multiplied by, on sample texts or on what the model writes."""
 
+import functools
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tilewright import lang as tw
-from tilewright.api.runner import Runner
+from tilewright.api.runner import EncoderRunner, Runner
+from tilewright.api.sample_texts import SAMPLE_TEXTS
+from tilewright.api.text import Tokenizer
 from tilewright.engine.sampling import Sampling
 from tilewright.ir.paged import PAGE
 from tilewright.lang import Tensor, trees
-from tilewright.models.base import Decoder
-from tilewright.models.batch import Batch
-from tilewright.models.weights import Matrix, Weight
+from tilewright.models.base import Encoder, EncoderDecoder, Family, Generator
+from tilewright.models.weights import ExactMatrix, Matrix, Weight
 from tilewright.progress import Progress
 
 SEQUENCES = 16
 LENGTH = PAGE
 
 
-@dataclass(frozen=True)
+def page_count(family: Generator) -> int:
+    """The KV pages that calibration uses. A source text has its own."""
+    return SEQUENCES * (1 + isinstance(family, EncoderDecoder))
+
+
+@dataclass
 class Input:
     """The statistics of one value, by channel, and the matrices that it meets."""
 
-    matrices: list[Matrix]
-    means: np.ndarray
-    mean_squares: np.ndarray
+    matrices: tuple[Matrix, ...]
+    rows: int = 0
+    sums: Any = 0.0
+    squares: Any = 0.0
+
+    def add(self, x: np.ndarray) -> None:
+        x = x.reshape(-1, x.shape[-1])
+        self.rows += len(x)
+        self.sums += x.sum(0, dtype=float)
+        self.squares += np.square(x).sum(0, dtype=float)
 
 
 @dataclass(frozen=True)
@@ -41,51 +57,95 @@ class _Watched:
         product: Tensor = x @ self.values
         return product
 
+    def routed(self, x: Tensor, choices: Tensor) -> Tensor:
+        self.readers.setdefault(x.node, []).append(self.matrix)
+        return tw.routed_matmul(x, self.values, choices)
+
+
+class _Observer:
+    """Compiles functions so that they also return their matrices' inputs, and adds those up."""
+
+    def __init__(self, parameters: Any, values: dict[Weight, Any], report: Callable[[], None]):
+        self._readers: dict[Any, list[Matrix]] = {}
+        self._report = report
+        self.inputs: list[Input] = []
+
+        def watch(weight: Weight) -> Any:
+            if isinstance(weight, Matrix) and not isinstance(weight, ExactMatrix):
+                return _Watched(weight, values[weight], self._readers)
+            return values[weight]
+
+        self.weights = trees.replace(parameters, Weight, watch)
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        inputs: list[Input] = []
+
+        @functools.wraps(function)
+        def revealing(*tensors: Tensor) -> Any:
+            self._readers.clear()
+            result = function(*tensors)
+            if not inputs:
+                inputs.extend(Input(tuple(matrices)) for matrices in self._readers.values())
+                self.inputs += inputs
+            return result, [tw.astype(Tensor(node), "float32") for node in self._readers]
+
+        compiled = tw.jit(revealing, **options)
+
+        def call(*arrays: np.ndarray) -> Any:
+            result, seen = compiled(*arrays)
+            for totals, x in zip(inputs, seen, strict=True):
+                totals.add(x)
+            self._report()
+            return result
+
+        return call
+
 
 def calibrate(
-    decoder: Decoder,
+    family: Family,
     parameters: Any,
     values: dict[Weight, Any],
     cache_type: str,
+    tokenizer: Tokenizer | None,
     first_token: object,
     progress: Progress,
 ) -> list[Input]:
-    """Sample from the model. Every token counts: the first of a sequence has huge activations."""
-    readers: dict[Any, list[Matrix]] = {}
+    """Every token counts: the first of a sequence has huge activations."""
+    length = max(min(LENGTH, family.context), 2)
+    steps = len(SAMPLE_TEXTS) if isinstance(family, Encoder) else length
+    done = itertools.count(1)
+    observer = _Observer(
+        parameters, values, lambda: progress("Calibrating", min(next(done), steps), steps)
+    )
+    if isinstance(family, Encoder):
+        encoder = EncoderRunner(family, observer.weights, observer.jit)
+        for ids in _texts(family, tokenizer, min(4 * LENGTH, family.context)):
+            encoder([ids])
+    else:
+        assert isinstance(family, Generator)
+        if isinstance(family, EncoderDecoder):
+            prompts = _texts(family, tokenizer, length - 1)
+        else:
+            prompts = _first_tokens(family, first_token)
+        samplings = [Sampling(temperature=1.0, seed=seed) for seed in range(len(prompts))]
+        runner = Runner(family, observer.weights, cache_type, page_count(family), observer.jit)
+        runner.engine(length).complete(prompts, samplings)
+    progress("Calibrating", steps, steps)
+    return observer.inputs
 
-    def watch(weight: Weight) -> Any:
-        return (
-            _Watched(weight, values[weight], readers)
-            if isinstance(weight, Matrix)
-            else values[weight]
-        )
 
-    def forward(batch: Batch[Tensor], cache: Tensor) -> tuple[Any, Tensor]:
-        readers.clear()
-        logits, cache = decoder.forward(trees.replace(parameters, Weight, watch), batch, cache)
-        return (logits, [tw.astype(Tensor(node), "float32") for node in readers]), cache
-
-    runner = Runner(decoder, forward, cache_type, SEQUENCES)
-    length = max(min(LENGTH, decoder.context), 2)
-    totals: dict[int, np.ndarray] = {}
-    rows = 0
-
-    def observe(batch: Batch[np.ndarray]) -> Any:
-        nonlocal rows
-        logits, inputs = runner(batch)
-        for index, x in enumerate(inputs):
-            moments = np.stack([x.sum(0, dtype=float), np.square(x).sum(0, dtype=float)])
-            totals[index] = totals.get(index, 0) + moments
-        rows += len(batch.tokens)
-        progress("Calibrating", rows, SEQUENCES * (length - 1))
-        return logits
-
-    # Half start as documents do; random tokens lead the others into other topics and scripts.
-    starts = np.random.default_rng(0).integers(decoder.vocabulary, size=SEQUENCES)
-    if isinstance(first_token, int) and 0 <= first_token < decoder.vocabulary:
+def _first_tokens(family: Family, first_token: object) -> list[list[int]]:
+    """Half start as documents do; random tokens lead the others into other topics and scripts."""
+    starts = np.random.default_rng(0).integers(family.vocabulary, size=SEQUENCES)
+    if isinstance(first_token, int) and 0 <= first_token < family.vocabulary:
         starts[::2] = first_token
-    samplings = [Sampling(temperature=1.0, seed=seed) for seed in range(SEQUENCES)]
-    runner.engine(length, observe).complete(starts[:, None].tolist(), samplings)
-    return [
-        Input(matrices, *totals[index] / rows) for index, matrices in enumerate(readers.values())
-    ]
+    return [[int(token)] for token in starts]
+
+
+def _texts(family: Family, tokenizer: Tokenizer | None, length: int) -> list[list[int]]:
+    """The sample texts; or random tokens, for a model that takes only ids."""
+    if tokenizer is None:
+        shape = len(SAMPLE_TEXTS), min(length, LENGTH)
+        return list(np.random.default_rng(0).integers(family.vocabulary, size=shape).tolist())
+    texts = tokenizer.encode_whole(SAMPLE_TEXTS, length)
+    return [[token % family.vocabulary for token in ids] for ids in texts]

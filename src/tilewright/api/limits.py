@@ -54,7 +54,7 @@ def step_cost(model: Model, prompt: int, written: int, sequences: int = 1) -> Co
 
 
 def _plan(model: Model) -> Plan:
-    return cast(Runner, model.engine.forward).compile().plan
+    return cast(Runner, model.engine.forward).compile()[0].plan
 
 
 def _cost(plan: Plan, sizes: Mapping[str, int], sequences: int, positions: range) -> Cost:

@@ -1,7 +1,6 @@
 """`tw.load`."""
 
 import os
-from functools import partial
 
 from tilewright import store
 from tilewright.api.generating import TextSettings
@@ -13,6 +12,7 @@ from tilewright.api.runner import Runner
 from tilewright.errors import InputError
 from tilewright.hardware.resources import thread_count
 from tilewright.ir.types import ITEM_BYTES
+from tilewright.models.base import Generator
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.families import family_for
 from tilewright.progress import Progress, silent
@@ -47,24 +47,25 @@ def load(
     store.size_limit()
 
     checkpoint = Checkpoint(name, progress)
-    decoder = family_for(checkpoint.config)
+    family = family_for(checkpoint.config)
     text = TextSettings.read(checkpoint.folder)
-    limit = decoder.context
+    limit = family.context
     if max_context is not None and not (is_integer(max_context) and 0 < max_context <= limit):
         raise InputError(
             f"max_context is {max_context!r}, but this model takes 1 to {limit} tokens"
         )
 
     # Memory is checked before the download by what the config says, and after it by the files.
-    chosen = PRECISIONS[precision](checkpoint, decoder, progress)
+    chosen = PRECISIONS[precision](checkpoint, family, text.tokenizer, progress)
     stated_type = checkpoint.config.get("dtype", checkpoint.config.get("torch_dtype"))
     count_pages(chosen, ITEM_BYTES.get(str(stated_type), 2), kv_bytes, max_context)
-    weights = checkpoint.weights()
+    weights = checkpoint.weights(family.rename)
     item_bytes = chosen.matrices[0].tensors(weights)[0].itemsize
     page_count = count_pages(chosen, item_bytes, kv_bytes, max_context)
 
     parameters, weight_bytes = chosen.load(weights)
-    runner = Runner(decoder, partial(decoder.forward, parameters), chosen.cache_type, page_count)
+    assert isinstance(family, Generator)
+    runner = Runner(family, parameters, chosen.cache_type, page_count)
     runner.compile()
     engine = runner.engine(int(max_context or limit))
     return Model.generating(

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright import store
 from tilewright.api.calibration import calibrate
+from tilewright.api.text import Tokenizer
 from tilewright.backends.cpu.isa import choose_isa
 from tilewright.errors import ModelError
 from tilewright.formats import FORMATS, INT8
@@ -20,9 +21,9 @@ from tilewright.formats.packed import Layout, Packed
 from tilewright.hardware.memory import lazy_zeros
 from tilewright.lang import trees
 from tilewright.lang.conditioned import Conditioned, channel_scales, quantize
-from tilewright.models.base import Decoder
+from tilewright.models.base import Family
 from tilewright.models.checkpoint import Checkpoint, Weights
-from tilewright.models.weights import Matrix, OutputMatrix, Table, Vector, Weight
+from tilewright.models.weights import ExactMatrix, Matrix, OutputMatrix, Table, Vector, Weight
 from tilewright.progress import Progress
 
 Arrays = dict[str, np.ndarray]
@@ -34,10 +35,16 @@ class Precision(ABC):
 
     cache_type: str
 
-    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, progress: Progress) -> None:
-        self.checkpoint, self.decoder, self.progress = checkpoint, decoder, progress
-        self.isa = choose_isa()
-        self.parameters = decoder.parameters()
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        family: Family,
+        tokenizer: Tokenizer | None,
+        progress: Progress,
+    ) -> None:
+        self.checkpoint, self.family, self.progress = checkpoint, family, progress
+        self.tokenizer, self.isa = tokenizer, choose_isa()
+        self.parameters = family.parameters()
         self.leaves: list[Weight] = []
         trees.flatten(self.parameters, lambda item: isinstance(item, Weight), self.leaves)
         self.matrices = [leaf for leaf in self.leaves if isinstance(leaf, Matrix)]
@@ -50,9 +57,18 @@ class Precision(ABC):
     def _prepare(self, weights: Weights, arrays: Arrays) -> None:
         """Add the arrays of all matrices."""
 
-    @abstractmethod
+    def _pack(self, matrix: Matrix, weights: Weights) -> np.ndarray:
+        """A matrix's own values, only rearranged."""
+        layout = self.isa.layout(FORMATS[_common_type(matrix.tensors(weights)).name])
+        data = _allocate(layout, matrix.operand_shape)
+        for start, columns in _chunks(matrix, weights, layout):
+            layout.arrange(columns, data, start)
+        return data
+
     def _matrix(self, matrix: Matrix, arrays: Arrays) -> Any:
         """What the model multiplies by."""
+        data = arrays[matrix.name]
+        return Packed(self.isa.layout(FORMATS[data.dtype.name]), matrix.operand_shape, data)
 
     def load(self, weights: Weights) -> tuple[Any, int]:
         """The parameter tree with values in place of names, and the bytes that they take."""
@@ -85,8 +101,7 @@ class Precision(ABC):
 
     def _warn_of_unused(self, weights: Weights) -> None:
         used = {name for leaf in self.leaves for name in leaf.parts}
-        # Older checkpoints store RoPE's frequencies, which follow from the config.
-        if unused := [name for name in weights if name not in used and "inv_freq" not in name]:
+        if unused := [name for name in weights if name not in used]:
             message = f"config.json leaves {len(unused)} tensors unused, such as {unused[0]}"
             warnings.warn(f"{self.checkpoint.name}: {message}", stacklevel=4)
 
@@ -96,9 +111,9 @@ class Precision(ABC):
             for leaf in self.leaves
         }
 
-    def _each_matrix(self, stage: str) -> Iterator[Matrix]:
-        done, total = 0, sum(math.prod(matrix.shape) for matrix in self.matrices)
-        for matrix in self.matrices:
+    def _each_matrix(self, stage: str, matrices: list[Matrix]) -> Iterator[Matrix]:
+        done, total = 0, sum(math.prod(matrix.shape) for matrix in matrices)
+        for matrix in matrices:
             self.progress(stage, done, total)
             yield matrix
             done += math.prod(matrix.shape)
@@ -109,22 +124,25 @@ def _common_type(parts: list[np.ndarray]) -> np.dtype:
     return parts[0].dtype if len({part.dtype for part in parts}) == 1 else np.dtype(np.float32)
 
 
-def _chunks(matrix: Matrix, weights: Weights, panel: int) -> Iterator[tuple[int, np.ndarray]]:
-    """The stacked tensors in runs of whole panels, each with the number of its first column."""
-    parts, (count, depth) = matrix.tensors(weights), matrix.shape
-    step = max(CHUNK_VALUES // (depth * panel), 1) * panel
-    offsets, dtype = np.cumsum([0, *map(len, parts)]), _common_type(parts)
-    for start in range(0, count, step):
-        pieces = [
-            part[max(start - offset, 0) : max(start + step - offset, 0)].astype(dtype, copy=False)
-            for part, offset in zip(parts, offsets, strict=False)
-        ]
-        yield start, np.concat(pieces)
-        weights.release()
+def _chunks(matrix: Matrix, weights: Weights, layout: Layout) -> Iterator[tuple[int, np.ndarray]]:
+    """The stacked tensors in runs of whole panels, each with its first column in the layout."""
+    parts, (*stack, depth, count) = matrix.tensors(weights), matrix.operand_shape
+    step = max(CHUNK_VALUES // (depth * layout.panel), 1) * layout.panel
+    dtype = _common_type(parts)
+    for number, group in enumerate([[part] for part in parts] if stack else [parts]):
+        offsets = np.cumsum([0, *map(len, group)])
+        for start in range(0, count, step):
+            pieces = [
+                part[max(start - offset, 0) : max(start + step - offset, 0)]
+                for part, offset in zip(group, offsets, strict=False)
+            ]
+            chunk = np.concat([piece.astype(dtype, copy=False) for piece in pieces])
+            yield number * layout.span(count) + start, chunk
+            weights.release()
 
 
-def _allocate(layout: Layout, depth: int, count: int) -> np.ndarray:
-    shape, dtype = layout.shape(depth, count), np.dtype(layout.format.dtype)
+def _allocate(layout: Layout, operand_shape: tuple[int, ...]) -> np.ndarray:
+    shape, dtype = layout.stack_shape(*operand_shape), np.dtype(layout.format.dtype)
     return (
         lazy_zeros(math.prod(shape) * dtype.itemsize, huge_pages=False).view(dtype).reshape(shape)
     )
@@ -139,15 +157,8 @@ class Lossless(Precision):
         return item_bytes * sum(math.prod(matrix.shape) for matrix in self.matrices)
 
     def _prepare(self, weights: Weights, arrays: Arrays) -> None:
-        for matrix in self._each_matrix("Packing"):
-            layout = self.isa.layout(FORMATS[_common_type(matrix.tensors(weights)).name])
-            data = arrays[matrix.name] = _allocate(layout, *matrix.shape[::-1])
-            for start, columns in _chunks(matrix, weights, layout.panel):
-                layout.arrange(columns, data, start)
-
-    def _matrix(self, matrix: Matrix, arrays: Arrays) -> Packed:
-        data, (count, depth) = arrays[matrix.name], matrix.shape
-        return Packed(self.isa.layout(FORMATS[data.dtype.name]), (depth, count), data)
+        for matrix in self._each_matrix("Packing", self.matrices):
+            arrays[matrix.name] = self._pack(matrix, weights)
 
 
 class Int8(Precision):
@@ -159,34 +170,51 @@ class Int8(Precision):
 
     cache_type = "int16"
 
+    @property
+    def _rounded(self) -> list[Matrix]:
+        return [matrix for matrix in self.matrices if not isinstance(matrix, ExactMatrix)]
+
     def matrix_bytes(self, item_bytes: int) -> int:
-        return sum(matrix.shape[0] * _padded(matrix.shape[1]) for matrix in self.matrices)
+        return sum(
+            math.prod(matrix.shape) * item_bytes
+            if isinstance(matrix, ExactMatrix)
+            else math.prod(_padded_shape(matrix))
+            for matrix in self.matrices
+        )
 
     def _prepare(self, weights: Weights, arrays: Arrays) -> None:
         for matrix in self.matrices:
-            count, depth = matrix.shape
-            arrays[matrix.name] = _allocate(self.isa.layout(INT8), _padded(depth), count)
+            if isinstance(matrix, ExactMatrix):
+                arrays[matrix.name] = self._pack(matrix, weights)
+                continue
+            depth = matrix.shape[1]
+            arrays[matrix.name] = _allocate(self.isa.layout(INT8), _padded_shape(matrix))
             self._share_input(arrays, [matrix], depth, np.ones(depth, np.float32))
         weight_squares = self._quantize(weights, arrays, "Measuring")
 
-        first_token = self.checkpoint.config.get("bos_token_id")
-        draft = self._values(arrays)
         inputs = calibrate(
-            self.decoder, self.parameters, draft, self.cache_type, first_token, self.progress
+            self.family,
+            self.parameters,
+            self._values(arrays),
+            self.cache_type,
+            self.tokenizer,
+            self.checkpoint.config.get("bos_token_id"),
+            self.progress,
         )
         for name in [name for name in arrays if name.startswith("input")]:
             del arrays[name]
         for number, seen in enumerate(inputs):
-            squares = seen.mean_squares
+            squares = seen.squares / seen.rows
             if isinstance(seen.matrices[0], OutputMatrix):
-                arrays[f"input{number}.means"] = seen.means.astype(np.float32)
-                squares = squares - seen.means**2
+                means = seen.sums / seen.rows
+                arrays[f"input{number}.means"] = means.astype(np.float32)
+                squares = squares - means**2
             scales = channel_scales(squares, np.sum([weight_squares[m] for m in seen.matrices], 0))
             self._share_input(arrays, seen.matrices, number, scales)
         self._quantize(weights, arrays, "Quantising")
 
     def _share_input(
-        self, arrays: Arrays, matrices: list[Matrix], number: int, scales: np.ndarray
+        self, arrays: Arrays, matrices: Sequence[Matrix], number: int, scales: np.ndarray
     ) -> None:
         """Matrices with one input get the very same scales, which lets them share a kernel."""
         arrays[f"input{number}.scales"] = scales
@@ -199,10 +227,10 @@ class Int8(Precision):
     def _quantize(self, weights: Weights, arrays: Arrays, stage: str) -> dict[Matrix, np.ndarray]:
         """Quantise under the current conditioning. Returns each channel's sum of squares."""
         layout, weight_squares = self.isa.layout(INT8), {}
-        for matrix in self._each_matrix(stage):
+        for matrix in self._each_matrix(stage, self._rounded):
             scales, means = self._input(matrix, arrays)
             results = []
-            for start, columns in _chunks(matrix, weights, layout.panel):
+            for start, columns in _chunks(matrix, weights, layout):
                 values, *others = quantize(columns, scales, 0 * scales if means is None else means)
                 layout.arrange(values, arrays[matrix.name], start)
                 results.append(others)
@@ -210,14 +238,17 @@ class Int8(Precision):
             weight_squares[matrix] = np.sum(squares, axis=0)
             if not np.isfinite(weight_squares[matrix]).all():
                 raise ModelError(f"{matrix.name} holds NaN or infinity: the checkpoint is damaged")
-            arrays[f"{matrix.name}.scales"] = np.concat(column_scales)
+            *stack, _, count = matrix.operand_shape
+            arrays[f"{matrix.name}.scales"] = np.concat(column_scales).reshape(*stack, count)
             if means is not None:
-                arrays[f"{matrix.name}.bias"] = np.concat(biases)
+                arrays[f"{matrix.name}.bias"] = np.concat(biases).reshape(*stack, count)
         return weight_squares
 
-    def _matrix(self, matrix: Matrix, arrays: Arrays) -> Conditioned:
-        name, (count, depth) = matrix.name, matrix.shape
-        values = Packed(self.isa.layout(INT8), (_padded(depth), count), arrays[name])
+    def _matrix(self, matrix: Matrix, arrays: Arrays) -> Any:
+        if isinstance(matrix, ExactMatrix):
+            return super()._matrix(matrix, arrays)
+        name = matrix.name
+        values = Packed(self.isa.layout(INT8), _padded_shape(matrix), arrays[name])
         return Conditioned(
             values,
             arrays[f"{name}.scales"],
@@ -226,8 +257,9 @@ class Int8(Precision):
         )
 
 
-def _padded(depth: int) -> int:
-    return depth + -depth % DEPTH_MULTIPLE
+def _padded_shape(matrix: Matrix) -> tuple[int, ...]:
+    *stack, depth, count = matrix.operand_shape
+    return *stack, depth + -depth % DEPTH_MULTIPLE, count
 
 
 PRECISIONS: dict[str | None, type[Precision]] = {None: Lossless, "int8": Int8}

@@ -1,7 +1,10 @@
-"""A model's forward function, compiled and joined to a KV cache."""
+"""A family's functions, compiled with its weights, and for generators joined to a KV cache."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from inspect import Parameter, Signature
 from typing import Any
 
 import numpy as np
@@ -10,51 +13,63 @@ from tilewright.backends.cpu.executable import Executable
 from tilewright.engine.engine import Engine
 from tilewright.errors import InputError
 from tilewright.hardware.memory import lazy_zeros
-from tilewright.ir.paged import PAGE, cache_shape
-from tilewright.lang import Tensor, jit
-from tilewright.models.base import Decoder
-from tilewright.models.batch import Batch
+from tilewright.ir.paged import PAGE, cache_shape, copy_slots
+from tilewright.lang import jit
+from tilewright.models.base import Decoder, Encoder, EncoderDecoder, Generator
+from tilewright.models.batch import Batch, Cross, Texts
 from tilewright.sizes import format_size
 
-_SHAPES: dict[str, list[Any]] = {
-    "tokens": ["rows"],
-    "positions": ["rows"],
-    "sequences": ["rows"],
-    "page_table": ["sequences", "pages"],
-    "outputs": ["outputs"],
-    "cache": ["capacity", ...],
-}
+Compiler = Callable[..., Any]
+"""`jit`, or calibration's stand-in for it."""
+
+_ROWS = ["rows"]
+_BATCH = Batch[list[str]](_ROWS, _ROWS, _ROWS, ["sequences", "pages"], ["outputs"])
+_CROSS = Cross(_ROWS, _ROWS, ["sources", "source_pages"])
+_TEXTS = Texts(_ROWS, _ROWS, _ROWS, ["texts"], ["outputs"])
 
 
-def page_bytes(decoder: Decoder, cache_type: str) -> int:
-    shape = cache_shape(1, decoder.layers, decoder.kv_heads, decoder.head_size, cache_type)
+class _Program:
+    """A function of index arrays and perhaps a cache. One compilation serves every size."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        shapes: dict[str, list[Any]],
+        cache: np.ndarray | None,
+        compiler: Compiler,
+    ) -> None:
+        self._shapes, self._cache = shapes, () if cache is None else (cache,)
+        patterns = shapes if cache is None else shapes | {"cache": ["capacity", ...]}
+        # `jit` matches shapes to parameters by name, and is quickest on a flat list of arrays.
+        parameters = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in patterns]
+        function.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        self._step = compiler(function, donate=["cache"] * len(self._cache), shapes=patterns)
+
+    def compile(self) -> Executable:
+        examples = [np.zeros([1] * len(shape), np.int32) for shape in self._shapes.values()]
+        executable: Executable = self._step.executable(*examples, *self._cache)
+        return executable
+
+    def __call__(self, *arrays: np.ndarray) -> Any:
+        return self._step(*arrays, *self._cache)
+
+
+def page_bytes(family: Generator, cache_type: str) -> int:
+    shape = cache_shape(1, family.layers, family.kv_heads, family.head_size, cache_type)
     return math.prod(shape) * np.dtype(cache_type).itemsize
 
 
 class Runner:
-    """One program serves every step: prompts and decoding, at any length and batch size."""
+    """What the engine calls. One program serves prompts and decoding; source texts have another."""
 
     def __init__(
-        self,
-        decoder: Decoder,
-        forward: Callable[[Batch[Tensor], Tensor], tuple[Any, Tensor]],
-        cache_type: str,
-        page_count: int,
+        self, family: Generator, w: Any, cache_type: str, page_count: int, compiler: Compiler = jit
     ) -> None:
-        def step(
-            tokens: Tensor,
-            positions: Tensor,
-            sequences: Tensor,
-            page_table: Tensor,
-            outputs: Tensor,
-            cache: Tensor,
-        ) -> tuple[Any, Tensor]:
-            return forward(Batch(tokens, positions, sequences, page_table, outputs), cache)
-
+        self.family = family
         shape = cache_shape(
-            page_count, decoder.layers, decoder.kv_heads, decoder.head_size, cache_type
+            page_count, family.layers, family.kv_heads, family.head_size, cache_type
         )
-        size = page_count * page_bytes(decoder, cache_type)
+        size = page_count * page_bytes(family, cache_type)
         try:
             memory = lazy_zeros(size)
         except OSError as error:  # a limit on address space, which memory in use does not show
@@ -62,23 +77,78 @@ class Runner:
                 f"cannot reserve {format_size(size)}: set a smaller kv_memory"
             ) from error
         self.cache = memory.view(cache_type).reshape(shape)
-        self.step = jit(step, donate="cache", shapes=_SHAPES)
-        self._vocabulary = decoder.vocabulary
 
-    def compile(self) -> Executable:
-        row = np.zeros(1, np.int32)
-        return self.step.executable(row, row, row, row[None], row, self.cache)
+        program = partial(_Program, cache=self.cache, compiler=compiler)
+        batch, split = _BATCH._asdict(), len(_BATCH)
+        if isinstance(family, EncoderDecoder):
+            cross = {f"cross_{name}": shape for name, shape in _CROSS._asdict().items()}
+            self.step = program(
+                lambda *x: family.forward(w, Batch(*x[:split]), Cross(*x[split:-1]), x[-1]),
+                batch | cross,
+            )
+            self._encode = program(
+                lambda *x: family.encode(w, Batch(*x[:split]), *x[split:]),
+                batch | {"starts": ["texts"]},
+            )
+            self._programs = [self.step, self._encode]
+        else:
+            assert isinstance(family, Decoder)
+            self.step = program(lambda *x: family.forward(w, Batch(*x[:-1]), x[-1]), batch)
+            self._programs = [self.step]
 
-    def __call__(self, batch: Batch[np.ndarray]) -> Any:
-        return self.step(*batch, self.cache)[0]
+    def compile(self) -> list[Executable]:
+        """The step's program, and for an encoder-decoder also the encoder's."""
+        return [program.compile() for program in self._programs]
 
-    def engine(
-        self, max_context: int, forward: Callable[[Batch[np.ndarray]], Any] | None = None
-    ) -> Engine:
+    def __call__(self, batch: Batch[np.ndarray], cross: Cross[np.ndarray] | None = None) -> Any:
+        return self.step(*batch, *cross or ())[0]
+
+    def encode(self, batch: Batch[np.ndarray]) -> None:
+        """Fill the pages of whole source texts."""
+        self._encode(*batch, np.flatnonzero(batch.positions == 0).astype(np.int32))
+
+    def copy(self, source: int, target: int, start: int, stop: int) -> None:
+        """Copy some of one page's tokens to the same places in another."""
+        copy_slots(self.cache[source], self.cache[target], self.family.head_size, start, stop)
+
+    def engine(self, max_context: int) -> Engine:
         return Engine(
-            forward or self,
-            vocabulary=self._vocabulary,
+            self,
+            vocabulary=self.family.vocabulary,
             page_count=len(self.cache),
             page_size=PAGE,
             max_context=max_context,
         )
+
+
+class EncoderRunner:
+    def __init__(self, family: Encoder, w: Any, compiler: Compiler = jit) -> None:
+        self.family = family
+        self._program = _Program(
+            lambda *x: family.forward(w, Texts(*x)), _TEXTS._asdict(), None, compiler
+        )
+
+    def compile(self) -> list[Executable]:
+        return [self._program.compile()]
+
+    def __call__(
+        self,
+        ids: Sequence[Sequence[int]],
+        types: Sequence[Sequence[int]] | None = None,
+        first_only: bool = False,
+    ) -> np.ndarray:
+        """One step over whole texts: a result for every token, or for each text's first."""
+        lengths = list(map(len, ids))
+        *firsts, count = itertools.accumulate(lengths, initial=0)
+        tokens = np.fromiter(itertools.chain.from_iterable(ids), np.int32, count)
+        starts, rows = np.array(firsts, np.int32), np.arange(count, dtype=np.int32)
+        positions = self.family.position_rows(tokens, rows - starts.repeat(lengths))
+        kinds = (
+            np.zeros(count, np.int32)
+            if types is None
+            else np.fromiter(itertools.chain.from_iterable(types), np.int32, count)
+        )
+        result: np.ndarray = self._program(
+            tokens, positions, kinds, starts, starts if first_only else rows
+        )
+        return result

@@ -83,7 +83,9 @@ def _model(targets: Sequence[Target]) -> str | None:
 
 def _model_problems(name: str, precision: str | None, progress: Progress) -> session.Problems:
     runner = cast(Runner, load(name, precision, progress=progress).engine.forward)
-    found = weights_of(runner.compile().plan, prompt_rows="rows")
+    found = [
+        each for code in runner.compile() for each in weights_of(code.plan, prompt_rows="rows")
+    ]
     return {weights_name(each.type): partial(FusedProblem, each) for each in found}
 
 

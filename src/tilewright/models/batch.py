@@ -17,6 +17,11 @@ class Batch(NamedTuple, Generic[Indices]):
     page_table: Indices  # [sequences, pages] KV pages in order of position, padded with 0
     outputs: Indices  # [outputs] the rows whose logits are wanted; may be empty
 
+    @property
+    def place(self) -> tuple[Indices, Indices, Indices]:
+        """Where the rows belong in the KV cache, as attention takes it."""
+        return self.positions, self.sequences, self.page_table
+
 
 class Cross(NamedTuple, Generic[Indices]):
     """For an encoder-decoder: where the keys and values of each row's source text are."""

@@ -5,7 +5,7 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,9 @@ from tilewright.errors import ModelError
 from tilewright.models import hub
 from tilewright.models.config import Config
 from tilewright.progress import Progress, silent
+
+Rename = Callable[[str], str | None]
+"""The name by which a stored tensor is asked for, or None to hide it."""
 
 _DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype(np.float32),
@@ -83,7 +86,7 @@ class Checkpoint:
             )
         self.config = Config(read_json(self.folder / "config.json"))
 
-    def weights(self) -> "Weights":
+    def weights(self, rename: Rename = str) -> "Weights":
         """Map the weights, after downloading those that are not here yet."""
         homes = self._shard_index()
         files = sorted(set(homes.values())) or [hub.WEIGHTS]
@@ -97,7 +100,8 @@ class Checkpoint:
                 f"{self.name} has neither {hub.WEIGHTS} nor {hub.INDEX}, and Tilewright reads only "
                 "safetensors: save the model again with transformers' save_pretrained"
             )
-        return Weights(self.name, {file: _Shard(self.folder / file) for file in files}, homes)
+        shards = {file: _Shard(self.folder / file) for file in files}
+        return Weights(self.name, shards, homes, rename)
 
     def _has(self, file: str) -> bool:
         return os.path.exists(self.folder / file)
@@ -122,27 +126,30 @@ class Checkpoint:
 class Weights:
     """A checkpoint's tensors by name, as views of its files."""
 
-    def __init__(self, model: str, shards: Mapping[str, "_Shard"], homes: Mapping[str, str]):
+    def __init__(
+        self, model: str, shards: Mapping[str, "_Shard"], homes: Mapping[str, str], rename: Rename
+    ) -> None:
         self._model = model
         self._shards = list(shards.values())
-        self._shard_of = {
-            name: shard
+        self._places = {
+            known_as: (shard, name)
             for file, shard in shards.items()
             for name in shard.tensors
-            if homes.get(name, file) == file
+            if homes.get(name, file) == file and (known_as := rename(name))
         }
 
     def __contains__(self, name: object) -> bool:
-        return name in self._shard_of
+        return name in self._places
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._shard_of)
+        return iter(self._places)
 
     def read(self, name: str, shape: Sequence[int]) -> np.ndarray:
         """A read-only view in the file's own type. Its address need not be aligned."""
         if name not in self:
             raise ModelError(f"{self._model} has no tensor {name}")
-        return self._shard_of[name].view(name, tuple(shape))
+        shard, stored_as = self._places[name]
+        return shard.view(stored_as, tuple(shape))
 
     def release(self) -> None:
         """Drop the pages read so far from the resident set. Views stay valid."""

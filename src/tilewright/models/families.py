@@ -4,11 +4,15 @@ from collections.abc import Callable
 
 from tilewright.errors import ModelError
 from tilewright.models.base import Family
+from tilewright.models.bert import Bert
 from tilewright.models.config import Config
 from tilewright.models.llama import Llama
+from tilewright.models.t5 import T5
 
 FAMILIES: dict[str, Callable[[Config], Family]] = {
     "llama": Llama,
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "distilbert", "mpnet"), Bert),
+    "t5": T5,
 }
 
 

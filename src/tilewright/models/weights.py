@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright import lang as tw
 from tilewright.lang import Tensor
 from tilewright.models.checkpoint import Weights
 
@@ -16,6 +17,7 @@ class Weight:
     parts: dict[str, int]  # each tensor's name and length
     width: tuple[int, ...] = ()
     tied_to: str | None = None  # read in place of a tensor that the checkpoint leaves out
+    transposed: bool = False  # whether each tensor is stored with that axis last
 
     @property
     def name(self) -> str:
@@ -26,8 +28,13 @@ class Weight:
         return sum(self.parts.values()), *self.width
 
     def tensors(self, weights: Weights) -> list[np.ndarray]:
+        def read(name: str, *shape: int) -> np.ndarray:
+            return (
+                weights.read(name, shape[::-1]).T if self.transposed else weights.read(name, shape)
+            )
+
         return [
-            weights.read(self._source(name, weights), (length, *self.width))
+            read(self._source(name, weights), length, *self.width)
             for name, length in self.parts.items()
         ]
 
@@ -47,6 +54,23 @@ class Table(Weight):
 class Matrix(Weight):
     """The right operand of a product, stored as PyTorch does: [outputs, inputs]."""
 
+    @property
+    def operand_shape(self) -> tuple[int, ...]:
+        """As the language sees it."""
+        return self.shape[::-1]
+
+
+class ExactMatrix(Matrix):
+    """A small matrix that decides much, such as a router. No precision rounds it."""
+
+
+class ExpertMatrices(Matrix):
+    """Equal matrices, one for each part, for `routed_matmul`."""
+
+    @property
+    def operand_shape(self) -> tuple[int, ...]:
+        return len(self.parts), *self.width, self.parts[self.name]
+
 
 class OutputMatrix(Matrix):
     """The matrix that gives the logits."""
@@ -61,8 +85,31 @@ class Linear(NamedTuple):
         return product if self.bias is None else product + self.bias
 
 
-def linear(modules: dict[str, int], inputs: int, has_bias: bool) -> Linear:
+def linear(
+    modules: dict[str, int],
+    inputs: int,
+    has_bias: bool,
+    transposed: bool = False,
+    kind: type[Matrix] = Matrix,
+) -> Linear:
     """One product for PyTorch Linear modules that share an input, from their names and widths."""
-    matrix = Matrix({f"{name}.weight": width for name, width in modules.items()}, (inputs,))
+    parts = {f"{name}.weight": width for name, width in modules.items()}
     bias = Vector({f"{name}.bias": width for name, width in modules.items()})
-    return Linear(matrix, bias if has_bias else None)
+    return Linear(kind(parts, (inputs,), transposed=transposed), bias if has_bias else None)
+
+
+def experts(names: list[str], outputs: int, inputs: int) -> ExpertMatrices:
+    """From the name of each expert's tensor."""
+    return ExpertMatrices(dict.fromkeys(names, outputs), (inputs,))
+
+
+class Norm(NamedTuple):
+    weight: Any
+    bias: Any
+
+    def __call__(self, x: Tensor, eps: float) -> Tensor:
+        return tw.layer_norm(x, self.weight, self.bias, eps)
+
+
+def layer_norm(module: str, width: int) -> Norm:
+    return Norm(Vector({f"{module}.weight": width}), Vector({f"{module}.bias": width}))
