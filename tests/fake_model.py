@@ -23,31 +23,63 @@ SMOL_END = 2
 
 
 class FakeForward:
-    """Stores tokens in pages, as a model stores keys, and works only from what it reads back."""
+    """Stores tokens in pages, as a model stores keys, and works only from what it reads back.
+
+    Like a key, what is stored depends on all earlier tokens, so a slot from another history shows.
+    An encoder-decoder's rule is given the source followed by the decoder's tokens.
+    """
 
     def __init__(self, rule: Rule, vocabulary: int, page_count: int, page_size: int):
         self.rule = rule
         self.vocabulary = vocabulary
-        self.pages = np.full((page_count, page_size), -1)
-        self.batches = []
+        self.pages = np.full((page_count, page_size, 2), -1)  # a token, and its history's checksum
+        self.batches, self.encoded, self.copies = [], [], []
         self.before_step = lambda batch: None
 
-    def __call__(self, batch):
+    def __call__(self, batch, cross=None):
         self.batches.append(batch)
         self.before_step(batch)
+        self._write(batch)
+        logits = np.empty((len(batch.outputs), self.vocabulary), np.float32)
+        for index, row in enumerate(batch.outputs):
+            history = self._read(batch.page_table[batch.sequences[row]], batch.positions[row])
+            if cross:
+                assert all(array.dtype == np.int32 for array in cross)
+                history[:0] = self._read(cross.page_table[cross.sources[row]], cross.lasts[row])
+            logits[index] = self.rule(history)
+        return logits
+
+    def encode(self, batch):
+        self.encoded.append(batch)
+        assert not len(batch.outputs)
+        assert np.sum(batch.positions == 0) == len(batch.page_table)
+        self._write(batch)
+
+    def copy(self, source, target, start, stop):
+        self.copies.append((source, target, start, stop))
+        assert source != target and 0 <= start < stop < self.pages.shape[1]
+        self.pages[target, start:stop] = self.pages[source, start:stop]
+
+    def _write(self, batch):
         size = self.pages.shape[1]
         assert all(array.dtype == np.int32 for array in batch)
         assert batch.page_table.shape[1] == batch.positions.max() // size + 1
         assert np.all(np.diff(batch.sequences) >= 0)
         assert np.all((np.diff(batch.positions) == 1) | (np.diff(batch.sequences) > 0))
+        for token, position, sequence in zip(*[array.tolist() for array in batch[:3]], strict=True):
+            table = batch.page_table[sequence]
+            before = self.pages[table[(position - 1) // size], (position - 1) % size, 1]
+            checksum = _checksum(int(before) if position else 0, token)
+            self.pages[table[position // size], position % size] = token, checksum
 
-        pages = batch.page_table[batch.sequences, batch.positions // size]
-        self.pages[pages, batch.positions % size] = batch.tokens
-        logits = np.empty((len(batch.outputs), self.vocabulary), np.float32)
-        for index, row in enumerate(batch.outputs):
-            stored = self.pages[batch.page_table[batch.sequences[row]]].ravel()
-            logits[index] = self.rule(stored[: batch.positions[row] + 1].tolist())
-        return logits
+    def _read(self, table, last):
+        tokens, checksums = self.pages[table].reshape(-1, 2)[: last + 1].T
+        assert np.array_equal(checksums, _checksum(np.append(0, checksums[:-1]), tokens))
+        return tokens.tolist()
+
+
+def _checksum(before, token):
+    return (before * 1_000_003 + token + 1) % (2**31 - 1)
 
 
 def scrambled(vocabulary: int) -> Rule:

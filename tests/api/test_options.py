@@ -46,6 +46,17 @@ def test_options_are_laid_over_the_checkpoints_defaults(defaults, options, expec
         "eos_token_id": ["2", [1, None]],
         "logit_bias": [[1], {"1": 1}, {1: math.nan}, {1: math.inf}],
         "repetition_penalty": [0, -1],
+        "presence_penalty": [math.nan, "1"],
+        "frequency_penalty": [math.inf],
+        "no_repeat_ngram_size": [-1, 10**9],
+        "min_new_tokens": [-1],
+        "min_length": [0.5],
+        "logprobs": [-1, True, 10**9],
+        "num_beams": [0, 10**9],
+        "length_penalty": [1000, math.nan],
+        "early_stopping": [1, "always"],
+        "num_return_sequences": [0, 10**9],
+        "prompt_lookup_num_tokens": [-1, False],
     }.items(),
 )
 def test_bad_values_are_refused_by_name(name, values):
@@ -57,14 +68,14 @@ def test_bad_values_are_refused_by_name(name, values):
 def test_unknown_and_unsupported_options_are_refused_by_name():
     with pytest.raises(InputError, match="'max_tokens': did you mean max_new_tokens"):
         resolve({"max_tokens": 3}, {})
-    with pytest.raises(InputError, match=r"^num_beams=4 is not supported$"):
-        resolve({"num_beams": 4}, {})
+    with pytest.raises(InputError, match=r"^guidance_scale=4 is not supported$"):
+        resolve({"guidance_scale": 4}, {})
 
 
 def test_a_checkpoints_unsupported_setting_is_refused_only_where_it_matters():
-    with pytest.raises(ModelError, match=r"num_beams=4 is not supported; remove it .* num_beams=1"):
-        resolve({}, {"num_beams": 4})
-    resolve({"num_beams": 1}, {"num_beams": 4})
+    with pytest.raises(ModelError, match=r"groups=4 is not supported; remove it .*_groups=1"):
+        resolve({}, {"num_beam_groups": 4})
+    resolve({"num_beam_groups": 1}, {"num_beam_groups": 4})
     with pytest.raises(ModelError, match="typical_p"):
         resolve({}, SAMPLING | {"typical_p": 0.1})
     resolve({"temperature": 0}, SAMPLING | {"typical_p": 0.1})
@@ -79,3 +90,23 @@ def test_defaults_come_from_the_generation_config_or_else_the_config(tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps(config))
     sampling, stops = resolve({}, read_defaults(tmp_path))
     assert (sampling.end_tokens, sampling.max_new_tokens, stops) == ({2, 3}, None, ("x",))
+
+
+def test_several_sequences_need_enough_beams_or_sampling():
+    with pytest.raises(InputError, match="needs num_beams=3 or more or sampling"):
+        resolve({"num_return_sequences": 3}, {})
+    with pytest.raises(InputError, match=r"needs num_beams=3 or more$"):
+        resolve({"num_return_sequences": 3, "num_beams": 2}, SAMPLING)
+    assert resolve({"num_return_sequences": 3}, SAMPLING)[0].num_return_sequences == 3
+    checkpoint = {"num_beams": 4, "num_return_sequences": 4}
+    assert resolve({"num_beams": 1}, checkpoint)[0].num_return_sequences == 1
+
+
+def test_min_new_tokens_overrules_min_length_unless_only_that_is_the_callers():
+    def minima(options, defaults):
+        sampling, _ = resolve(options, defaults)
+        return sampling.min_new_tokens, sampling.min_length
+
+    assert minima({"min_new_tokens": 0}, {"min_length": 30}) == (0, 0)
+    assert minima({"min_new_tokens": 2, "min_length": 30}, {}) == (2, 0)
+    assert minima({"min_length": 30}, {"min_new_tokens": 2}) == (0, 30)

@@ -3,7 +3,7 @@ import pytest
 import torch
 import transformers
 
-from tilewright.engine.sampling import Sampling, choose, distribution, penalize_repeats, top_p
+from tilewright.engine.sampling import Sampling, choose, distribution, top_p
 from tilewright.errors import ModelError
 
 
@@ -32,39 +32,33 @@ def test_the_distribution_is_that_of_transformers(temperature, k, p, least):
     np.testing.assert_allclose(weights / weights.sum(), expected, rtol=1e-4, atol=1e-12)
 
 
-def test_the_repetition_penalty_is_that_of_transformers():
-    logits, history = random_logits(20), [1, 2, 3, 3, 3, 7, 11]
-    processor = transformers.RepetitionPenaltyLogitsProcessor(1.7)
-    expected = processor(torch.tensor([history]), torch.tensor(logits)[None])[0]
-    penalize_repeats(logits, history, 1.7)
-    np.testing.assert_allclose(logits, expected, rtol=1e-6)
-
-
 @pytest.mark.parametrize("varied", ["seed", "position"])
 def test_draws_follow_the_distribution(varied):
     chances = np.array([0.5, 0.3, 0.0, 0.15, 0.05])
     logits = np.log(chances, where=chances > 0, out=np.full(5, -np.inf)).astype(np.float32)
-    keys = [([0], n) if varied == "seed" else ([0] * n, 0) for n in range(4000)]
-    draws = [choose(logits, history, Sampling(temperature=1), seed) for history, seed in keys]
+    keys = [(1, n) if varied == "seed" else (n, 0) for n in range(4000)]
+    draws = [choose(logits, position, Sampling(temperature=1), seed) for position, seed in keys]
     shares = np.bincount(draws) / len(draws)
     np.testing.assert_allclose(shares, chances, atol=0.03)  # four standard deviations
     assert shares[2] == 0
 
 
-def test_top_p_sorts_only_a_small_part_of_the_vocabulary(monkeypatch):
+@pytest.mark.parametrize("spread", [0.0, 0.01, 3.0])
+def test_top_p_sorts_only_a_small_part_of_the_vocabulary(monkeypatch, spread):
     sizes, sort = [], np.sort
     monkeypatch.setattr(np, "sort", lambda values: sizes.append(len(values)) or sort(values))
-    distribution(random_logits(50_000), Sampling(temperature=0.8, top_p=0.9))
-    assert 0 < sum(sizes) < 2500
+    distribution(random_logits(50_000, spread), Sampling(temperature=0.8, top_p=0.9))
+    assert 0 < sum(sizes) <= 512
 
 
 def test_top_p_breaks_ties_as_greedy_does():
     assert top_p(np.ones(8, np.float32), 1e-9).tolist() == [0]
     assert top_p(np.ones(8, np.float32), 0.5).tolist() == [0, 1, 2, 3]
+    assert top_p(np.ones(8000, np.float32), 0.7).tolist() == list(range(5600))
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("logits", [[1, np.nan, 2], [1, np.inf, 2], [-np.inf] * 3])
 def test_logits_that_are_not_finite_are_an_error(logits, temperature):
     with pytest.raises(ModelError, match="top logit at position 2"):
-        choose(np.array(logits, np.float32), [0, 0], Sampling(temperature=temperature), 0)
+        choose(np.array(logits, np.float32), 2, Sampling(temperature=temperature), 0)

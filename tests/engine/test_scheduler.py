@@ -36,9 +36,10 @@ def test_no_page_leaks_and_the_oldest_request_always_advances(data, pages, page_
         chunks = step(scheduler)
         assert chunks[0].request is live[0]
         assert 0 < sum(chunk.end - chunk.start for chunk in chunks) <= budget
-        held = [page for chunk in chunks for page in chunk.pages]
+        held = [page for chunk in chunks for page in chunk.tables[0]]
         assert len(held) == len(set(held)) == scheduler.pool.in_use
-        for owner, start, end, table in chunks:
+        for chunk in chunks:
+            owner, start, end, (table,) = chunk.request, chunk.start, chunk.end, chunk.tables
             assert owner in live
             for position in range(end):
                 slot = table[position // page_size], position % page_size

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.api.chat import ChatTemplate, Message, read_chat_template
-from tilewright.api.generation import Generation, Stream, Transcript, transcribe
+from tilewright.api.generation import Generation, Reader, Stream, Transcript, transcribe
 from tilewright.api.loaded import Loaded
 from tilewright.api.options import Options, is_integer, read_defaults, resolve
-from tilewright.api.text import Detokenizer, Tokenizer
+from tilewright.api.text import Detokenizer, StopFilter, Tokenizer
 from tilewright.engine.engine import Engine
 from tilewright.engine.sampling import Sampling
 from tilewright.errors import InputError
@@ -76,6 +76,7 @@ class Generating(Loaded):
     ) -> list[Generation]: ...
     def generate(self, prompt: Any, **options: Unpack[Options]) -> Generation | list[Generation]:
         """Continue a prompt, or each of a list of prompts. No chat template is applied."""
+        self.require("generate")
         settings = self._resolve(options)
         if not _is_batch(prompt):
             return self._finish([self._transcript(self._ids(prompt), *settings)])[0]
@@ -89,6 +90,7 @@ class Generating(Loaded):
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Continue one prompt, yielding the text as it comes."""
+        self.require("stream")
         settings = self._resolve(options)
         return Stream(self.engine, self._transcript(self._ids(prompt), *settings))
 
@@ -107,20 +109,35 @@ class Generating(Loaded):
         self, messages: Sequence[Message], stream: bool = False, **options: Unpack[Options]
     ) -> Generation | Stream:
         """Write the assistant's next message."""
+        self._require_template()
         settings = self._resolve(options)
         transcript = self._transcript(self.chat_prompt(messages), *settings, new_text=True)
         return Stream(self.engine, transcript) if stream else self._finish([transcript])[0]
 
     def chat_prompt(self, messages: Sequence[Message]) -> list[int]:
         """The token ids that `chat` continues."""
-        if self._template is None:
-            raise InputError(f"{self.name} has no chat template: use generate instead")
+        template = self._require_template()
         # The template writes its own special tokens; the tokenizer's would be a second BOS.
-        return self._encode(self._template.render(messages), add_special_tokens=False)
+        return self._encode(template.render(messages), add_special_tokens=False)
 
-    def logits(self, token_ids: Prompt) -> NDArray[np.float32]:
-        """The logits after each token, [tokens, vocabulary]."""
-        return self.engine.logits(self._ids(token_ids))
+    def logits(self, token_ids: Prompt, decoder_ids: Prompt | None = None) -> NDArray[np.float32]:
+        """The logits after each token, [tokens, vocabulary].
+
+        An encoder-decoder reads `token_ids`, and gives the logits after each of `decoder_ids`,
+        which begin with its start token.
+        """
+        self.require("logits")
+        if isinstance(decoder_ids, str):
+            raise InputError("decoder_ids are token ids that begin with the start token, not text")
+        decoded = None if decoder_ids is None else self._ids(decoder_ids)
+        return self.engine.logits(self._ids(token_ids), decoded)
+
+    def _require_template(self) -> ChatTemplate:
+        if self._template is None and "generate" in self.abilities:
+            raise InputError(f"{self.name} has no chat template: use generate instead")
+        self.require("chat")
+        assert self._template is not None
+        return self._template
 
     def _resolve(self, options: Mapping[str, Any]) -> tuple[Sampling, Sequence[str]]:
         sampling, stops = resolve(options, self._defaults)
@@ -156,10 +173,13 @@ class Generating(Loaded):
         self, ids: list[int], sampling: Sampling, stops: Sequence[str], new_text: bool = False
     ) -> Transcript:
         """With `new_text`, the output is decoded as a text of its own, not the prompt's sequel."""
-        request = self.engine.completion(ids, sampling)
-        if self._tokenizer is None:
-            return Transcript(request, None, stops)
-        return Transcript(request, Detokenizer(self._tokenizer, [] if new_text else ids), stops)
+        reader = None
+        if self._tokenizer is not None:
+            is_sequel = not new_text and self.engine.start_token is None
+            reader = Reader(
+                Detokenizer(self._tokenizer, ids if is_sequel else []), StopFilter(stops)
+            )
+        return Transcript(self.engine.completion(ids, sampling, reader if stops else None), reader)
 
     def _finish(self, transcripts: Sequence[Transcript]) -> list[Generation]:
         with closing(transcribe(self.engine, transcripts)) as pieces:

@@ -3,12 +3,14 @@
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from tilewright.api.text import Detokenizer, StopFilter
 from tilewright.engine.engine import Engine
-from tilewright.engine.requests import Completion, FinishReason
+from tilewright.engine.logits import Logprob
+from tilewright.engine.requests import Completion, Continuation, FinishReason
 from tilewright.errors import InputError
 
 
@@ -22,6 +24,14 @@ class Generation:
     prompt_tokens: int
     first_token_seconds: float = field(default=0.0, compare=False, repr=False)
     seconds: float = field(default=0.0, compare=False, repr=False)
+    logprobs: list[Logprob] | None = field(default=None, repr=False)  # one for each new token
+    score: float | None = None  # from beam search
+    alternatives: list["Generation"] = field(default_factory=list, repr=False)
+
+    @property
+    def sequences(self) -> list["Generation"]:
+        """All `num_return_sequences` continuations: this one, then its alternatives."""
+        return [self, *self.alternatives]
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -30,58 +40,106 @@ class Generation:
         return (len(self.token_ids) - 1) / decoding if decoding > 0 else None
 
 
-class Transcript:
-    """Reads a request's new tokens as text, and ends the request at a stop string.
+class Reader:
+    """Turns one sequence's new tokens into text, up to the first stop string."""
 
-    Other threads' steps can take the request past a stop string before it is read. Tokens are
+    def __init__(self, detokenizer: Detokenizer, stops: StopFilter) -> None:
+        self._detokenizer, self._filter = detokenizer, stops
+
+    @property
+    def stopped(self) -> bool:
+        return self._filter.stopped
+
+    def push(self, token: int, reason: FinishReason | None = None) -> str:
+        """The text that `token` makes final. With a `reason`, the sequence ends there."""
+        text = "" if reason == "stop" else self._detokenizer.push(token)
+        if reason is None:
+            return self._filter.push(text)
+        return self._filter.push(text + self._detokenizer.rest()) + self._filter.held
+
+    def fork(self) -> Self:
+        return type(self)(copy(self._detokenizer), copy(self._filter))
+
+    def after(self, token: int) -> Self | None:
+        """For beam search: a reader that has read `token` too, or None if it stopped there."""
+        other = self.fork()
+        other.push(token)
+        return None if other.stopped else other
+
+
+class _Sequence:
+    """Reads a completion's new tokens, and ends it at a stop string.
+
+    A draft, or other threads' steps, can take it past a stop string before it is read. Tokens are
     read one at a time and those extra ones are left out, so the result is always the same.
     """
 
-    def __init__(
-        self, request: Completion, detokenizer: Detokenizer | None, stops: Sequence[str]
-    ) -> None:
-        self.request = request
+    def __init__(self, completion: Completion, reader: Reader | None) -> None:
         self.generation: Generation | None = None
-        self._detokenizer = detokenizer
-        self._filter = StopFilter(stops)
-        self._length = request.prompt_length
+        self._completion, self._reader = completion, reader
+        self._length = completion.prompt_length
         self._pieces: list[str] = []
         self._first_token_seconds = 0.0
 
-    def read(self, seconds: float) -> str:
-        """The text that has become final since the last call. `seconds` is the time so far."""
-        request, already_read = self.request, len(self._pieces)
-        while self.generation is None and self._length < len(request.tokens):
-            if self._length == request.prompt_length:
+    def read(self, seconds: float) -> list[str]:
+        completion, reader, already_read = self._completion, self._reader, len(self._pieces)
+        while self.generation is None and self._length < len(completion.tokens):
+            if self._length == completion.prompt_length:
                 self._first_token_seconds = seconds
             self._length += 1
-            if reason := self._read_token():
-                request.cancel()
-                self.generation = Generation(
-                    "".join(self._pieces),
-                    request.tokens[request.prompt_length : self._length],
-                    reason,
-                    request.prompt_length,
-                    self._first_token_seconds,
-                    seconds,
-                )
-        return "".join(self._pieces[already_read:])
+            reason = completion.finish_reason(self._length)
+            if reader and (piece := reader.push(completion.tokens[self._length - 1], reason)):
+                self._pieces.append(piece)
+            if reason := "stop" if reader and reader.stopped else reason:
+                completion.cancel()
+                self.generation = self._result(reason, seconds)
+        return self._pieces[already_read:]
+
+    def _result(self, reason: FinishReason, seconds: float) -> Generation:
+        completion = self._completion
+        tokens = completion.tokens[completion.prompt_length : self._length]
+        return Generation(
+            "".join(self._pieces),
+            tokens,
+            reason,
+            len(completion.source) or completion.prompt_length,
+            self._first_token_seconds,
+            seconds,
+            None if completion.sampling.logprobs is None else completion.logprobs[: len(tokens)],
+            completion.score,
+        )
+
+
+class Transcript:
+    """Reads all the sequences of a request. Without a `reader`, they have no text."""
+
+    def __init__(self, request: Continuation, reader: Reader | None) -> None:
+        self.request = request
+        self.generation: Generation | None = None
+        self._reader = reader
+        self._sequences: list[_Sequence] = []
+
+    def read(self, seconds: float) -> list[str]:
+        """The first sequence's pieces of text that have become final since the last call.
+
+        `seconds` is the time so far.
+        """
+        sequences = self._sequences = self._sequences or [
+            _Sequence(completion, self._reader and self._reader.fork())
+            for completion in self.request.completions
+        ]
+        if self.generation or not sequences:
+            return []
+        pieces = [sequence.read(seconds) for sequence in sequences]
+        generations = [sequence.generation for sequence in sequences if sequence.generation]
+        if len(generations) == len(sequences):
+            self.request.cancel()
+            self.generation = replace(generations[0], alternatives=generations[1:])
+        return pieces[0]
 
     def result(self) -> Generation:
         assert self.generation is not None, "the request has not finished"
         return self.generation
-
-    def _read_token(self) -> FinishReason | None:
-        reason = self.request.finish_reason(self._length)
-        if self._detokenizer is None:
-            return reason
-        token = self.request.tokens[self._length - 1]
-        text = "" if reason == "stop" else self._detokenizer.push(token)
-        if reason is None:
-            self._pieces.append(self._filter.push(text))
-        else:
-            self._pieces += (self._filter.push(text + self._detokenizer.rest()), self._filter.held)
-        return "stop" if self._filter.stopped else reason
 
 
 def transcribe(engine: Engine, transcripts: Sequence[Transcript]) -> Generator[str, None, None]:
@@ -91,8 +149,10 @@ def transcribe(engine: Engine, transcripts: Sequence[Transcript]) -> Generator[s
         for index in changes:
             transcript = transcripts[index]
             error = transcript.request.error  # taken first, so all tokens before it get read
-            if piece := transcript.read(time.perf_counter() - started):
-                yield piece
+            pieces = transcript.read(time.perf_counter() - started)
+            if transcript.generation and len(transcripts) == 1:
+                changes.close()  # frees the pages now, whether or not the reader asks again
+            yield from pieces
             if error and transcript.generation is None:
                 raise error
 
@@ -110,10 +170,7 @@ class Stream(Iterator[str]):
         return self._transcript.generation
 
     def __next__(self) -> str:
-        piece = next(self._pieces)
-        if self.generation is not None:
-            self.close()  # frees the pages now, whether or not the reader asks again
-        return piece
+        return next(self._pieces)
 
     def result(self) -> Generation:
         """Run to the end, skipping any text not yet read, and return the whole result."""

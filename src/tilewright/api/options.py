@@ -6,11 +6,17 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from tilewright.engine.sampling import Sampling
 from tilewright.errors import InputError, ModelError
 from tilewright.models.checkpoint import read_json
+
+DRAFT_TOKENS = 16  # the default of prompt_lookup_num_tokens
+MAX_SEQUENCES = 256  # of one prompt: they all run in one step, with a row of logits each
+MAX_LOGPROBS = 1000
+MAX_NGRAM = 1000
+MAX_LENGTH_PENALTY = 20  # any length to this power is a finite number
 
 
 class Options(TypedDict, total=False):
@@ -28,6 +34,17 @@ class Options(TypedDict, total=False):
     eos_token_id: int | Sequence[int] | None
     logit_bias: Mapping[int, float] | None
     repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    no_repeat_ngram_size: int | None
+    min_new_tokens: int | None
+    min_length: int | None
+    logprobs: int | None
+    num_beams: int | None
+    length_penalty: float | None
+    early_stopping: bool | Literal["never"] | None
+    num_return_sequences: int | None
+    prompt_lookup_num_tokens: int | None
 
 
 def is_integer(value: object) -> bool:
@@ -52,11 +69,19 @@ def _several(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
 
 
-_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "max_new_tokens": ("an integer of 1 or more", lambda v: is_integer(v) and v >= 1),
+_Rule = tuple[str, Callable[[Any], bool]]
+
+
+def _integers(least: int, most: float = math.inf) -> _Rule:
+    span = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+    return f"an integer {span}", lambda v: is_integer(v) and least <= v <= most
+
+
+_RULES: dict[str, _Rule] = {
+    "max_new_tokens": _integers(1),
     "do_sample": ("True or False", lambda v: isinstance(v, bool)),
     "temperature": ("a finite number of 0 or more", lambda v: _is_number(v) and v >= 0),
-    "top_k": ("an integer of 0 or more", lambda v: is_integer(v) and v >= 0),
+    "top_k": _integers(0),
     "top_p": ("a number from 0 to 1", lambda v: _is_number(v) and 0 <= v <= 1),
     "min_p": ("a number from 0 to 1", lambda v: _is_number(v) and 0 <= v <= 1),
     "seed": ("an integer", is_integer),
@@ -68,6 +93,23 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "eos_token_id": ("a token id or a list of them", lambda v: all(map(is_integer, _several(v)))),
     "logit_bias": ("a dict from token ids to finite numbers or -inf", _is_bias),
     "repetition_penalty": ("a finite number above 0", lambda v: _is_number(v) and v > 0),
+    "presence_penalty": ("a finite number", _is_number),
+    "frequency_penalty": ("a finite number", _is_number),
+    "no_repeat_ngram_size": _integers(0, MAX_NGRAM),
+    "min_new_tokens": _integers(0),
+    "min_length": _integers(0),
+    "logprobs": _integers(0, MAX_LOGPROBS),
+    "num_beams": _integers(1, MAX_SEQUENCES),
+    "length_penalty": (
+        f"a number from -{MAX_LENGTH_PENALTY} to {MAX_LENGTH_PENALTY}",
+        lambda v: _is_number(v) and abs(v) <= MAX_LENGTH_PENALTY,
+    ),
+    "early_stopping": (
+        'True, False or "never"',
+        lambda v: isinstance(v, bool | str) and v in (True, False, "never"),
+    ),
+    "num_return_sequences": _integers(1, MAX_SEQUENCES),
+    "prompt_lookup_num_tokens": _integers(0),
 }
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
@@ -97,11 +139,7 @@ _UNSUPPORTED: dict[str, object] = _UNSUPPORTED_FILTERS | {
     "forced_eos_token_id": [],
     "guidance_scale": 1,
     "max_time": math.inf,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "num_return_sequences": 1,
+    "num_beam_groups": 1,
     "penalty_alpha": 0,
     "sequence_bias": [],
     "suppress_tokens": [],
@@ -138,6 +176,8 @@ def resolve(
         for name in (*_SAMPLING, *_UNSUPPORTED_FILTERS):
             chosen.pop(name, None)
         chosen["do_sample"] = not given.keys().isdisjoint(_SAMPLING)
+    if "min_length" in given:
+        chosen.pop("min_new_tokens", None)  # which would overrule it
     chosen |= given
     samples = chosen["do_sample"] and chosen.get("temperature") != 0
 
@@ -147,17 +187,39 @@ def resolve(
 
     end_tokens = [] if chosen.get("ignore_eos") else _several(chosen.get("eos_token_id", []))
     sampling = Sampling(
-        max_new_tokens=chosen.get("max_new_tokens"),
+        max_new_tokens=int(chosen["max_new_tokens"]) if "max_new_tokens" in chosen else None,
         temperature=float(chosen.get("temperature", 1)) if samples else 0.0,
         top_k=int(chosen.get("top_k", 0)),
         top_p=float(chosen.get("top_p", 1)),
         min_p=float(chosen.get("min_p", 0)),
-        seed=chosen.get("seed"),
+        seed=int(chosen["seed"]) if "seed" in chosen else None,
         end_tokens=frozenset(map(int, end_tokens)),
         logit_bias={int(k): float(v) for k, v in chosen.get("logit_bias", {}).items()},
         repetition_penalty=float(chosen.get("repetition_penalty", 1)),
+        presence_penalty=float(chosen.get("presence_penalty", 0)),
+        frequency_penalty=float(chosen.get("frequency_penalty", 0)),
+        no_repeat_ngram_size=int(chosen.get("no_repeat_ngram_size", 0)),
+        min_new_tokens=int(chosen.get("min_new_tokens", 0)),
+        min_length=0 if "min_new_tokens" in chosen else int(chosen.get("min_length", 0)),
+        logprobs=int(chosen["logprobs"]) if "logprobs" in chosen else None,
+        num_beams=int(chosen.get("num_beams", 1)),
+        length_penalty=float(chosen.get("length_penalty", 1)),
+        early_stopping=chosen.get("early_stopping", False),
+        num_return_sequences=_returned(chosen, samples, "num_return_sequences" in given),
+        prompt_lookup_num_tokens=int(chosen.get("prompt_lookup_num_tokens", DRAFT_TOKENS)),
     )
     return sampling, tuple(_several(chosen.get("stop", [])))
+
+
+def _returned(chosen: Mapping[str, Any], samples: bool, is_given: bool) -> int:
+    """How many sequences to return. A checkpoint's number gives way to the caller's method."""
+    count, beams = int(chosen.get("num_return_sequences", 1)), int(chosen.get("num_beams", 1))
+    if count <= beams or (samples and beams == 1):
+        return count
+    if is_given:
+        remedy = f"num_beams={count} or more" + " or sampling" * (beams == 1)
+        raise InputError(f"num_return_sequences={count} needs {remedy}")
+    return beams
 
 
 def _check(name: str, value: object, from_checkpoint: bool) -> None:

@@ -92,7 +92,7 @@ class Detokenizer:
         """The text that `token` completes."""
         if not self._tokenizer.has_text(token):
             return ""
-        self._pending.append(token)
+        self._pending = [*self._pending, token]  # a new list, which no shallow copy shares
         text = self._decode(self._pending)
         if not text.endswith(_REPLACEMENT):
             self._follow(self._pending)

@@ -7,21 +7,37 @@ scheduler, so a request can start again on a new scheduler at any moment.
 import os
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from tilewright.engine.sampling import Floats, Sampling, choose
+from tilewright.engine import rules
+from tilewright.engine.logits import Logits, Logprob
+from tilewright.engine.sampling import Sampling, choose
 from tilewright.errors import TilewrightError
 
 FinishReason = Literal["stop", "length"]
 
 
+@dataclass(slots=True)
+class Branch:
+    """One of several sequences that go on from a request's tokens."""
+
+    tokens: Sequence[int]  # after those that all share
+    parent: int  # the branch of the step before that it extends
+
+
 class Request(ABC):
     """Tokens to run through the model, and a use for the logits."""
 
-    def __init__(self, tokens: list[int]) -> None:
+    width = 1  # the most branches that it will have
+    branches: Sequence[Branch] = ()  # all of one length; each step replaces the whole list
+
+    def __init__(self, tokens: list[int], source: Sequence[int] = ()) -> None:
         self.tokens = tokens
+        self.source = source  # what an encoder-decoder's encoder reads
         self.cancelled = False
         self.error: TilewrightError | None = None
         self._inbox: deque[int] | None = None
@@ -32,14 +48,27 @@ class Request(ABC):
     def complete(self) -> bool:
         """Whether every result is in."""
 
-    @property
     @abstractmethod
+    def accept(self, logits: Logits, rows: slice, draft: Sequence[int]) -> None:
+        """Take the logits of positions from `wanted_from` on, for each branch in turn.
+
+        The `draft` is a guess at the next tokens, which went through the model with the others.
+        """
+
+    @property
+    def length(self) -> int:
+        """Of each of its sequences."""
+        return len(self.tokens) + (len(self.branches[0].tokens) if self.branches else 0)
+
+    @property
     def wanted_from(self) -> int:
         """The first position whose logits are still wanted."""
+        return self.length - 1
 
-    @abstractmethod
-    def accept(self, logits: Floats) -> None:
-        """Take the logits of one or more positions, starting at `wanted_from`."""
+    @property
+    def draft_room(self) -> int:
+        """The longest draft that it could use now."""
+        return 0
 
     @property
     def finished(self) -> bool:
@@ -59,15 +88,36 @@ class Request(ABC):
             self._inbox.append(self._label)
 
 
-class Completion(Request):
-    """Extends a prompt, a token at a time, to an end token or to `max_length` tokens in all."""
+class Continuation(Request):
+    """Extends a prompt to an end token, or to `max_length` tokens in all."""
 
-    def __init__(self, prompt: list[int], sampling: Sampling, max_length: int) -> None:
-        super().__init__(list(prompt))
+    def __init__(
+        self, prompt: list[int], sampling: Sampling, max_length: int, source: Sequence[int] = ()
+    ) -> None:
+        super().__init__(list(prompt), source)
         self.prompt_length = len(prompt)
         self.sampling = sampling
         self.max_length = max_length
         self._seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else sampling.seed
+
+    @property
+    @abstractmethod
+    def completions(self) -> Sequence["Completion"]:
+        """The sequences to return, as far as they are certain."""
+
+
+class Completion(Continuation):
+    """One sequence, a token at a time."""
+
+    score: float | None = None  # if a beam search found it
+
+    def __init__(
+        self, prompt: list[int], sampling: Sampling, max_length: int, source: Sequence[int] = ()
+    ) -> None:
+        super().__init__(prompt, sampling, max_length, source)
+        self.logprobs: list[Logprob] = []  # of the new tokens, if they were asked for
+        self._has_rules = rules.has_rules(sampling)
+        self._history: rules.History | None = None
 
     def finish_reason(self, length: int) -> FinishReason | None:
         """Why the sequence ends after its first `length` tokens, if it does.
@@ -84,18 +134,108 @@ class Completion(Request):
         return self.finish_reason(len(self.tokens)) is not None
 
     @property
-    def wanted_from(self) -> int:
-        return len(self.tokens) - 1
+    def completions(self) -> Sequence["Completion"]:
+        return (self,)
 
-    def accept(self, logits: Floats) -> None:
-        self.tokens.append(choose(logits[0], self.tokens, self.sampling, self._seed))
+    @property
+    def draft_room(self) -> int:
+        if len(self.tokens) == self.prompt_length:
+            return 0  # the first token waits for no index and no extra row
+        return min(self.sampling.prompt_lookup_num_tokens, self.max_length - len(self.tokens) - 1)
+
+    def accept(self, logits: Logits, rows: slice, draft: Sequence[int]) -> None:
+        # Tokens are chosen just as they would be with no draft. While they agree with it,
+        # the next row happens to hold the right logits already.
+        self.extend(logits, rows.start)
+        for row, guess in enumerate(draft, rows.start + 1):
+            if self.tokens[-1] != guess or self.finished:
+                break
+            self.extend(logits, row)
+
+    def extend(self, logits: Logits, row: int) -> None:
+        """Choose the next token."""
+        sampling, scores, history = self.sampling, logits.values[row], None
+        if self._has_rules:
+            history, scores = self._take_history(), scores.copy()
+            rules.adjust(scores, history)
+            rules.ban(scores, history)
+        token = choose(scores, len(self.tokens), sampling, self._seed)
+        if sampling.logprobs is not None:
+            entry = Logprob(
+                token, logits.logprob(row, token), logits.likeliest(row, sampling.logprobs)
+            )
+            # This replaces any entry whose token an interrupt kept from being appended.
+            self.logprobs[len(self.tokens) - self.prompt_length :] = [entry]
+        self.tokens.append(token)
+        if history and not self.finished:
+            history.push(token)
+            self._history = history
+
+    def cancel(self) -> None:
+        super().cancel()
+        self._history = None
+
+    def _take_history(self) -> rules.History:
+        """It is put back only when it is up to date, so after an interrupt it is made anew."""
+        history, self._history = self._history, None
+        if history is None:
+            history = rules.History(self.sampling, self.tokens[: self.prompt_length])
+            for token in self.tokens[self.prompt_length :]:
+                history.push(token)
+        return history
+
+
+@dataclass(slots=True)
+class _Sample(Branch):
+    completion: Completion
+
+
+class Samples(Continuation):
+    """Independent completions of one prompt, which is computed and stored once."""
+
+    branches: Sequence[_Sample]
+
+    def __init__(
+        self, prompt: list[int], sampling: Sampling, max_length: int, source: Sequence[int] = ()
+    ) -> None:
+        super().__init__(prompt, sampling, max_length, source)
+        self.width = sampling.num_return_sequences
+        # The first has the request's own seed. The others' are far from any that a caller uses.
+        seeds = [self._seed + (index << 64) for index in range(self.width)]
+        self._completions = [
+            Completion(prompt, replace(sampling, seed=seed), max_length, source) for seed in seeds
+        ]
+
+    @property
+    def completions(self) -> Sequence[Completion]:
+        return self._completions
+
+    @property
+    def complete(self) -> bool:
+        return all(completion.finished for completion in self._completions)
+
+    def accept(self, logits: Logits, rows: slice, draft: Sequence[int]) -> None:
+        if self.branches:
+            running = [(index, branch.completion) for index, branch in enumerate(self.branches)]
+        else:
+            running = [(0, completion) for completion in self._completions]
+        length = self.length
+        for parent, completion in running:
+            # A step that was cut short may have extended some of them already.
+            if len(completion.tokens) == length and not completion.finished:
+                completion.extend(logits, rows.start + parent)
+        self.branches = [
+            _Sample(completion.tokens[self.prompt_length :], parent, completion)
+            for parent, completion in running
+            if not completion.finished
+        ]
 
 
 class Scoring(Request):
     """Collects the logits of every position."""
 
-    def __init__(self, tokens: list[int], vocabulary: int) -> None:
-        super().__init__(tokens)
+    def __init__(self, tokens: list[int], vocabulary: int, source: Sequence[int] = ()) -> None:
+        super().__init__(tokens, source)
         self.logits = np.empty((len(tokens), vocabulary), np.float32)
         self._filled = 0
 
@@ -107,6 +247,7 @@ class Scoring(Request):
     def wanted_from(self) -> int:
         return self._filled
 
-    def accept(self, logits: Floats) -> None:
-        self.logits[self._filled : self._filled + len(logits)] = logits
-        self._filled += len(logits)
+    def accept(self, logits: Logits, rows: slice, draft: Sequence[int]) -> None:
+        values = logits.values[rows]
+        self.logits[self._filled : self._filled + len(values)] = values
+        self._filled += len(values)

@@ -4,15 +4,17 @@ import hashlib
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.engine.logits import Floats
 from tilewright.errors import ModelError
 
-Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
+SORTED_WEIGHTS = 512  # the most that `top_p` sorts
 GREEDY_TEMPERATURE = 1e-4
 """At or below this, the likeliest token is taken: dividing by a tinier one could overflow."""
 
@@ -30,35 +32,42 @@ class Sampling:
     end_tokens: Collection[int] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0
+    min_new_tokens: int = 0
+    min_length: int = 0  # counts a decoder's prompt, or an encoder-decoder's start token
+    logprobs: int | None = None  # how many of the likeliest tokens to list beside each new one
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    num_return_sequences: int = 1
+    prompt_lookup_num_tokens: int = 0  # the longest draft
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature <= GREEDY_TEMPERATURE
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
 
-def choose(logits: Floats, history: list[int], sampling: Sampling, seed: int) -> int:
-    """Pick the token that follows `history`. Overwrites `logits`."""
-    for token, bias in sampling.logit_bias.items():
-        logits[token] += bias
-    if sampling.repetition_penalty != 1:
-        penalize_repeats(logits, history, sampling.repetition_penalty)
-
+def choose(logits: Floats, position: int, sampling: Sampling, seed: int) -> int:
+    """Pick the token at `position`, from logits to which the rules have been applied."""
     best = int(logits.argmax())  # the first NaN, if there is one
     if not math.isfinite(logits[best]):
         raise ModelError(
-            f"the top logit at position {len(history)} is {logits[best]}: "
+            f"the top logit at position {position} is {logits[best]}: "
             "the weights are damaged, or the options rule out every token"
         )
-    if sampling.temperature <= GREEDY_TEMPERATURE:
+    if sampling.greedy:
         return best
 
     tokens, weights = distribution(logits, sampling)
     bounds = weights.cumsum(dtype=np.float64)
-    index = bounds.searchsorted(uniform(seed, len(history)) * bounds[-1], side="right")
+    index = bounds.searchsorted(uniform(seed, position) * bounds[-1], side="right")
     return int(tokens[index])
-
-
-def penalize_repeats(logits: Floats, history: list[int], penalty: float) -> None:
-    """Make every token of `history` less likely, once however often it occurs."""
-    seen = np.array(history)
-    values = logits[seen]
-    logits[seen] = np.where(values < 0, values * penalty, values / penalty)
 
 
 def distribution(logits: Floats, sampling: Sampling) -> tuple[Ids, Floats]:
@@ -85,18 +94,26 @@ def top_k(logits: Floats, count: int) -> Ids:
 
 def top_p(weights: Floats, share: float) -> Ids:
     """Indices of the fewest weights that hold `share` of the total. The largest weight is 1."""
-    needed = share * weights.sum(dtype=np.float64)
-    # A few tokens usually hold nearly all the weight, so only those above a floor get sorted.
-    for floor in (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 0.0):
-        indices = np.flatnonzero(weights > floor)
-        heavy = weights[indices]
-        if heavy.sum(dtype=np.float64) >= needed:
-            break
-    descending = np.sort(heavy)[::-1]
+    total = float(weights.sum(dtype=np.float64))
+    needed = share * total
+    # Weights below this floor are not needed even all together, and they are usually most.
+    indices = np.flatnonzero(weights >= (total - needed) / len(weights) / 2)
+    heavy = undecided = weights[indices]
+    taken = 0
+    while len(undecided) > SORTED_WEIGHTS:  # bisect, since flat weights all pass the floor
+        middle = len(undecided) // 2
+        undecided = np.partition(undecided, middle)
+        upper = float(undecided[middle:].sum(dtype=np.float64))
+        if upper >= needed:
+            undecided = undecided[middle:]
+        else:
+            needed, taken = needed - upper, taken + len(undecided) - middle
+            undecided = undecided[:middle]
+    descending = np.sort(undecided)[::-1]
     last = descending[:-1].cumsum(dtype=np.float64).searchsorted(needed)
     above = indices[heavy > descending[last]]
     tied = indices[heavy == descending[last]]
-    return np.concatenate([above, tied[: last + 1 - len(above)]])
+    return np.concatenate([above, tied[: taken + last + 1 - len(above)]])
 
 
 def uniform(seed: int, position: int) -> float:

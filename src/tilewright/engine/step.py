@@ -1,57 +1,101 @@
 """One step: pack the scheduled chunks, call the model once, and hand out the logits."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.engine.sampling import Floats
+from tilewright.engine.logits import Floats, Logits
 from tilewright.engine.scheduler import Chunk
 from tilewright.errors import TilewrightError
-from tilewright.models.batch import Batch
+from tilewright.models.batch import Batch, Cross
 
-Forward = Callable[[Batch[NDArray[np.int32]]], Floats]
-"""Caches the keys and values of a batch, and returns new logits, [outputs, vocabulary]."""
+Indices: TypeAlias = NDArray[np.int32]
+
+
+class Forward(Protocol):
+    """A model joined to a KV cache."""
+
+    def __call__(self, batch: Batch[Indices], /, *cross: Cross[Indices]) -> Floats:
+        """Cache the keys and values of a batch, and return new logits, [outputs, vocabulary].
+
+        Only an encoder-decoder is given `cross`.
+        """
+
+    def encode(self, batch: Batch[Indices], /) -> None:
+        """Fill the pages of whole source texts with the keys and values of cross-attention."""
+
+    def copy(self, source: int, target: int, start: int, stop: int, /) -> None:
+        """Copy the slots from `start` up to `stop` of one page to another, in every layer."""
+
+
+class _Packer:
+    """Collects sequences into a `Batch`."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.sequences: list[int] = []
+        self.tables: list[list[int]] = []
+        self.outputs: list[int] = []
+
+    def add(self, tokens: Sequence[int], start: int, table: list[int], outputs: int) -> None:
+        self.tokens += tokens
+        self.positions += range(start, start + len(tokens))
+        self.sequences += [len(self.tables)] * len(tokens)
+        self.tables.append(table)
+        self.outputs += range(len(self.tokens) - outputs, len(self.tokens))
+
+    def batch(self, page_size: int) -> Batch[Indices]:
+        return Batch(
+            np.array(self.tokens, np.int32),
+            np.array(self.positions, np.int32),
+            np.array(self.sequences, np.int32),
+            _page_table(self.tables, max(self.positions) // page_size + 1),
+            np.array(self.outputs, np.int32),
+        )
 
 
 def run_step(forward: Forward, chunks: list[Chunk], page_size: int) -> None:
-    logits = forward(pack(chunks, page_size))
-    row = 0
+    sources, packer, shares = _Packer(), _Packer(), []
     for chunk in chunks:
-        request, count = chunk.request, _output_count(chunk)
-        if count:
-            try:
-                request.accept(logits[row : row + count])
-            except TilewrightError as error:
-                # It is raised in its owner's thread; the traceback would pin this thread's frames.
-                request.error = error.with_traceback(None)
-            request.report()
-            row += count
+        request, first = chunk.request, len(packer.outputs)
+        for copy in chunk.copies:
+            forward.copy(*copy)
+        if request.source and not chunk.start:
+            sources.add(request.source, 0, chunk.source_pages, outputs=0)
+        outputs = max(0, chunk.end - request.wanted_from)
+        for tokens, table in zip(chunk.tokens, chunk.tables, strict=True):
+            packer.add(tokens, chunk.start, table, outputs)
+        if outputs:
+            draft = chunk.tokens[0][request.length - chunk.start :]
+            shares.append((request, slice(first, len(packer.outputs)), draft))
+    if sources.tokens:
+        forward.encode(sources.batch(page_size))
+    cross = [_cross(chunks)] if chunks[0].request.source else []
+    logits = Logits(forward(packer.batch(page_size), *cross))
+
+    for request, rows, draft in shares:
+        try:
+            request.accept(logits, rows, draft)
+        except TilewrightError as error:
+            # It is raised in its owner's thread; the traceback would pin this thread's frames.
+            request.error = error.with_traceback(None)
+        request.report()
 
 
-def pack(chunks: list[Chunk], page_size: int) -> Batch[NDArray[np.int32]]:
-    width = -(-max([chunk.end for chunk in chunks]) // page_size)
-    tokens: list[int] = []
-    positions: list[int] = []
-    sequences: list[int] = []
-    outputs: list[int] = []
-    page_table = []
+def _cross(chunks: list[Chunk]) -> Cross[Indices]:
+    sources: list[int] = []
+    lasts: list[int] = []
     for index, chunk in enumerate(chunks):
-        request, start, end, pages = chunk
-        tokens += request.tokens[start:end]
-        positions += range(start, end)
-        sequences += [index] * (end - start)
-        outputs += range(len(tokens) - _output_count(chunk), len(tokens))
-        page_table.append(pages[:width] + [0] * (width - len(pages)))
-    return Batch(
-        np.array(tokens, np.int32),
-        np.array(positions, np.int32),
-        np.array(sequences, np.int32),
-        np.array(page_table, np.int32),
-        np.array(outputs, np.int32),
-    )
+        rows = len(chunk.tokens) * len(chunk.tokens[0])
+        sources += [index] * rows
+        lasts += [len(chunk.request.source) - 1] * rows
+    tables = [chunk.source_pages for chunk in chunks]
+    page_table = _page_table(tables, max(map(len, tables)))
+    return Cross(np.array(sources, np.int32), np.array(lasts, np.int32), page_table)
 
 
-def _output_count(chunk: Chunk) -> int:
-    """How many of the chunk's last rows need logits."""
-    return max(0, chunk.end - chunk.request.wanted_from)
+def _page_table(tables: list[list[int]], width: int) -> Indices:
+    return np.array([table[:width] + [0] * (width - len(table)) for table in tables], np.int32)

@@ -1,0 +1,106 @@
+"""What the options do to a row of scores before a token is chosen. Each rule is one function."""
+
+from collections.abc import Collection, Sequence
+from copy import copy
+from typing import Self
+
+import numpy as np
+
+from tilewright.engine.logits import Floats
+from tilewright.engine.sampling import Sampling
+
+
+class History:
+    """What the rules in force need to know about a sequence, kept up a token at a time."""
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self.sampling = sampling
+        self.prompt_length = self.length = len(prompt)
+        # Every token seen so far, and how often it is in the output.
+        self.counts = dict.fromkeys(prompt, 0) if sampling.penalizes else {}
+        self.recent: tuple[int, ...] = ()  # all of an n-gram but its last token
+        self.followers: dict[tuple[int, ...], tuple[int, ...]] = {}
+        if sampling.no_repeat_ngram_size:
+            for token in prompt:
+                self._record_ngram(token)
+
+    def push(self, token: int) -> None:
+        self.length += 1
+        if self.sampling.penalizes:
+            self.counts[token] = self.counts.get(token, 0) + 1
+        if self.sampling.no_repeat_ngram_size:
+            self._record_ngram(token)
+
+    def after(self, token: int) -> Self:
+        """A history that is one token longer. This one stays as it is."""
+        other = copy(self)
+        other.counts, other.followers = self.counts.copy(), self.followers.copy()
+        other.push(token)
+        return other
+
+    def _record_ngram(self, token: int) -> None:
+        ngram = (*self.recent, token)
+        if len(ngram) == self.sampling.no_repeat_ngram_size:
+            if token not in (followers := self.followers.get(self.recent, ())):
+                self.followers[self.recent] = (*followers, token)
+            ngram = ngram[1:]
+        self.recent = ngram
+
+
+def add_bias(scores: Floats, history: History) -> None:
+    for token, bias in history.sampling.logit_bias.items():
+        scores[token] += bias
+
+
+def penalize_repeats(scores: Floats, history: History) -> None:
+    """Make every token of the prompt and the output less likely, once however often it occurs."""
+    if (penalty := history.sampling.repetition_penalty) != 1:
+        seen = np.fromiter(history.counts, np.intp)
+        values = scores[seen]
+        scores[seen] = np.where(values < 0, values * penalty, values / penalty)
+
+
+def penalize_output(scores: Floats, history: History) -> None:
+    """Charge a token once for being in the output, and again for each time that it is there."""
+    presence, frequency = history.sampling.presence_penalty, history.sampling.frequency_penalty
+    if presence or frequency:
+        counts = np.fromiter(history.counts.values(), np.intp)
+        scores[np.fromiter(history.counts, np.intp)] -= presence * (counts > 0) + frequency * counts
+
+
+def repeated_ngrams(history: History) -> Collection[int]:
+    """The tokens that would complete an n-gram for the second time."""
+    return history.followers.get(history.recent, ())
+
+
+def early_ends(history: History) -> Collection[int]:
+    """The end tokens, while the sequence is too short."""
+    sampling = history.sampling
+    least = max(sampling.min_length, history.prompt_length + sampling.min_new_tokens)
+    return sampling.end_tokens if history.length < least else ()
+
+
+ADJUSTMENTS = (add_bias, penalize_repeats, penalize_output)
+BANS = (repeated_ngrams, early_ends)
+
+
+def has_adjustments(sampling: Sampling) -> bool:
+    return sampling.penalizes or bool(sampling.logit_bias)
+
+
+def has_rules(sampling: Sampling) -> bool:
+    has_bans = sampling.no_repeat_ngram_size or sampling.min_length or sampling.min_new_tokens
+    return bool(has_bans) or has_adjustments(sampling)
+
+
+def adjust(scores: Floats, history: History) -> None:
+    with np.errstate(over="ignore", invalid="ignore"):  # whoever chooses reports what is not finite
+        for rule in ADJUSTMENTS:
+            rule(scores, history)
+
+
+def ban(scores: Floats, history: History) -> int:
+    """Rule out the banned tokens, and return how many there are."""
+    if banned := [token for rule in BANS for token in rule(history)]:
+        scores[banned] = -np.inf
+    return len(banned)
