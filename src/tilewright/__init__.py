@@ -8,7 +8,14 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from tilewright.errors import InputError, ModelError, OutOfRangeError, ShapeError, TilewrightError
+from tilewright.errors import (
+    InputError,
+    ModelError,
+    OutOfRangeError,
+    ShapeError,
+    TilewrightError,
+    TruncationWarning,
+)
 
 if TYPE_CHECKING:
     from tilewright.api.load import load
@@ -40,6 +47,7 @@ __all__ = [
     "Stream",
     "Tensor",
     "TilewrightError",
+    "TruncationWarning",
     "gemm",
     "grouped_matmul",
     "jit",

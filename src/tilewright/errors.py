@@ -1,5 +1,7 @@
 """The errors that Tilewright raises on purpose. Each message is one line that names the cause."""
 
+from collections.abc import Sequence
+
 
 class TilewrightError(Exception):
     """Base class: the command line prints these without a traceback."""
@@ -19,3 +21,11 @@ class ShapeError(InputError):
 
 class OutOfRangeError(InputError, IndexError):
     """An index lies outside the array that it selects from."""
+
+
+class TruncationWarning(UserWarning):
+    """Texts were cut to fit the model. `indices` lists their places in the call's input."""
+
+    def __init__(self, message: str, indices: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.indices = list(indices)

@@ -1,7 +1,224 @@
 """The methods of a model that reads whole texts."""
 
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from types import EllipsisType
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+
+import numpy as np
+
 from tilewright.api.loaded import Loaded
+from tilewright.api.options import is_integer
+from tilewright.api.pooling import Pooling, Rows, normalized
+from tilewright.api.reading import Item, Reader, ordered
+from tilewright.api.scoring import Labels, Prediction, ranking_function
+from tilewright.api.sentence_files import Prompts, SentenceFiles
+from tilewright.api.text import Tokenizer
+from tilewright.errors import InputError, TruncationWarning
+from tilewright.models.base import Encoder
+from tilewright.models.checkpoint import Checkpoint
+from tilewright.models.config import Config
+
+Pair: TypeAlias = Mapping[str, str] | Sequence[str]
+
+
+class EncoderRunner(Protocol):
+    @property
+    def family(self) -> Encoder: ...
+    def __call__(
+        self,
+        ids: Sequence[Sequence[int]],
+        types: Sequence[Sequence[int]] | None = None,
+        first_only: bool = False,
+    ) -> np.ndarray: ...
+
+
+class EncoderSettings(NamedTuple):
+    """What a checkpoint's small files say about text. They are read before any slow work."""
+
+    tokenizer: Tokenizer | None
+    max_length: int
+    prompts: Prompts
+    pooling: Pooling | None
+    labels: Labels | None
+    ranking: Callable[[Rows], Rows] | None
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint, family: Encoder) -> Self:
+        config, count = checkpoint.config, family.label_count
+        # A head of several labels only classifies, and there sentence-transformers has no say.
+        files = SentenceFiles() if count > 1 else SentenceFiles.read(checkpoint, count == 1)
+        lower_case = files.transformer.flag("do_lower_case", False)
+        tokenizer = Tokenizer.find(checkpoint.folder, lower_case)
+        limits = Config(tokenizer.settings if tokenizer else {}, "tokenizer_config.json")
+        length = files.max_length() or limits.integer("model_max_length", family.context)
+        return cls(
+            tokenizer,
+            min(length, family.context),
+            files.prompts(() if count else ("query", "document")),
+            None if count else Pooling(checkpoint, files, family.width),
+            Labels(config, count) if count else None,
+            ranking_function(config, files.model) if count == 1 else None,
+        )
 
 
 class Encoding(Loaded):
-    """An encoder with its tokenizer."""
+    """An encoder with its tokenizer.
+
+    A text over `max_context` is cut, with a `TruncationWarning`; `truncate=False` refuses it.
+    """
+
+    encoder: EncoderRunner
+    _settings: EncoderSettings
+    _reader: Reader | None = None
+
+    @classmethod
+    def encoding(
+        cls,
+        name: str,
+        settings: EncoderSettings,
+        runner: EncoderRunner,
+        precision: str | None,
+        weight_bytes: int = 0,
+        max_context: int | None = None,
+    ) -> Self:
+        parts = {"embed": settings.pooling, "rerank": settings.ranking, "classify": settings.labels}
+        abilities = [ability for ability, part in parts.items() if part is not None]
+        limit = int(max_context or settings.max_length)
+        model = cls(name, precision, limit, weight_bytes, abilities)
+        model.encoder, model._settings = runner, settings
+        if settings.tokenizer is not None:
+            model._reader = Reader(settings.tokenizer, runner.family, limit)
+        return model
+
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        truncate: bool = True,
+        *,
+        normalize_embeddings: bool = False,
+        truncate_dim: int | None = None,
+    ) -> Rows:
+        """The embeddings of sentence-transformers, [texts, width]; or one vector for a str."""
+        reader = self._reader_for("embed")
+        pooling = self._settings.pooling
+        assert pooling is not None
+        prompt = self._prompt(reader, prompt_name, prompt)
+        skipped = reader.prompt_length(prompt) if prompt and not pooling.includes_prompt else 0
+        first_only = pooling.needs_first_only(skipped)
+        _check_count("truncate_dim", truncate_dim)
+        width = min(pooling.width, truncate_dim or pooling.truncate_dim or pooling.width)
+        cut: list[int] | None = [] if truncate else None
+
+        def embeddings(items: Iterable[Item]) -> Iterator[Rows]:
+            for ids, types in reader.steps(items, prompt, cut):
+                lengths = [1 if first_only else len(text) for text in ids]
+                vectors = pooling(self.encoder(ids, types, first_only), lengths, skipped)[:, :width]
+                yield normalized(vectors) if normalize_embeddings else vectors
+
+        is_lone = isinstance(texts, str)
+        result = _joined(embeddings(zip([texts] if is_lone else ordered(texts, "texts"))), width)
+        self._report(cut, len(result))
+        return result[0] if is_lone else result
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        truncate: bool = True,
+    ) -> Rows:
+        """CrossEncoder's score of each document, in the documents' order. Higher is better."""
+        reader = self._reader_for("rerank")
+        ranking = self._settings.ranking
+        assert ranking is not None
+        query = reader.checked(query, "the query")
+        pairs = ((query, document) for document in ordered(documents, "documents"))
+        cut: list[int] | None = [] if truncate else None
+        steps = reader.steps(pairs, self._prompt(reader, prompt_name, prompt), cut)
+        scores = _joined((ranking(self.encoder(*step, first_only=True)) for step in steps), 1)
+        self._report(cut, len(scores))
+        return scores.reshape(-1)
+
+    def classify(
+        self,
+        texts: str | Mapping[str, str] | Iterable[str | Pair],
+        top_k: int | EllipsisType | None = ...,
+        truncate: bool = True,
+        *,
+        function_to_apply: str | None = None,
+    ) -> list[Any]:
+        """What transformers' pipeline gives: for each text, a dict of its best label and score.
+
+        With `top_k`, each text has instead a list of that many, best first; None is all of them.
+        A pair is `(text, text_pair)` or a dict with those keys. A lone text gives its own list.
+        """
+        reader = self._reader_for("classify")
+        labels = self._settings.labels
+        assert labels is not None
+        count = 1 if top_k is ... else top_k
+        _check_count("top_k", count)
+        function = labels.function(function_to_apply)
+        is_lone = isinstance(texts, str | Mapping)
+        items = map(_text_or_pair, [texts] if is_lone else ordered(texts, "texts"))
+        cut: list[int] | None = [] if truncate else None
+        results: list[list[Prediction]] = []
+        for step in reader.steps(items, "", cut):
+            results += labels.best(function(self.encoder(*step, first_only=True)), count)
+        self._report(cut, len(results))
+        return list(chain(*results)) if is_lone or top_k is ... else results
+
+    def _reader_for(self, ability: str) -> Reader:
+        self.require(ability)
+        if self._reader is None:
+            raise InputError(
+                f"{self.name} has no tokenizer.json or vocabulary, which {ability} needs; "
+                "transformers writes one with AutoTokenizer's save_pretrained"
+            )
+        return self._reader
+
+    def _prompt(self, reader: Reader, name: str | None, prompt: str | None) -> str:
+        return reader.checked(self._settings.prompts.choose(name, prompt), "the prompt")
+
+    def _report(self, cut: list[int] | None, total: int) -> None:
+        if not cut:
+            return
+        places = ", ".join(map(str, cut[:5])) + ", ..." * (len(cut) > 5)
+        message = f"cut {len(cut)} of {total} texts to {self.max_context} tokens (index {places})"
+        # Unlike `warn`, this keeps no registry, which would hide a later call's equal message.
+        caller = sys._getframe(1)
+        caller = caller.f_back or caller
+        warnings.warn_explicit(
+            TruncationWarning(message, cut),
+            TruncationWarning,
+            caller.f_code.co_filename,
+            caller.f_lineno,
+            caller.f_globals.get("__name__", "<string>"),
+        )
+
+
+def _check_count(name: str, count: Any) -> None:
+    if count is not None and not (is_integer(count) and count > 0):
+        raise InputError(f"{name} is {count!r}, but must be a positive integer or None")
+
+
+def _text_or_pair(entry: Any) -> Item:
+    """Anything else is passed on as one text, for the reader to refuse by its index."""
+    if isinstance(entry, Mapping) and set(entry) in ({"text"}, {"text", "text_pair"}):
+        entry = entry["text"], entry.get("text_pair")
+    if isinstance(entry, np.ndarray):
+        entry = entry.tolist()
+    if not isinstance(entry, list | tuple) or len(entry) != 2:
+        return (entry,)
+    # The pipeline takes a pair whose second text is missing or empty as one text.
+    return (entry[0],) if entry[1] is None or entry[1] == "" else tuple(entry)
+
+
+def _joined(blocks: Iterable[Rows], width: int) -> Rows:
+    """All the rows in one array, which grows in place: concatenating would hold them twice."""
+    return np.fromiter(chain.from_iterable(blocks), np.dtype((np.float32, (width,))))

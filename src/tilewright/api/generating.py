@@ -33,9 +33,7 @@ class TextSettings(NamedTuple):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / "tokenizer.json"
-        tokenizer = Tokenizer(path) if path.is_file() else None
-        return cls(tokenizer, read_chat_template(folder), read_defaults(folder))
+        return cls(Tokenizer.find(folder), read_chat_template(folder), read_defaults(folder))
 
 
 class Generating(Loaded):

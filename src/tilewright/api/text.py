@@ -1,58 +1,68 @@
 """Text to token ids, and token ids back to text as they arrive."""
 
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Self
 
-import tokenizers
+from tokenizers import models, normalizers
 
+from tilewright.api import vocabulary
+from tilewright.api.framing import Frame
 from tilewright.engine.engine import ContextError
-from tilewright.errors import InputError, ModelError
-from tilewright.models.checkpoint import read_bytes, read_json
+from tilewright.errors import InputError
 
+MAX_CHARACTERS = 1 << 19  # the most that is read of a text that may be cut
+_CUT_WORD_TOKENS = 128  # how many of an excerpt's last tokens may differ from the whole text's
 _REPLACEMENT = "\ufffd"  # what bytes decode to when they are not, or not yet, a character
 _CHARACTER_BYTES = 4  # the most in UTF-8, and so the most tokens that one character spans
 _MAX_PENDING = 32
+_FIRST_PROCESS = os.getpid()
+# What clean_up_tokenization_spaces removes the spaces from, in transformers' order.
+_LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_MAYBE_LOOSE = re.compile(r"(?: [n'vr]{0,2})*\Z")
+
+
+class Excerpt(NamedTuple):
+    ids: list[int]  # without special tokens
+    is_whole: bool
 
 
 class Tokenizer:
-    """A checkpoint's tokenizer.json."""
+    """A checkpoint's tokenizer. It never changes, so threads and forks can share it."""
 
-    def __init__(self, path: Path) -> None:
-        content = read_bytes(path)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
-        except Exception as error:  # the library raises nothing more specific
-            raise ModelError(f"{path} is damaged: {error}") from None
-        self._follow_config(read_json(path.with_name("tokenizer_config.json"), optional=True))
+    def __init__(self, path: Path, lower_case: bool = False) -> None:
+        self.settings = vocabulary.read_settings(path.parent)
+        self._tokenizer = tokenizer = vocabulary.read_tokenizer(path, self.settings)
+        side = (tokenizer.truncation or {}).get("direction")
+        self._cuts_left = self.settings.get("truncation_side", side) == "left"
         # Settings left over from training would silently cut or pad prompts.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        added = self._tokenizer.get_added_tokens_decoder()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        if lower_case:
+            steps = [normalizers.Lowercase(), tokenizer.normalizer]
+            tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
+        added = tokenizer.get_added_tokens_decoder()
         self._special = {token for token, details in added.items() if details.special}
+        # BPE keeps a text's own spaces, and so transformers does not tidy its output.
+        self.tidies_spaces = bool(
+            self.settings.get("clean_up_tokenization_spaces")
+        ) and not isinstance(tokenizer.model, models.BPE)
 
-    def _follow_config(self, config: Mapping[str, Any]) -> None:
-        """For SentencePiece Llamas, transformers overrules tokenizer.json on where spaces go."""
-        is_llama = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
-        if is_llama and getattr(self._tokenizer.model, "byte_fallback", False):
-            scheme = "always" if config.get("legacy") else "first"
-            self._tokenizer.normalizer = None
-            self._tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
-                prepend_scheme="never" if config.get("add_prefix_space") is False else scheme,
-                split=False,
-            )
+    @classmethod
+    def find(cls, folder: Path, lower_case: bool = False) -> Self | None:
+        """The tokenizer of a checkpoint, if it has one."""
+        paths = (folder / file for file in vocabulary.FILES)
+        return next((cls(path, lower_case) for path in paths if path.is_file()), None)
 
     def encode(self, text: str, *, max_context: int, add_special_tokens: bool) -> list[int]:
         """The ids of `text`. A text far past `max_context` is refused without reading it all."""
         size = 16 * max_context + 1024
         while True:
             head = text[:size]
-            try:
-                head.encode()
-            except UnicodeEncodeError as error:
-                raise InputError(
-                    f"the prompt is not valid Unicode at character {error.start}"
-                ) from None
+            check_unicode(head, "the prompt")
             ids: list[int] = self._tokenizer.encode(head, add_special_tokens=add_special_tokens).ids
             if size >= len(text):
                 return ids
@@ -62,6 +72,40 @@ class Tokenizer:
                 )
             size *= 2
 
+    def encode_whole(self, texts: Sequence[str], max_length: int) -> list[list[int]]:
+        """The ids of each text, cut to `max_length`, special tokens included."""
+        frame = self.frames[1]
+        excerpts = self.excerpts(texts, max_length)
+        return [frame.ids(frame.cut([excerpt.ids], max_length)) for excerpt in excerpts]
+
+    def excerpts(self, texts: Sequence[str], tokens: int) -> list[Excerpt]:
+        """Each text's ids, or enough of them to cut it to `tokens`."""
+        size = min(8 * tokens + 1024, MAX_CHARACTERS)
+        clipped = [self.clip(text, size) for text in texts]
+        # The library's own threads do not survive a fork.
+        if len(texts) > 1 and os.getpid() == _FIRST_PROCESS:
+            encodings = self._tokenizer.encode_batch_fast(clipped, add_special_tokens=False)
+        else:
+            encodings = [self._tokenizer.encode(text, add_special_tokens=False) for text in clipped]
+        excerpts = []
+        for text, encoding in zip(texts, encodings, strict=True):
+            ids, read = encoding.ids, size
+            while read < min(len(text), MAX_CHARACTERS) and len(ids) < tokens + _CUT_WORD_TOKENS:
+                read = min(4 * read, MAX_CHARACTERS)
+                ids = self._tokenizer.encode(self.clip(text, read), add_special_tokens=False).ids
+            excerpts.append(Excerpt(ids, read >= len(text)))
+        return excerpts
+
+    def clip(self, text: str, characters: int) -> str:
+        """The end of `text` that truncation keeps."""
+        return text[-characters:] if self._cuts_left else text[:characters]
+
+    @cached_property
+    def frames(self) -> dict[int, Frame]:
+        """For one text and for two."""
+        word = self._tokenizer.id_to_token(0)  # a text that cannot encode to nothing
+        return {n: Frame(self._tokenizer.encode(*[word] * n), self._cuts_left) for n in (1, 2)}
+
     def decode(self, ids: list[int]) -> str:
         text: str = self._tokenizer.decode(ids)
         return text
@@ -69,6 +113,14 @@ class Tokenizer:
     def has_text(self, token: int) -> bool:
         """False for special tokens, and for the rows with which models pad their vocabulary."""
         return token not in self._special and self._tokenizer.id_to_token(token) is not None
+
+
+def check_unicode(text: str, subject: str) -> None:
+    """Refuse a lone surrogate, which the library would call a TypeError."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{subject} is not valid Unicode at character {error.start}") from None
 
 
 class Detokenizer:
@@ -81,6 +133,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._pending: list[int] = []
+        self._untidied = ""  # text whose spaces the next tokens may remove
         self._follow([])
         tail = [token for token in preceding[-_MAX_PENDING:] if tokenizer.has_text(token)]
         for count in range(1, _CHARACTER_BYTES + 1):
@@ -90,6 +143,20 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The text that `token` completes."""
+        text = self._characters(token)
+        if not self._tokenizer.tidies_spaces:
+            return text
+        text = self._untidied + text
+        settled = _MAYBE_LOOSE.sub("", text, count=1)
+        self._untidied = text[len(settled) :]
+        return _tidy(settled)
+
+    def rest(self) -> str:
+        """The text of the tokens held back, for when no more will come."""
+        text = self._decode(self._pending)
+        return _tidy(self._untidied + text) if self._tokenizer.tidies_spaces else text
+
+    def _characters(self, token: int) -> str:
         if not self._tokenizer.has_text(token):
             return ""
         self._pending = [*self._pending, token]  # a new list, which no shallow copy shares
@@ -107,10 +174,6 @@ class Detokenizer:
             return text
         return ""
 
-    def rest(self) -> str:
-        """The text of the tokens held back, for when no more will come."""
-        return self._decode(self._pending)
-
     def _follow(self, tokens: list[int]) -> None:
         self._context, self._context_text = tokens, self._tokenizer.decode(tokens)
 
@@ -120,6 +183,12 @@ class Detokenizer:
             return text[len(self._context_text) :]
         # With byte fallback, one invalid byte spoils the whole run of bytes, context included.
         return self._tokenizer.decode(tokens)
+
+
+def _tidy(text: str) -> str:
+    for loose in _LOOSE:
+        text = text.replace(loose, loose.strip())
+    return text
 
 
 class StopFilter:

@@ -39,15 +39,20 @@ def read_bytes(path: Path) -> bytes:
     return content
 
 
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
-    """The object in a JSON file, with or without a byte order mark."""
-    if optional and not path.is_file():
-        return {}
+def read_json_value(path: Path) -> Any:
+    """What a JSON file holds, with or without a byte order mark."""
     content = read_bytes(path)
     try:
-        values = json.loads(content)
+        return json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    """The object in a JSON file."""
+    if optional and not path.is_file():
+        return {}
+    values = read_json_value(path)
     if not isinstance(values, dict):
         raise ModelError(f"{path} does not hold a JSON object")
     return values
@@ -85,6 +90,11 @@ class Checkpoint:
                 "format, not one of GGUF files or of an adapter"
             )
         self.config = Config(read_json(self.folder / "config.json"))
+
+    def fetch(self, files: Sequence[str]) -> None:
+        """Download these small files too. Afterwards, one that `folder` lacks does not exist."""
+        if self._on_hub:
+            hub.fetch_files(self.name, self.folder, files)
 
     def weights(self, rename: Rename = str) -> "Weights":
         """Map the weights, after downloading those that are not here yet."""

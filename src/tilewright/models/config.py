@@ -17,6 +17,7 @@ class Config:
     """The settings in `values`. A null counts as absent; a default is returned as it was given."""
 
     values: dict[str, Any]
+    file: str = "config.json"  # for errors
 
     def get(self, name: str, default: Any = None) -> Any:
         """A setting of any type."""
@@ -49,14 +50,16 @@ class Config:
         """Refuse a setting that is present and not allowed: ignoring it would change results."""
         value = self.get(name)
         if value is not None and value not in allowed:
-            raise ModelError(f"{_sets(name, value)}, which Tilewright does not implement")
+            raise ModelError(
+                f"{_sets(self.file, name, value)}, which Tilewright does not implement"
+            )
 
     def _checked(self, name: str, default: object, kind: str, valid: Callable[[Any], bool]) -> Any:
         value = self.get(name)
         if value is None and default is REQUIRED:
-            raise ModelError(f"config.json does not set {name}")
+            raise ModelError(f"{self.file} does not set {name}")
         if value is not None and not valid(value):
-            raise ModelError(f"{_sets(name, value)}, which is not {kind}")
+            raise ModelError(f"{_sets(self.file, name, value)}, which is not {kind}")
         return value
 
 
@@ -64,6 +67,6 @@ def _is_number(value: Any) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value))
 
 
-def _sets(name: str, value: object) -> str:
+def _sets(file: str, name: str, value: object) -> str:
     shown = json.dumps(value)
-    return f"config.json sets {name}={shown if len(shown) <= 80 else shown[:77] + '...'}"
+    return f"{file} sets {name}={shown if len(shown) <= 80 else shown[:77] + '...'}"

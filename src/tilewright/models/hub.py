@@ -4,10 +4,11 @@ Importing the client takes longer than loading a prepared model, so a model that
 found from the cache's layout alone: models--OWNER--NAME/{refs,snapshots,trees}.
 """
 
+import glob
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ _SMALL_FILES = (
     "chat_template.json",
     INDEX,
 )
+_BARE_VOCABULARY = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")
 
 
 def is_model_name(name: str) -> bool:
@@ -42,25 +44,27 @@ def fetch_small_files(name: str) -> Path:
     repository = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
     snapshot = _cached_snapshot(repository)
     missing = _missing_small_files(snapshot, constants.HF_HUB_OFFLINE) if snapshot else []
-    if snapshot and not missing:
-        return snapshot
-    revision = snapshot.name if snapshot else "main"
-    with _explained(name, missing[0] if missing else None):
-        from huggingface_hub import snapshot_download
+    if snapshot is None or missing:
+        snapshot = _download(name, snapshot, _SMALL_FILES, missing[0] if missing else None)
+    # Offline, a snapshot of unknown contents is taken as it is: a lack of these is never silent.
+    is_known = _listing(snapshot) is not None
+    if not (snapshot / "tokenizer.json").exists() and (is_known or not constants.HF_HUB_OFFLINE):
+        fetch_files(name, snapshot, _BARE_VOCABULARY)
+    return snapshot
 
-        # This fails within a time limit, where snapshot_download would wait for ever.
-        if _remote_size(name, revision, "config.json") is None:
-            raise ModelError(
-                f"{name} has no config.json: choose a repository in transformers' format, "
-                "not one of GGUF files or of an adapter"
-            )
-        folder = snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=list(_SMALL_FILES),
-            tqdm_class=_hidden_bar(lambda count: None),
-        )
-    return Path(folder)
+
+def fetch_files(name: str, snapshot: Path, files: Sequence[str]) -> None:
+    """Add those of these small files that the snapshot lacks and its revision has."""
+    listing = _listing(snapshot)
+    refused = snapshot.parents[1] / ".no_exist" / snapshot.name  # other clients' note of a 404
+    missing = [
+        file
+        for file in files
+        if not (snapshot / file).exists()
+        and (not (refused / file).exists() if listing is None else file in listing)
+    ]
+    if missing:
+        _download(name, snapshot, missing, missing[0])
 
 
 def fetch_weights(name: str, snapshot: Path, files: list[str], progress: Progress) -> None:
@@ -99,6 +103,27 @@ def fetch_weights(name: str, snapshot: Path, files: list[str], progress: Progres
             end = done + size
             hf_hub_download(name, file, revision=snapshot.name, tqdm_class=_hidden_bar(advance))
             advance(end - done)  # another process or revision may have supplied the file
+
+
+def _download(name: str, snapshot: Path | None, files: Sequence[str], missing: str | None) -> Path:
+    """Fetch those of `files` that exist, and record the listing that says which do."""
+    revision = snapshot.name if snapshot else "main"
+    with _explained(name, missing):
+        from huggingface_hub import snapshot_download
+
+        # This fails within a time limit, where snapshot_download would wait for ever.
+        if _remote_size(name, revision, "config.json") is None:
+            raise ModelError(
+                f"{name} has no config.json: choose a repository in transformers' format, "
+                "not one of GGUF files or of an adapter"
+            )
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=[glob.escape(file) for file in files],
+            tqdm_class=_hidden_bar(lambda count: None),
+        )
+    return Path(folder)
 
 
 def _cached_snapshot(repository: Path) -> Path | None:

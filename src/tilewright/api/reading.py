@@ -1,0 +1,105 @@
+"""From a caller's texts to steps of token ids, without holding more than a few at once."""
+
+from collections.abc import Iterable, Iterator, Mapping, Set
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from tilewright.api.text import MAX_CHARACTERS, Excerpt, Tokenizer, check_unicode
+from tilewright.errors import InputError
+from tilewright.models.base import Encoder
+
+STEP_TOKENS = 1024
+_TOKENIZED_TOGETHER = 64
+Item = tuple[object, ...]  # one text or a pair, not yet checked
+
+
+class Step(NamedTuple):
+    ids: list[list[int]]
+    types: list[list[int]] | None
+
+
+class Reader:
+    def __init__(self, tokenizer: Tokenizer, family: Encoder, limit: int) -> None:
+        self._tokenizer, self._vocabulary, self._limit = tokenizer, family.vocabulary, limit
+        self._frames = tokenizer.frames
+        self._has_types = family.token_types > 1 and (
+            "token_type_ids" in tokenizer.settings.get("model_input_names", ())
+        )
+        if limit <= (special := self._frames[2 if family.label_count else 1].size):
+            raise InputError(f"max_context is {limit}, but special tokens alone take {special}")
+
+    def steps(self, items: Iterable[Item], prompt: str, cut: list[int] | None) -> Iterator[Step]:
+        """Whole texts, in order. One too long is cut and noted in `cut`, or refused without it."""
+        ids: list[list[int]] = []
+        types: list[list[int]] = []
+        size = 0
+        for index, excerpts in enumerate(self._excerpts(items, prompt)):
+            frame = self._frames[len(excerpts)]
+            texts = [excerpt.ids for excerpt in excerpts]
+            length = frame.size + sum(map(len, texts))
+            is_whole = excerpts[0].is_whole and excerpts[-1].is_whole
+            if length > self._limit or not is_whole:
+                if cut is None:
+                    raise InputError(f"text {index}: {self._excess(length, is_whole)}")
+                cut.append(index)
+                texts = frame.cut(texts, self._limit)
+            tokens = frame.ids(texts)
+            if not tokens or max(tokens) >= self._vocabulary:
+                problem = f"token {max(tokens)}, which the model lacks" if tokens else "no tokens"
+                raise InputError(f"text {index}: it has {problem}")
+            if ids and size + len(tokens) > STEP_TOKENS:
+                yield Step(ids, types or None)
+                ids, types, size = [], [], 0
+            ids.append(tokens)
+            if self._has_types:
+                types.append(frame.types(texts))
+            size += len(tokens)
+        if ids:
+            yield Step(ids, types or None)
+
+    def prompt_length(self, prompt: str) -> int:
+        """The tokens that a prompt puts before each text, opening special tokens included."""
+        ids = self._tokenizer.encode_whole([prompt], self._limit)[0]
+        return len(ids) - (bool(ids) and not self._tokenizer.has_text(ids[-1]))
+
+    def checked(self, text: object, subject: str) -> str:
+        """As much of `text` as could be read, and a character more to show that it goes on."""
+        if not isinstance(text, str):
+            raise InputError(f"{subject} must be a str, not {type(text).__name__}")
+        text = self._tokenizer.clip(text, MAX_CHARACTERS + 1)
+        check_unicode(text, subject)
+        return text
+
+    def _excerpts(self, items: Iterable[Item], prompt: str) -> Iterator[list[Excerpt]]:
+        prompted = (self._prompted(index, item, prompt) for index, item in enumerate(items))
+        while group := list(islice(prompted, _TOKENIZED_TOGETHER)):
+            flat = iter(self._tokenizer.excerpts(list(chain(*group)), self._limit))
+            for texts in group:
+                excerpts = list(islice(flat, len(texts)))
+                if len(texts) == 2 and all(len(e.ids) > self._limit for e in excerpts):
+                    # Which of the two is longer decides how they are cut.
+                    excerpts = self._tokenizer.excerpts(texts, MAX_CHARACTERS)
+                yield excerpts
+
+    def _prompted(self, index: int, item: Item, prompt: str) -> list[str]:
+        texts = [self.checked(text, f"text {index}: it") for text in item]
+        texts[0] = prompt + texts[0]
+        return texts
+
+    def _excess(self, length: int, is_whole: bool) -> str:
+        if length <= self._limit:
+            return f"it has over {MAX_CHARACTERS:,} characters, which is the most that is read"
+        return (
+            f"it has {'' if is_whole else 'over '}{length} tokens, but the limit is {self._limit}"
+        )
+
+
+def ordered(texts: Any, name: str) -> Iterable[Any]:
+    """Refuse what cannot be iterated, or would yield something other than its texts in order."""
+    is_misleading = isinstance(texts, str | bytes | Mapping | Set) or hasattr(texts, "columns")
+    if not is_misleading:
+        try:
+            return iter(texts)  # type: ignore[no-any-return]
+        except TypeError:
+            pass
+    raise InputError(f"{name} must be a list of texts, not {type(texts).__name__}")
