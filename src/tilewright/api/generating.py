@@ -130,6 +130,13 @@ class Generating(Loaded):
         decoded = None if decoder_ids is None else self._ids(decoder_ids)
         return self.engine.logits(self._ids(token_ids), decoded)
 
+    def transcript(
+        self, prompt: Prompt, messages: Sequence[Message] | None, options: Options
+    ) -> Transcript:
+        """For callers that run `engine` themselves: the request of `chat`, or else `generate`."""
+        ids = self._ids(prompt) if messages is None else self.chat_prompt(messages)
+        return self._transcript(ids, *self._resolve(options), new_text=messages is not None)
+
     def _require_template(self) -> ChatTemplate:
         if self._template is None and "generate" in self.abilities:
             raise InputError(f"{self.name} has no chat template: use generate instead")

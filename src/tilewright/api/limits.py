@@ -1,17 +1,17 @@
 """The least time that a model's work could take, from its compiled plan and the machine's peaks."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import astuple, dataclass
-from typing import cast
+from statistics import fmean
+from typing import NamedTuple, cast
 
 from tilewright.api.model import Model
-from tilewright.api.runner import Runner
+from tilewright.api.runner import EncoderRunner, Runner
 from tilewright.compiler.plan import Plan
 from tilewright.formats import INT8
 from tilewright.ir.graph import Node
 from tilewright.ir.paged import PAGE
-from tilewright.ir.types import ITEM_BYTES, known
+from tilewright.ir.types import ITEM_BYTES, known, resolve
 from tilewright.tuning.peaks import Peaks
 
 
@@ -31,56 +31,79 @@ class Cost:
     def ops(self) -> float:
         return self.float32_flops + self.int16_ops + self.int8_ops
 
-    def seconds(self, peaks: Peaks) -> float:
-        """If arithmetic ran at its peak, and overlapped perfectly with reading memory."""
-        arithmetic = (
+    def arithmetic_seconds(self, peaks: Peaks) -> float:
+        return (
             self.float32_flops / peaks.float32_flops
             + self.int16_ops / peaks.int16_ops
             + self.int8_ops / peaks.int8_ops
         )
-        return max(arithmetic, self.bytes / peaks.memory_bandwidth)
+
+    def seconds(self, peaks: Peaks) -> float:
+        """If arithmetic ran at its peak, and overlapped perfectly with reading memory."""
+        return max(self.arithmetic_seconds(peaks), self.bytes / peaks.memory_bandwidth)
 
 
 def prompt_cost(model: Model, tokens: int, sequences: int = 1) -> Cost:
-    """Of reading `sequences` texts of `tokens` each, up to the first result of each."""
-    sizes = {"rows": sequences * tokens, "outputs": sequences}
-    return _cost(_plan(model), sizes, sequences, range(tokens))
+    """Of reading `sequences` texts of `tokens` each: to their first new token, or their result."""
+    plans = _plans(model)
+    outputs = tokens if "embed" in model.abilities else 1
+    reading = _Step(sequences, range(tokens), outputs, tokens).cost(plans[-1])
+    return reading + step_cost(model, tokens, 0, sequences) if len(plans) > 1 else reading
 
 
 def step_cost(model: Model, prompt: int, written: int, sequences: int = 1) -> Cost:
-    """Of one more token for each of `sequences`, which have `written` tokens after their prompts."""
-    sizes = {"rows": sequences, "outputs": sequences}
-    return _cost(_plan(model), sizes, sequences, range(prompt + written - 1, prompt + written))
+    """Of one more token for each of `sequences`, which have `written` after their prompts."""
+    step, *encoder = _plans(model)
+    position = written if encoder else prompt + written - 1
+    return _Step(sequences, range(position, position + 1), 1, prompt).cost(step)
 
 
-def _plan(model: Model) -> Plan:
-    return cast(Runner, model.engine.forward).compile()[0].plan
+def _plans(model: Model) -> list[Plan]:
+    runner = model.engine.forward if "generate" in model.abilities else model.encoder
+    return [code.plan for code in cast(Runner | EncoderRunner, runner).compile()]
 
 
-def _cost(plan: Plan, sizes: Mapping[str, int], sequences: int, positions: range) -> Cost:
-    total = Cost()
-    for node in plan.graph.nodes:
-        if node.op == "matmul":
-            total += _product(node, sizes)
-        elif node.op == "attention":
-            total += _attention(node, sequences, positions)
-    return total
+class _Step(NamedTuple):
+    """One call of a program, on sequences that are all alike."""
 
+    sequences: int
+    positions: range  # of each sequence's rows
+    outputs: int  # of each sequence
+    source: int  # the length of a text that is attended to whole
 
-def _product(node: Node, sizes: Mapping[str, int]) -> Cost:
-    rows, weights = (operand.type for operand in node.operands)
-    count = math.prod(sizes[size] if isinstance(size, str) else size for size in rows.shape[:-1])
-    ops, size = 2 * count * math.prod(known(*weights.shape)), weights.byte_count({})
-    if weights.layout and weights.layout.format == INT8:
-        return Cost(int8_ops=ops, bytes=size)
-    return Cost(float32_flops=ops, bytes=size)
+    def cost(self, plan: Plan) -> Cost:
+        rules = {"matmul": self._product, "attention": self._paged, "packed_attention": self._whole}
+        return sum((rules[node.op](node) for node in plan.graph.nodes if node.op in rules), Cost())
 
+    def _shape(self, node: Node) -> tuple[int, ...]:
+        each = {"rows": len(self.positions), "outputs": self.outputs}
+        return resolve(node.type.shape, {name: self.sequences * n for name, n in each.items()})
 
-def _attention(node: Node, sequences: int, positions: range) -> Cost:
-    cache, queries = (operand.type for operand in node.operands[:2])
-    ops = 4 * math.prod(known(*queries.shape[1:])) * sequences * sum(p + 1 for p in positions)
-    token_bytes = math.prod(known(*cache.shape[2:])) * ITEM_BYTES[cache.dtype] / PAGE
-    size = sequences * positions.stop * token_bytes
-    if cache.dtype == "int16":
-        return Cost(int16_ops=ops, bytes=size)
-    return Cost(float32_flops=ops, bytes=size)
+    def _product(self, node: Node) -> Cost:
+        _, matrix, *choices = node.operands
+        weights = matrix.type
+        *stack, depth, _ = known(*weights.shape)
+        ops, size = 2 * depth * math.prod(self._shape(node)), float(weights.byte_count({}))
+        if choices:  # the share of the experts that some row wants, if all are equally likely
+            rows, *picks = self._shape(choices[0])
+            size *= 1 - (1 - math.prod(picks) / stack[0]) ** rows
+        if weights.layout and weights.layout.format == INT8:
+            return Cost(int8_ops=ops, bytes=size)
+        return Cost(float32_flops=ops, bytes=size)
+
+    def _paged(self, node: Node) -> Cost:
+        cache, table = node.operands[0].type, node.operands[-1].type
+        if table.shape[0] == "sources":
+            keys, read = float(self.source), self.source
+        else:
+            window = node.attributes["window"] or self.positions.stop
+            keys = fmean(min(position + 1, window) for position in self.positions)
+            read = min(self.positions.stop, len(self.positions) + window - 1)
+        token_bytes = math.prod(known(*cache.shape[2:])) * ITEM_BYTES[cache.dtype] / PAGE
+        ops, size = 4 * math.prod(self._shape(node)) * keys, self.sequences * read * token_bytes
+        if cache.dtype == "int16":
+            return Cost(int16_ops=ops, bytes=size)
+        return Cost(float32_flops=ops, bytes=size)
+
+    def _whole(self, node: Node) -> Cost:
+        return Cost(float32_flops=4 * math.prod(self._shape(node)) * self.source)

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 import tilewright
+from tilewright.cli.bench import bench
+from tilewright.cli.bulk import classify, embed
 from tilewright.cli.chat import chat
 from tilewright.cli.export import export
 from tilewright.cli.generate import generate
@@ -16,6 +18,9 @@ from tilewright.errors import TilewrightError
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)
 app.command()(chat)
+app.command()(embed)
+app.command()(classify)
+app.command()(bench)
 app.command()(tune)
 app.add_typer(export, name="export")
 

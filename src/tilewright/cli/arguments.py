@@ -50,29 +50,48 @@ LOADING = _group(
     ("--max-context", int, "TOKENS", "The most tokens in one sequence."),
 )
 KV_CACHE = _group("Loading", ("--kv-memory", str, "SIZE", "Memory for the KV cache, such as 2GiB."))
-GENERATING = _group(
-    "Generating",
+FILES = _group(
+    "Files",
+    ("--format", Literal["lines", "jsonl"], None, "Of the input. The default is by extension."),
+    ("--field", str, "NAME", "Where each JSON object has its text."),
+    ("--id-field", str, "NAME", "What to copy to the output as id. The default is id."),
+    ("--out", str, "FILE", "Write here, not to standard output."),
+    ("--resume", bool, None, "Continue --out from where an earlier run stopped."),
+    ("--overwrite", bool, None, "Replace --out if it exists."),
+)
+_ENDING = _group(
+    "Ending",
     ("--max-new-tokens", int, "N", "Stop after this many tokens."),
     ("--min-new-tokens", int, "N", "Allow no end token before this many new tokens."),
     ("--min-length", int, "N", "The same, counting a decoder's prompt too."),
     ("--stop", list[str], "TEXT", "Stop before this text. Repeatable."),
     ("--eos-token-id", list[int], "ID", "End at this token. Repeatable."),
     ("--ignore-eos", bool, None, "Go on past end tokens."),
+)
+_SAMPLING = _group(
+    "Sampling",
     ("--do-sample/--no-do-sample", bool, None, "Sample, or take the likeliest token."),
     ("--temperature", float, "X", "0 is greedy; higher is more random."),
     ("--top-k", int, "N", "Sample among this many of the likeliest tokens."),
     ("--top-p", float, "X", "Sample among the likeliest tokens with this share."),
     ("--min-p", float, "X", "Drop tokens below this share of the likeliest."),
     ("--seed", int, "N", "Make sampling repeatable."),
+)
+_STEERING = _group(
+    "Steering",
     ("--logit-bias", list[str], "ID=BIAS", "Add to a token's logit. Repeatable."),
     ("--repetition-penalty", float, "X", "Above 1, repeats become less likely."),
     ("--presence-penalty", float, "X", "Lower the logit of each token already written."),
     ("--frequency-penalty", float, "X", "The same, once for each time it was written."),
     ("--no-repeat-ngram-size", int, "N", "Never repeat a run of this many tokens."),
+)
+_SEARCHING = _group(
+    "Beams, results and speculation",
     ("--num-beams", int, "N", "Search with this many beams."),
     ("--length-penalty", float, "X", "Higher favours longer beams."),
-    ("--early-stopping", Literal["true", "false", "never"], None, "When beam search ends."),
+    ("--early-stopping", Literal["true", "false", "never"], "WHEN", "true, false or never."),
     ("--num-return-sequences", int, "N", "Give this many answers."),
     ("--logprobs", int, "N", "In JSON, add log-probabilities, with N alternatives."),
     ("--prompt-lookup-num-tokens", int, "N", "Draft up to this many tokens. 0 turns that off."),
 )
+GENERATING = _ENDING + _SAMPLING + _STEERING + _SEARCHING

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.cli import arguments as arg
 from tilewright.cli.loading import generation_options, load_model
-from tilewright.cli.output import counted, notify, report_error, report_speed, show
+from tilewright.cli.output import (
+    counted,
+    notify,
+    report_error,
+    report_speed,
+    show,
+    show_alternatives,
+)
 from tilewright.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,7 +34,10 @@ def chat(
     from tilewright.api.conversation import Conversation
 
     options = generation_options(shared)
+    if "logprobs" in options:
+        raise InputError("--logprobs needs `tilewright generate`, with --json or --input")
     loaded = load_model(model, shared)
+    loaded.require("generate")
     if not loaded.has_chat_template:
         raise InputError(f"{model} has no chat template: use `tilewright generate` instead")
     conversation = Conversation(loaded, system, shared["max_new_tokens"])
@@ -77,4 +87,5 @@ def _answer(
             show(stream, shown)
         finally:  # the model should know what the user saw of an interrupted answer
             conversation.record(question, "".join(shown))
+        show_alternatives(stream.result())
         report_speed(stream.result(), model.max_context)

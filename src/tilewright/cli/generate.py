@@ -8,17 +8,22 @@ from typing import Annotated, Any
 import typer
 
 from tilewright.cli import arguments as arg
-from tilewright.cli.loading import generation_options, load_model
-from tilewright.cli.output import report_speed, show
+from tilewright.cli.bulk import process
+from tilewright.cli.loading import generation_options, given, load_model
+from tilewright.cli.output import report_speed, show, show_alternatives
 from tilewright.errors import InputError
 
 
-@arg.taking(arg.GENERATING, arg.LOADING, arg.KV_CACHE)
+@arg.taking(arg.FILES, arg.GENERATING, arg.LOADING, arg.KV_CACHE)
 def generate(
     model: arg.ModelName,
     prompt: Annotated[
-        str, typer.Argument(metavar="PROMPT", help="The text, or - to read standard input.")
-    ],
+        str | None, typer.Argument(metavar="PROMPT", help="The text, or - to read standard input.")
+    ] = None,
+    file: Annotated[
+        str | None,
+        typer.Option("--input", metavar="FILE", help="Answer each row of lines or JSON Lines."),
+    ] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the text as it is, with no chat template.")
     ] = False,
@@ -28,25 +33,34 @@ def generate(
     ] = False,
     **shared: Any,
 ) -> None:
-    """Answer one prompt, through the model's chat template if it has one."""
-    options = generation_options(shared)
-    if raw and system is not None:
-        raise InputError("--system needs the chat template, which --raw skips")
+    """Answer a prompt, or a file of them, through the model's chat template if it has one."""
+    from tilewright.api.prompting import Prompting
+
+    options, prompting = generation_options(shared), Prompting(raw, system)
+    prompting.check()
+    if file is not None and prompt is None:
+        from tilewright.api.bulk.generating import FIELDS, generating
+
+        process(model, file, FIELDS, lambda loaded: generating(loaded, prompting, options), shared)
+        return
+    if file is not None or prompt is None:
+        raise typer.BadParameter("give either PROMPT or --input FILE")
+    for name in given(shared, arg.FILES):
+        raise InputError(f"--{name.replace('_', '-')} needs --input FILE")
+    if "logprobs" in options and not as_json:
+        raise InputError("--logprobs needs --json or --input")
     if prompt == "-":
         prompt = sys.stdin.read()
     if not prompt:
         raise InputError("the prompt is empty")
 
     loaded = load_model(model, shared)
-    if system is not None and not loaded.has_chat_template:
-        raise InputError(f"--system needs a chat template, and {model} has none")
-    if raw or not loaded.has_chat_template:
-        stream = loaded.stream(prompt, **options)
-    else:
-        opening = [] if system is None else [{"role": "system", "content": system}]
-        messages = [*opening, {"role": "user", "content": prompt}]
+    loaded.require("generate")
+    prompting.check(loaded)
+    if messages := prompting.messages(loaded, prompt):
         stream = loaded.chat(messages, stream=True, **options)
-
+    else:
+        stream = loaded.stream(prompt, **options)
     with stream:
         if not as_json:
             show(stream, [])
@@ -54,4 +68,6 @@ def generate(
     if as_json:
         rate = {"tokens_per_second": generation.tokens_per_second}
         print(json.dumps(dataclasses.asdict(generation) | rate), flush=True)
+    else:
+        show_alternatives(generation)
     report_speed(generation, loaded.max_context)

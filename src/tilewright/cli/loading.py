@@ -19,7 +19,7 @@ _EARLY_STOPPING = {"true": True, "false": False, "never": "never"}
 def load_model(name: str, shared: Mapping[str, Any]) -> "Model":
     from tilewright.api.load import load  # late, so that --help needs no compiler
 
-    settings = _given(shared, LOADING + KV_CACHE)
+    settings = given(shared, LOADING + KV_CACHE)
     with closing(ProgressDisplay()) as progress:
         return load(name, progress=progress, **settings)
 
@@ -28,7 +28,7 @@ def generation_options(shared: Mapping[str, Any]) -> "Options":
     """The arguments that are generation options, checked now rather than after a long download."""
     from tilewright.api.options import Options, resolve
 
-    options = _given(shared, GENERATING)
+    options = given(shared, GENERATING)
     if "logit_bias" in options:
         options["logit_bias"] = dict(map(_parse_bias, options["logit_bias"]))
     if "early_stopping" in options:
@@ -37,7 +37,7 @@ def generation_options(shared: Mapping[str, Any]) -> "Options":
     return cast(Options, options)
 
 
-def _given(shared: Mapping[str, Any], group: Group) -> dict[str, Any]:
+def given(shared: Mapping[str, Any], group: Group) -> dict[str, Any]:
     return {each.name: shared[each.name] for each in group if shared.get(each.name) is not None}
 
 

@@ -27,6 +27,12 @@ def show(pieces: Iterator[str], shown: list[str]) -> None:
             print(flush=True)
 
 
+def show_alternatives(generation: "Generation") -> None:
+    for number, other in enumerate(generation.alternatives, 2):
+        notify(f"[sequence {number}]")
+        show(iter([other.text]), [])
+
+
 def report_speed(generation: "Generation", max_context: int) -> None:
     new_tokens = len(generation.token_ids)
     if (
@@ -43,4 +49,4 @@ def report_speed(generation: "Generation", max_context: int) -> None:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

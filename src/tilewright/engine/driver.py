@@ -12,7 +12,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable
 
 from tilewright.engine.requests import Request
 from tilewright.engine.scheduler import MAX_RUNNING, Chunk, Scheduler
@@ -21,8 +21,8 @@ from tilewright.engine.scheduler import MAX_RUNNING, Chunk, Scheduler
 class _Call:
     """The requests of one caller. Only that caller uses it, apart from posts to the inbox."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
-        self.backlog = deque(enumerate(requests))
+    def __init__(self, requests: Iterable[Request]) -> None:
+        self.backlog = enumerate(requests)
         self.active: dict[int, Request] = {}
         self.inbox: deque[int] = deque()  # indices of requests that have changed
         self.scheduler: Scheduler | None = None
@@ -34,8 +34,8 @@ class _Call:
                 scheduler.submit(request)
                 request.report()  # the step that was cut short may not have got to this
         # Only a step's worth is queued at a time, so other callers need not wait for the rest.
-        while self.backlog and len(self.active) < MAX_RUNNING:
-            index, request = self.backlog.popleft()
+        while len(self.active) < MAX_RUNNING and (entry := next(self.backlog, None)):
+            index, request = entry
             self.active[index] = request
             request.report_to(self.inbox, index)
             if request.finished:
@@ -63,15 +63,18 @@ class Driver:
         self._torn = False  # set while the scheduler is changing, so it stays set if that fails
         self.scheduler = self._new_scheduler()
 
-    def run(self, requests: Sequence[Request]) -> Generator[int, None, None]:
+    def run(self, requests: Iterable[Request]) -> Generator[int, None, None]:
         """Yield a request's index whenever it may have changed, until all have finished.
 
-        Closing or dropping the generator cancels what is left.
+        A request is taken only when there is room for it. Closing or dropping the generator
+        cancels what is left.
         """
         call = _Call(requests)
         try:
-            while call.active or call.backlog:
+            while True:
                 call.submit_to(self.scheduler)
+                if not call.active:
+                    return
                 if not call.inbox and (other_turn := self._take_turn(call)):
                     with other_turn:  # only to wait for its end
                         pass

@@ -1,6 +1,6 @@
 """Token ids in, token ids or logits out."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -113,7 +113,7 @@ class Engine:
             return BeamSearch(tokens, sampling, max_length, source, stopper)
         return (Samples if width > 1 else Completion)(tokens, sampling, max_length, source)
 
-    def run(self, requests: Sequence[Request]) -> Generator[int, None, None]:
+    def run(self, requests: Iterable[Request]) -> Generator[int, None, None]:
         """Yield a request's index whenever it may have changed, until all have finished.
 
         A request that fails has its `error` set, and the others go on. Closing or dropping the

@@ -1,0 +1,26 @@
+"""`tilewright bench`."""
+
+import json
+from contextlib import closing
+from typing import Annotated, Any
+
+import typer
+
+from tilewright.cli import arguments as arg
+from tilewright.cli.loading import load_model
+from tilewright.progress import ProgressDisplay
+
+
+@arg.taking(arg.LOADING)
+def bench(
+    model: arg.ModelName,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    **shared: Any,
+) -> None:
+    """Measure a model's speed, beside the limit that this machine sets. Takes about 10 s."""
+    from tilewright.api.bench import bench  # late, so that --help needs no compiler
+
+    loaded = load_model(model, shared)
+    with closing(ProgressDisplay()) as progress:
+        report = bench(loaded, progress)
+    print(json.dumps(report.as_dict()) if as_json else report, flush=True)

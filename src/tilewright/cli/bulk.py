@@ -1,0 +1,131 @@
+"""`tilewright embed` and `classify`, and what `generate --input` shares with them."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tilewright.cli import arguments as arg
+from tilewright.cli.loading import given, load_model
+from tilewright.cli.output import counted, notify, report_error
+from tilewright.errors import InputError
+from tilewright.progress import ProgressDisplay, silent
+
+if TYPE_CHECKING:
+    from tilewright.api.bulk.results import Task
+    from tilewright.api.model import Model
+
+File = Annotated[
+    str, typer.Argument(metavar="FILE", help="Lines or JSON Lines; - reads standard input.")
+]
+Truncate = Annotated[bool, typer.Option(help="Cut a text that is too long, or make it a bad row.")]
+
+
+@arg.taking(arg.FILES, arg.LOADING)
+def embed(
+    model: arg.ModelName,
+    file: File,
+    prompt_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="One of the checkpoint's prompts, as query.")
+    ] = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Put this before each text.")
+    ] = None,
+    normalize_embeddings: Annotated[
+        bool, typer.Option("--normalize-embeddings", help="Scale each to a length of 1.")
+    ] = False,
+    truncate_dim: Annotated[
+        int | None, typer.Option(metavar="N", help="Keep only the first values of each.")
+    ] = None,
+    truncate: Truncate = True,
+    **shared: Any,
+) -> None:
+    """Write an embedding for each row of a file, as JSON Lines or with --out as a .npy array."""
+    from tilewright.api.bulk.encoding import FIELDS, embedding
+
+    options = {
+        "prompt_name": prompt_name,
+        "prompt": prompt,
+        "normalize_embeddings": normalize_embeddings,
+        "truncate_dim": truncate_dim,
+        "truncate": truncate,
+    }
+    process(model, file, FIELDS, lambda loaded: embedding(loaded, **options), shared, arrays=True)
+
+
+@arg.taking(arg.FILES, arg.LOADING)
+def classify(
+    model: arg.ModelName,
+    file: File,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="N", help="List this many labels, not only the best.")
+    ] = None,
+    function_to_apply: Annotated[
+        str | None, typer.Option(metavar="NAME", help="To the logits: softmax, sigmoid or none.")
+    ] = None,
+    truncate: Truncate = True,
+    **shared: Any,
+) -> None:
+    """Write a label and its score for each row of a file, as JSON Lines."""
+    from tilewright.api.bulk.encoding import FIELDS, classifying
+
+    options: dict[str, Any] = {"function_to_apply": function_to_apply, "truncate": truncate}
+    if top_k is not None:
+        options["top_k"] = top_k
+    process(model, file, FIELDS, lambda loaded: classifying(loaded, **options), shared)
+
+
+def process(
+    model: str,
+    file: str,
+    fields: Sequence[str],
+    make_task: "Callable[[Model], Task]",
+    shared: Mapping[str, Any],
+    arrays: bool = False,
+) -> None:
+    """The files are checked before the model is loaded, and are written only after."""
+    from tilewright.api.bulk.job import run
+    from tilewright.api.bulk.outputs import FileOutput, Output, StreamOutput
+    from tilewright.api.bulk.rows import Input
+
+    settings = given(shared, arg.FILES)
+    out = settings.pop("out", "-")
+    resume, overwrite = settings.pop("resume", False), settings.pop("overwrite", False)
+    if out == "-" and resume:
+        raise InputError("--resume needs --out FILE")
+    with ExitStack() as stack:
+        if file == "-":
+            source = Input(sys.stdin.buffer, "standard input", fields, **settings)
+        else:
+            stream = stack.enter_context(open(os.path.expanduser(file), "rb"))
+            source = Input(stream, file, fields, **settings)
+        output: Output
+        if out == "-":
+            output = StreamOutput(sys.stdout.buffer, source)
+        else:
+            path = Path(os.path.expanduser(out))
+            output = FileOutput(
+                path, source, allow_array=arrays, resume=resume, overwrite=overwrite
+            )
+
+        loaded = load_model(model, shared)
+        task = make_task(loaded)
+        task = task._replace(options={**task.options, "max_context": shared["max_context"]})
+        display = stack.enter_context(closing(ProgressDisplay()))
+        # A bar would be drawn through results that go to the same terminal.
+        progress = silent if out == "-" and sys.stdout.isatty() else display
+        tally = run(loaded, task, source, output, progress, _report_row)
+
+    counts = [f"{tally.truncated:,} truncated"] * bool(tally.truncated)
+    counts += [f'{tally.bad:,} bad, marked "error"'] * bool(tally.bad)
+    notify(f"[{', '.join([counted(tally.rows, 'row'), *counts])}]")
+    if tally.bad:
+        raise typer.Exit(1)
+
+
+def _report_row(line: int, problem: str) -> None:
+    report_error(f"line {line}: {problem}")
