@@ -1,9 +1,9 @@
-"""Small random Llamas saved by transformers, which is also their reference."""
+"""Small random Llamas and other decoders saved by transformers, which is also their reference."""
 
 import json
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -19,17 +19,22 @@ TINY = {
 }
 
 
-def save_llama(folder, dtype=torch.float32, shard_size="1GB", **settings):
+def save_model(folder, model_type, dtype=torch.float32, saving=None, **settings):
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**TINY | settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     with torch.no_grad():
-        for name, weight in model.named_parameters():
+        for weight in model.parameters():
             # Large enough that attention is far from uniform, and that biases and norms matter.
-            weight.normal_(
-                float("norm" in name), weight.shape[-1] ** -0.5 if weight.ndim == 2 else 0.2
-            )
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+            if weight.ndim == 1:
+                weight.normal_(float(weight[0]), 0.2)
+            else:
+                weight.normal_(0, weight.shape[-1] ** -0.5)
+    model.to(dtype).save_pretrained(folder, **saving or {})
     return folder
+
+
+def save_llama(folder, dtype=torch.float32, shard_size="1GB", **settings):
+    return save_model(folder, "llama", dtype, {"max_shard_size": shard_size}, **TINY | settings)
 
 
 def edit_config(folder, **settings):
@@ -41,7 +46,10 @@ def edit_config(folder, **settings):
 
 
 def reference(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # PyTorch's grouped product refuses awkward widths.
+    return AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, experts_implementation="eager"
+    )
 
 
 def reference_logits(model, tokens):

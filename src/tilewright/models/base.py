@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import ModelError
 from tilewright.lang import Tensor
 from tilewright.models.batch import Batch, Cross, Texts
 from tilewright.models.config import Config
@@ -14,9 +13,7 @@ MAX_LAYERS = 1024
 
 
 def layer_count(config: Config, setting: str) -> int:
-    if (count := config.integer(setting)) > MAX_LAYERS:
-        raise ModelError(f"config.json sets {setting} above the limit of {MAX_LAYERS}")
-    return count
+    return config.count(setting, MAX_LAYERS)
 
 
 class Family(ABC):

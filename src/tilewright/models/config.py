@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tilewright.errors import ModelError
 
 Default = TypeVar("Default")
+Item = TypeVar("Item")
 REQUIRED: Any = object()
 
 
@@ -31,6 +32,15 @@ class Config:
         )
         return default if value is None else int(value)
 
+    def count(self, name: str, limit: int) -> int:
+        """A number of parts. Each costs time before any tensor is checked, hence the limit."""
+        value: int = self.integer(name)
+        if value > limit:
+            raise ModelError(
+                f"{_sets(self.file, name, value)}, which is above the limit of {limit}"
+            )
+        return value
+
     def number(self, name: str, default: Default = REQUIRED) -> float | Default:
         """A finite number."""
         value = self._checked(name, default, "a number", _is_number)
@@ -45,6 +55,25 @@ class Config:
         """A string."""
         value = self._checked(name, default, "a string", lambda v: isinstance(v, str))
         return default if value is None else str(value)
+
+    def choices(self, name: str, allowed: Sequence[Item], default: list[Item]) -> list[Item]:
+        """A list whose items are all allowed."""
+        items = self._checked(name, default, "a list", lambda v: isinstance(v, list))
+        for item in items or []:
+            if item not in allowed:
+                raise ModelError(
+                    f"{self.file} has {_shown(item)} in {name}, which Tilewright does not implement"
+                )
+        return default if items is None else list(items)
+
+    def section(self, name: str) -> "Config":
+        """The settings nested under a name, which may be none."""
+        values = self._checked(name, {}, "an object", lambda v: isinstance(v, dict))
+        return Config(values or {}, self.file)
+
+    def spelling(self, name: str, alias: str) -> str:
+        """The name under which a setting is given. As in transformers, the alias wins."""
+        return name if self.get(alias) is None else alias
 
     def require(self, name: str, *allowed: object) -> None:
         """Refuse a setting that is present and not allowed: ignoring it would change results."""
@@ -68,5 +97,9 @@ def _is_number(value: Any) -> bool:
 
 
 def _sets(file: str, name: str, value: object) -> str:
-    shown = json.dumps(value)
-    return f"{file} sets {name}={shown if len(shown) <= 80 else shown[:77] + '...'}"
+    return f"{file} sets {name}={_shown(value)}"
+
+
+def _shown(value: object) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 80 else text[:77] + "..."

@@ -1,47 +1,62 @@
-"""Llama (Touvron and others, 2023), as transformers' LlamaForCausalLM defines it."""
+"""Llama (Touvron and others, 2023), and the families that differ from it by a flag.
 
+Mistral (Jiang and others, 2023) attends within a sliding window. Qwen2 (Yang and others, 2024)
+adds biases to queries, keys and values. Qwen3 (2025) normalises queries and keys instead.
+"""
+
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewright import lang as tw
 from tilewright.errors import ModelError
 from tilewright.lang import Tensor
-from tilewright.models.base import Decoder
+from tilewright.models.activations import Activation, activation
+from tilewright.models.base import layer_count
 from tilewright.models.batch import Batch
 from tilewright.models.config import Config
-from tilewright.models.rope import context_length, rope_frequencies
-from tilewright.models.weights import Linear, OutputMatrix, Table, Vector, linear
+from tilewright.models.decoder import Heads, Parameters, Stack
+from tilewright.models.rope import Rope, context_length, rope_frequencies
+from tilewright.models.weights import Linear, Vector, linear
 
-MAX_LAYERS = 1024
-ACTIVATIONS = {"silu": tw.silu, "swish": tw.silu, "gelu": tw.gelu, "relu": tw.relu}
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
-class Block(NamedTuple):
-    attention_norm: Any
+class Attention(NamedTuple):
+    norm: Any
     qkv: Linear
+    q_norm: Any
+    k_norm: Any
     out: Linear
-    mlp_norm: Any
+
+
+class GatedMlp(NamedTuple):
     gate: Linear
     up: Linear
     down: Linear
+    activation: Activation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down((self.gate(x) | self.activation) * self.up(x))
 
 
-class Parameters(NamedTuple):
-    embedding: Any
-    blocks: list[Block]
-    norm: Any
-    output: Any
+class Block(NamedTuple):
+    attention: Attention
+    mlp_norm: Any
+    mlp: Any  # a GatedMlp, or a mixture of them
 
 
-class Llama(Decoder):
+class Llama(Stack):
+    architectures: Sequence[str] = ("LlamaForCausalLM", "LLaMAForCausalLM")
+    activation_setting = "hidden_act", "silu"
+    normalises_heads = False
+
     def __init__(self, config: Config) -> None:
-        config.require("architectures", ["LlamaForCausalLM"], ["LLaMAForCausalLM"])
-        config.require("hidden_act", *ACTIVATIONS)
+        super().__init__(config)
+        config = self.config
         config.require("rope_interleaved", False)
-        config.require("sliding_window")
-        self.config = config
         self.vocabulary = config.integer("vocab_size")
         self.width = config.integer("hidden_size")
-        self.layers = config.integer("num_hidden_layers")
+        self.layers = layer_count(config, "num_hidden_layers")
         self.heads = config.integer("num_attention_heads")
         self.kv_heads = config.integer("num_key_value_heads", self.heads)
         self.head_size = config.integer("head_dim", self.width // self.heads)
@@ -50,69 +65,134 @@ class Llama(Decoder):
                 "config.json needs num_attention_heads to be a multiple of num_key_value_heads, "
                 f"and an even head size, but has {self.heads}, {self.kv_heads} and {self.head_size}"
             )
-        if self.layers > MAX_LAYERS:
-            raise ModelError(f"config.json sets num_hidden_layers above the limit of {MAX_LAYERS}")
-        self.context = context_length(config)
         self.eps = config.number("rms_norm_eps", 1e-6)
-        self.activation = ACTIVATIONS[config.text("hidden_act", "silu")]
-        self.frequencies, self.rope_factor = rope_frequencies(config, self.head_size)
+        self.activation = activation(config, *self.activation_setting)
+        self.windows = self.layer_windows()
+        self.ropes, self.context = self.positions()
+
+    def layer_windows(self) -> list[int | None]:
+        self.config.require("sliding_window")
+        return self.same_windows(None)
+
+    def same_windows(self, window: int | None) -> list[int | None]:
+        """For a family whose layers are all of one type."""
+        self.config.require("layer_types", [SLIDING if window else FULL] * self.layers)
+        return [window] * self.layers
+
+    def mixed_windows(self, window: int | None, slides: Callable[[int], bool]) -> list[int | None]:
+        """The windows by `layer_types`. Older configs have none, and follow the rule `slides`."""
+        implied = [SLIDING if window and slides(layer) else FULL for layer in range(self.layers)]
+        kinds = self.config.choices("layer_types", [FULL, SLIDING], implied)
+        if len(kinds) != self.layers:
+            raise ModelError(f"config.json has {len(kinds)} layer_types for {self.layers} layers")
+        if SLIDING in kinds and not window:
+            raise ModelError(f"config.json has {SLIDING} in layer_types, but no sliding_window")
+        return [window if kind == SLIDING else None for kind in kinds]
+
+    def positions(self) -> tuple[list[Rope], int]:
+        """Each layer's RoPE, and the context that they allow."""
+        rope = rope_frequencies(self.config, self.head_size)
+        return [rope] * self.layers, context_length(self.config)
+
+    def has_bias(self, product: str) -> bool:
+        """For "qkv", "out" or "mlp"."""
+        return self.config.flag("mlp_bias" if product == "mlp" else "attention_bias", False)
 
     def rename(self, name: str) -> str | None:
         # Older checkpoints store RoPE's frequencies, which follow from the config.
         return None if "inv_freq" in name else name
 
     def parameters(self) -> Parameters:
-        embedding, output = "model.embed_tokens.weight", "lm_head.weight"
-        tied = self.config.flag("tie_word_embeddings", False)
-        return Parameters(
-            Table({embedding: self.vocabulary}, (self.width,), output if tied else None),
-            [self._block_parameters(f"model.layers.{layer}") for layer in range(self.layers)],
-            Vector({"model.norm.weight": self.width}),
-            OutputMatrix({output: self.vocabulary}, (self.width,), embedding if tied else None),
-        )
+        embedding, output = self.token_weights("model.embed_tokens.weight", "lm_head.weight")
+        blocks = [self.block(f"model.layers.{layer}", layer) for layer in range(self.layers)]
+        return Parameters(embedding, blocks, self.norm_weight("model.norm"), output)
 
-    def _block_parameters(self, block: str) -> Block:
-        width, hidden = self.width, self.config.integer("intermediate_size")
+    def block(self, name: str, layer: int) -> Any:
+        mlp_norm = self.norm_weight(f"{name}.post_attention_layernorm")
+        return Block(self.attention(name), mlp_norm, self.mlp(f"{name}.mlp", layer))
+
+    def attention(self, block: str) -> Attention:
+        name = f"{block}.self_attn"
         q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
-        attention, attention_bias = f"{block}.self_attn", self.config.flag("attention_bias", False)
-        mlp, mlp_bias = f"{block}.mlp", self.config.flag("mlp_bias", False)
-        qkv = {f"{attention}.q_proj": q, f"{attention}.k_proj": kv, f"{attention}.v_proj": kv}
-        return Block(
-            attention_norm=Vector({f"{block}.input_layernorm.weight": width}),
-            qkv=linear(qkv, width, attention_bias),
-            out=linear({f"{attention}.o_proj": width}, q, attention_bias),
-            mlp_norm=Vector({f"{block}.post_attention_layernorm.weight": width}),
-            gate=linear({f"{mlp}.gate_proj": hidden}, width, mlp_bias),
-            up=linear({f"{mlp}.up_proj": hidden}, width, mlp_bias),
-            down=linear({f"{mlp}.down_proj": width}, hidden, mlp_bias),
+        qkv = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        q_norm, k_norm = (
+            Vector({f"{name}.{norm}.weight": self.head_size}) if self.normalises_heads else None
+            for norm in ("q_norm", "k_norm")
+        )
+        return Attention(
+            norm=self.norm_weight(f"{block}.input_layernorm"),
+            qkv=linear(qkv, self.width, self.has_bias("qkv")),
+            q_norm=q_norm,
+            k_norm=k_norm,
+            out=linear({f"{name}.o_proj": self.width}, q, self.has_bias("out")),
         )
 
-    def forward(self, w: Parameters, batch: Batch[Tensor], cache: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits of the batch's output rows, and the updated cache."""
-        x = tw.astype(tw.take(w.embedding, batch.tokens), "float32")
-        angles = batch.positions[:, None] * self.frequencies
-        cos, sin = tw.cos(angles) * self.rope_factor, tw.sin(angles) * self.rope_factor
-        place = batch.positions, batch.sequences, batch.page_table
-
-        for layer, block in enumerate(w.blocks):
-            q, k, v = self._split_heads(block.qkv(tw.rms_norm(x, block.attention_norm, self.eps)))
-            q, k = tw.rope(q, cos, sin), tw.rope(k, cos, sin)
-            context, cache = tw.paged_attention(q, k, v, cache, layer, *place)
-            context = tw.reshape(context, (-1, self.heads * self.head_size))
-            if (
-                layer == self.layers - 1
-            ):  # the other rows were only needed for their keys and values
-                x, context = x[batch.outputs], context[batch.outputs]
-            x = x + block.out(context)
-            h = tw.rms_norm(x, block.mlp_norm, self.eps)
-            x = x + block.down((block.gate(h) | self.activation) * block.up(h))
-
-        return tw.rms_norm(x, w.norm, self.eps) @ w.output, cache
-
-    def _split_heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        heads = tw.reshape(qkv, (-1, self.heads + 2 * self.kv_heads, self.head_size))
-        return (
-            heads[:, : self.heads],
-            heads[:, self.heads : -self.kv_heads],
-            heads[:, -self.kv_heads :],
+    def mlp(self, name: str, layer: int) -> Any:
+        hidden, has_bias = self.config.integer("intermediate_size"), self.has_bias("mlp")
+        return GatedMlp(
+            gate=linear({f"{name}.gate_proj": hidden}, self.width, has_bias),
+            up=linear({f"{name}.up_proj": hidden}, self.width, has_bias),
+            down=linear({f"{name}.down_proj": self.width}, hidden, has_bias),
+            activation=self.activation,
         )
+
+    def norm_weight(self, name: str) -> Vector:
+        return Vector({f"{name}.weight": self.width})
+
+    def embed(self, w: Any, batch: Batch[Tensor]) -> Tensor:
+        return tw.astype(tw.take(w, batch.tokens), "float32")
+
+    def before_attention(self, x: Tensor, w: Any, layer: int, positions: Tensor) -> Heads:
+        q, k, v = self.split_heads(w.attention.qkv(self.norm(x, w.attention.norm)))
+        if self.normalises_heads:
+            q, k = self.norm(q, w.attention.q_norm), self.norm(k, w.attention.k_norm)
+        cos, sin = self.ropes[layer].at(positions)  # the compiler merges the layers' copies
+        return tw.rope(q, cos, sin), tw.rope(k, cos, sin), v
+
+    def after_attention(self, x: Tensor, context: Tensor, w: Any) -> Tensor:
+        x = x + w.attention.out(context)
+        change: Tensor = w.mlp(self.norm(x, w.mlp_norm))
+        return x + change
+
+    def norm(self, x: Tensor, w: Any) -> Tensor:
+        return tw.rms_norm(x, w, self.eps)
+
+
+class Mistral(Llama):
+    architectures: Sequence[str] = ("MistralForCausalLM", "MinistralForCausalLM")
+    defaults = Config(
+        {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+    )
+
+    def layer_windows(self) -> list[int | None]:
+        return self.mixed_windows(self.config.integer("sliding_window", None), lambda layer: True)
+
+    def has_bias(self, product: str) -> bool:
+        return False
+
+
+class Qwen2(Llama):
+    architectures = ("Qwen2ForCausalLM",)
+    defaults = Config(
+        {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
+    )
+
+    def layer_windows(self) -> list[int | None]:
+        first = self.config.number("max_window_layers", 28)
+        return self.mixed_windows(self.window(), lambda layer: layer >= first)
+
+    def window(self) -> int | None:
+        is_used = self.config.flag("use_sliding_window", False)
+        return self.config.integer("sliding_window", None) if is_used else None
+
+    def has_bias(self, product: str) -> bool:
+        return product == "qkv"
+
+
+class Qwen3(Qwen2):
+    architectures = ("Qwen3ForCausalLM",)
+    defaults = Config(Qwen2.defaults.values | {"head_dim": 128})
+    normalises_heads = True
+
+    def has_bias(self, product: str) -> bool:
+        return product != "mlp" and self.config.flag("attention_bias", False)

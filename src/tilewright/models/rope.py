@@ -6,22 +6,34 @@ here round to float32 where transformers' do, even where one step in float64 wou
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from tilewright import lang as tw
 from tilewright.errors import ModelError
+from tilewright.lang import Tensor
 from tilewright.models.config import REQUIRED, Config
 
 
-def rope_frequencies(config: Config, head_size: int) -> tuple[np.ndarray, float]:
-    """The radians per position of each pair of channels, and the factor on cos and sin."""
+class Rope(NamedTuple):
+    frequencies: np.ndarray  # the radians per position of each pair of channels
+    factor: float
+
+    def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The cos and sin that `tw.rope` takes."""
+        angles = positions[:, None] * self.frequencies
+        return tw.cos(angles) * self.factor, tw.sin(angles) * self.factor
+
+
+def rope_frequencies(config: Config, head_size: int) -> Rope:
     rope = _settings(config)
     if head_size % 2:
         raise ModelError(f"config.json gives heads of {head_size} channels; RoPE needs pairs")
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
     # NumPy's float32 power differs between processors; rounding from float64 does not.
     powers = np.power(np.float32(_theta(rope)), exponents, dtype=np.float64).astype(np.float32)
-    return _SCALINGS[rope.text("rope_type")](rope, powers)
+    return Rope(*_SCALINGS[rope.text("rope_type")](rope, powers))
 
 
 def context_length(config: Config) -> int:
