@@ -92,6 +92,11 @@ def scrambled(vocabulary: int) -> Rule:
     return rule
 
 
+def forgetful(rule: Rule) -> Rule:
+    """Sees only the last token, so greedy text soon loops and drafts hit."""
+    return lambda history: rule(history[-1:])
+
+
 def reciting(tokens: list[int], vocabulary: int, start: Callable[[list[int]], int]) -> Rule:
     """Says `tokens` over and over, beginning at position `start(history)`."""
 
@@ -109,6 +114,12 @@ def greedy(rule: Rule, prompt: list[int], count: int) -> list[int]:
     for _ in range(count):
         tokens.append(int(rule(tokens).argmax()))
     return tokens[len(prompt) :]
+
+
+def outcome(request):
+    """The new tokens, the score and the log-probabilities of each of a request's sequences."""
+    assert request.error is None
+    return [(one.tokens[one.prompt_length :], one.score, one.logprobs) for one in request.completions]
 
 
 def fake_engine(rule=None, *, vocabulary=50, page_count=64, page_size=4, max_context=256, **rest):

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from fake_model import fake_engine, greedy, scrambled
+from fake_model import fake_engine, forgetful, greedy, outcome, scrambled
 
 import tilewright.engine
 from tilewright.engine.sampling import Sampling
@@ -52,12 +52,13 @@ def another_thread_in_mid_step(engine, forward):
 
 
 @contextmanager
-def at_line(number, action):
+def at_line(number, action, modules=("",)):
     """Call `action` just before the engine runs its `number`th line. Yields whether it did."""
-    folder, lines, fired = str(Path(tilewright.engine.__file__).parent), itertools.count(), []
+    paths = tuple(str(Path(tilewright.engine.__file__).parent / module) for module in modules)
+    lines, fired = itertools.count(), []
 
     def trace(frame, event, argument):
-        if not frame.f_code.co_filename.startswith(folder):
+        if not frame.f_code.co_filename.startswith(paths):
             return None
         if event == "line" and next(lines) == number:
             fired.append(frame.f_lineno)
@@ -121,12 +122,13 @@ def test_a_finaliser_may_cancel_at_any_line():
     assert line > 100
 
 
-def test_an_interrupt_at_any_line_of_a_step_harms_no_other_request():
-    def interrupt(frame):
-        # Real signals never land between the end of a `with` block and its exit; tracing can.
-        if frame.f_code.co_name != "_take_turn":
-            raise KeyboardInterrupt
+def interrupt(frame):
+    # Real signals never land between the end of a `with` block and its exit; tracing can.
+    if frame.f_code.co_name != "_take_turn":
+        raise KeyboardInterrupt
 
+
+def test_an_interrupt_at_any_line_of_a_step_harms_no_other_request():
     interrupts = 0
     for line in itertools.count():
         engine, _ = fake_engine(page_count=5)
@@ -142,6 +144,40 @@ def test_an_interrupt_at_any_line_of_a_step_harms_no_other_request():
         assert bystander.tokens[3:] == greedy(RULE, [1, 2, 3], 8), fired
         assert engine.pages_in_use == 0, fired
     assert interrupts > 100
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"num_beams": 2, "num_return_sequences": 2, "end_tokens": {1}},
+        {"num_return_sequences": 2, "temperature": 1, "seed": 0},
+        {"prompt_lookup_num_tokens": 2},
+    ],
+    ids=["beams", "samples", "drafts"],
+)
+def test_an_interrupt_while_a_request_takes_its_logits_changes_none_of_its_results(method):
+    def in_accept(frame):
+        while frame and frame.f_code.co_name != "accept":
+            frame = frame.f_back
+        if frame:
+            raise KeyboardInterrupt
+
+    engine, _ = fake_engine(forgetful(scrambled(4)), vocabulary=4, start_token=0)
+    source = [0, *greedy(forgetful(scrambled(4)), [0], 6)]
+    sampling = Sampling(3, frequency_penalty=0.1, logprobs=0, **method)
+    results = []
+    for line in itertools.count():
+        bystander = engine.completion(source, sampling)
+        run = engine.run([bystander])
+        next(run)
+        with suppress(KeyboardInterrupt), at_line(line, in_accept, ("requests", "beams", "rules")) as fired:
+            engine.complete([[2]], [Sampling(2)])
+        list(run)
+        results.append(outcome(bystander))
+        if not fired:
+            break
+    assert results == results[-1:] * len(results)
+    assert engine.pages_in_use == 0
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
