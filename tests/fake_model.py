@@ -119,7 +119,9 @@ def greedy(rule: Rule, prompt: list[int], count: int) -> list[int]:
 def outcome(request):
     """The new tokens, the score and the log-probabilities of each of a request's sequences."""
     assert request.error is None
-    return [(one.tokens[one.prompt_length :], one.score, one.logprobs) for one in request.completions]
+    return [
+        (one.tokens[one.prompt_length :], one.score, one.logprobs) for one in request.completions
+    ]
 
 
 def fake_engine(rule=None, *, vocabulary=50, page_count=64, page_size=4, max_context=256, **rest):

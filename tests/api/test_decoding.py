@@ -24,9 +24,9 @@ from tilewright.errors import InputError
 
 T5 = "google-t5/t5-small"
 SOURCES = [
-    "translate English to German: The house is wonderful, and we would like to stay a little longer.",
-    "summarize: The council met on Tuesday to discuss the new bridge. The council said that the new "
-    "bridge will cost less than the old bridge, and that work on the new bridge will start in May.",
+    "translate English to German: The house is wonderful, and we would like to stay longer.",
+    "summarize: The council met on Tuesday to discuss the new bridge. The council said that the "
+    "new bridge will cost less than the old bridge, and that work on the new bridge will start in May.",
 ]
 PROMPTS = [[5, 9, 5, 9, 5], list(range(20, 80))]  # the second's beams cross into a new page
 ENDS = list(range(0, 211, 16))

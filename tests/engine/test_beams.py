@@ -88,7 +88,9 @@ def test_enough_beams_find_the_likeliest_of_all_sequences():
     assert [score for _, score, _ in found] == pytest.approx([logprob(t) / 4 for t in ranked])
 
 
-@pytest.mark.parametrize("method", [{"num_beams": 4}, {"num_return_sequences": 4, "temperature": 1}])
+@pytest.mark.parametrize(
+    "method", [{"num_beams": 4}, {"num_return_sequences": 4, "temperature": 1}]
+)
 def test_sequences_share_the_prompts_work_and_pages(method):
     engine, forward = fake_engine()
     peak = []

@@ -170,7 +170,10 @@ def test_an_interrupt_while_a_request_takes_its_logits_changes_none_of_its_resul
         bystander = engine.completion(source, sampling)
         run = engine.run([bystander])
         next(run)
-        with suppress(KeyboardInterrupt), at_line(line, in_accept, ("requests", "beams", "rules")) as fired:
+        with (
+            suppress(KeyboardInterrupt),
+            at_line(line, in_accept, ("requests", "beams", "rules")) as fired,
+        ):
             engine.complete([[2]], [Sampling(2)])
         list(run)
         results.append(outcome(bystander))

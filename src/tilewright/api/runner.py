@@ -112,12 +112,14 @@ class Runner:
         copy_slots(self.cache[source], self.cache[target], self.family.head_size, start, stop)
 
     def engine(self, max_context: int) -> Engine:
+        family = self.family
         return Engine(
             self,
-            vocabulary=self.family.vocabulary,
+            vocabulary=family.vocabulary,
             page_count=len(self.cache),
             page_size=PAGE,
             max_context=max_context,
+            start_token=family.start_token if isinstance(family, EncoderDecoder) else None,
         )
 
 

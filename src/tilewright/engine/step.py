@@ -17,7 +17,7 @@ Indices: TypeAlias = NDArray[np.int32]
 class Forward(Protocol):
     """A model joined to a KV cache."""
 
-    def __call__(self, batch: Batch[Indices], /, *cross: Cross[Indices]) -> Floats:
+    def __call__(self, batch: Batch[Indices], cross: Cross[Indices] | None = None, /) -> Floats:
         """Cache the keys and values of a batch, and return new logits, [outputs, vocabulary].
 
         Only an encoder-decoder is given `cross`.
