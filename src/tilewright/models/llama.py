@@ -4,7 +4,7 @@ Mistral (Jiang and others, 2023) attends within a sliding window. Qwen2 (Yang an
 adds biases to queries, keys and values. Qwen3 (2025) normalises queries and keys instead.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import lang as tw
