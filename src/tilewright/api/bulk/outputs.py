@@ -55,7 +55,7 @@ class FileOutput(Output):
         if not path.parent.is_dir():
             raise InputError(f"cannot write {path}: there is no folder {path.parent}")
         self._files = [path, *[Path(f"{path}.rows.jsonl")] * self._is_array]
-        self._journal_path = Path(f"{path}.journal")
+        self._journal_path = Path(f"{path}.twjournal")
         self._resume, self._overwrite = resume, overwrite
         for file in (*self._files, self._journal_path):
             with suppress(FileNotFoundError):

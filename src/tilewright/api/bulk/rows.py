@@ -21,6 +21,7 @@ MAX_LINE_BYTES = 16 << 20
 JSON_SUFFIXES = {".jsonl", ".ndjson", ".jsonlines", ".json"}
 TABLE_SUFFIXES = {".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet", ".arrow", ".npy", ".npz"}
 ARCHIVE_SUFFIXES = {".gz", ".bz2", ".xz", ".zst", ".zip"}
+_SPLIT_ARRAY = "write one object a line, as `jq -c '.[]'` does"
 
 
 class Place(NamedTuple):
@@ -88,7 +89,7 @@ class Input:
                 place = place.after(rest)
             # Files joined by `cat` have a byte-order mark wherever one of them began.
             line = line.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
-            if line.strip():
+            if line.strip() or len(line) > MAX_LINE_BYTES:
                 yield number, place, line
 
     def _row(self, number: int, end: Place, line: bytes) -> Row:
@@ -98,6 +99,8 @@ class Input:
             if self._is_json and isinstance(value := _parse(value), dict):
                 id = self._id(value)
                 value = self._field(value)
+            elif not isinstance(value, str):
+                raise InputError(f"{reprlib.repr(value)} is no object or string: {_SPLIT_ARRAY}")
         except InputError as error:
             return Row(number, end, id=id, error=str(error))
         return Row(number, end, value, id)
@@ -149,8 +152,8 @@ def _opening_problem(line: bytes, format: Format | None) -> str | None:
         return "is UTF-16, UTF-32 or binary: save it as UTF-8 text"
     if format != "lines" and b"\r" in line.strip():
         return "ends its lines with CR alone: save it with LF or CRLF, or pass --format lines"
-    if format != "lines" and (line.strip() in (b"[", b"{") or line.lstrip().startswith(b"[{")):
-        return "is one JSON document: write one object a line, as `jq -c '.[]'` does"
+    if format != "lines" and line.strip() in (b"[", b"{", b"[{"):
+        return f"is one JSON document: {_SPLIT_ARRAY}; or pass --format lines to read it as text"
     if format is None and line.lstrip().startswith(b'{"'):
         return "looks like JSON Lines: pass --format jsonl, or --format lines to read it as text"
     return None
