@@ -8,7 +8,9 @@ import pytest
 from fake_cli import ANSWER, loader
 from fake_model import answering, smol_copy, smol_model, smol_tokenizer
 
+from tilewright.api.options import Options
 from tilewright.cli.app import run
+from tilewright.cli.arguments import GENERATING
 from tilewright.errors import ModelError
 
 
@@ -80,6 +82,26 @@ def test_options_reach_the_loader_and_the_sampler(cli):
     assert result.settings == expected
 
 
+def test_every_generation_option_has_a_flag():
+    assert {option.name for option in GENERATING} == set(Options.__annotations__)
+
+
+@pytest.mark.parametrize("command", [("generate", "m", "Hello"), ("chat", "m")])
+def test_beams_are_printed_best_first(cli, command):
+    flags = "--num-beams 2 --num-return-sequences 2 --early-stopping true --max-new-tokens 20"
+    result = cli(*command, *flags.split(), stdin="Hello")
+    best, other = result.out.split("\n", 1)
+    assert (result.status, best) == (0, ANSWER)
+    assert other not in ("", ANSWER + "\n")
+    assert "[sequence 2]" in result.err
+
+
+def test_json_has_log_probabilities(cli):
+    result = json.loads(cli("generate", "m", "Hello", "--json", "--logprobs", "2").out)
+    assert [each["token_id"] for each in result["logprobs"]] == result["token_ids"]
+    assert {len(each["top"]) for each in result["logprobs"]} == {2}
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
@@ -88,6 +110,7 @@ def test_options_reach_the_loader_and_the_sampler(cli):
         (["m", "Hello", "--top-p", "2"], 1, "top_p must be"),
         (["m", "Hello", "--logit-bias", "x"], 1, "ID=BIAS"),
         (["m", "Hello", "--raw", "--system", "x"], 1, "--raw skips"),
+        (["m", "Hello", "--logprobs", "1"], 1, "needs --json"),
         (["m", "Hello", "--top-k", "many"], 2, "--top-k"),
         (["m", "Hello", "--colour"], 2, "--colour"),
         (["m"], 2, "PROMPT"),

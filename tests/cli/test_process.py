@@ -6,19 +6,21 @@ import select
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import fake_cli
+import pytest
 from fake_model import smol_folder
 
 PATIENCE = 60  # seconds
 
 
 @contextmanager
-def running(command, *arguments, **settings):
+def running(command, *arguments, folder=None, **settings):
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(
-        [sys.executable, fake_cli.__file__, command, smol_folder(), *arguments],
+        [sys.executable, fake_cli.__file__, command, folder or smol_folder(), *arguments],
         # A test run in the background ignores SIGINT, and its children would inherit that.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         **streams | settings,
@@ -53,6 +55,26 @@ def test_a_closed_pipe_is_quiet():
         process.stdout.close()
         process.wait(PATIENCE)
         assert process.stderr.read() == b"Preparing [weights]...\n"
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_a_job_that_was_stopped_resumes(tmp_path, ending):
+    folder, out = fake_cli.smol_checkpoint(tmp_path), tmp_path / "out"
+    prompts = b"".join(b"%d\n" % number for number in range(300))
+    arguments = "generate", "--input", "-", "--max-new-tokens", "2", "--seed", "1", "--top-k", "9"
+    settings = {"folder": folder, "stdin": subprocess.PIPE}
+    with running(*arguments, "--out", out, **settings) as process:
+        process.stdin.write(prompts)  # and the pipe stays open, so the job cannot end
+        process.stdin.flush()
+        while process.poll() is None and not (out.exists() and out.stat().st_size):
+            time.sleep(0.01)
+        process.send_signal(ending)
+        assert process.wait(PATIENCE) in (-signal.SIGKILL, 130)
+    assert 0 < out.read_bytes().count(b"\n") < 300
+    with running(*arguments, "--out", out, "--resume", **settings) as process:
+        assert process.communicate(prompts, PATIENCE)[1].endswith(b"[300 rows]\n")
+    with running(*arguments, **settings) as process:
+        assert process.communicate(prompts, PATIENCE)[0] == out.read_bytes()
 
 
 def test_characters_that_the_locale_lacks_are_replaced():
