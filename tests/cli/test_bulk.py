@@ -10,6 +10,7 @@ from berts import CONTEXT, save_encoder
 from fake_cli import loader, smol_checkpoint
 from fake_model import SMOL_VOCABULARY, scrambled, smol_model
 
+from tilewright import progress
 from tilewright.api.bulk import encoding
 from tilewright.api.load import load
 from tilewright.cli.app import run
@@ -87,6 +88,12 @@ def test_classify_gives_the_best_label_or_a_list(cli, models):
     assert rows == [{"line": 1} | best[0], {"line": 2} | best[1]]
     rows = cli("classify classifier - --field q --top-k 2", *lines).rows
     assert [row["labels"] for row in rows] == lists
+
+
+def test_a_log_gets_the_share_of_the_input_that_is_done(cli, monkeypatch):
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    lines = cli("classify classifier in.txt", *["text"] * 10).err[:-1]
+    assert lines == [f"Processing in.txt...{share}" for share in ("", " 51%", " 100%")]
 
 
 @pytest.mark.parametrize(

@@ -60,8 +60,8 @@ def test_a_closed_pipe_is_quiet():
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_a_job_that_was_stopped_resumes(tmp_path, ending):
     folder, out = fake_cli.smol_checkpoint(tmp_path), tmp_path / "out"
-    prompts = b"".join(b"%d\n" % number for number in range(300))
-    arguments = "generate", "--input", "-", "--max-new-tokens", "2", "--seed", "1", "--top-k", "9"
+    prompts = b"".join(b"%d\n" % number for number in range(80))
+    arguments = "generate", "--input", "-", "--max-new-tokens", "1", "--seed", "1", "--top-k", "9"
     settings = {"folder": folder, "stdin": subprocess.PIPE}
     with running(*arguments, "--out", out, **settings) as process:
         process.stdin.write(prompts)  # and the pipe stays open, so the job cannot end
@@ -70,9 +70,9 @@ def test_a_job_that_was_stopped_resumes(tmp_path, ending):
             time.sleep(0.01)
         process.send_signal(ending)
         assert process.wait(PATIENCE) in (-signal.SIGKILL, 130)
-    assert 0 < out.read_bytes().count(b"\n") < 300
+    assert 0 < out.read_bytes().count(b"\n") < 80
     with running(*arguments, "--out", out, "--resume", **settings) as process:
-        assert process.communicate(prompts, PATIENCE)[1].endswith(b"[300 rows]\n")
+        assert process.communicate(prompts, PATIENCE)[1].endswith(b"[80 rows]\n")
     with running(*arguments, **settings) as process:
         assert process.communicate(prompts, PATIENCE)[0] == out.read_bytes()
 

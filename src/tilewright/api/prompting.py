@@ -24,6 +24,8 @@ class Prompting(NamedTuple):
             prompt = [{"role": "user", "content": prompt}]
         if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)):
             return None
+        if not model.has_chat_template:
+            raise InputError(f"messages need a chat template, and {model.name} has none")
         if self.raw:
             raise InputError("messages need the chat template, which --raw skips")
         if self.system is None or prompt[0].get("role") == "system":

@@ -48,8 +48,7 @@ def run(
     with ExitStack() as stack:
         tally = output.begin(identity, task.width, stack)
         _skip(source, tally)
-        stage = f"{task.name.capitalize()}: {source.name}"
-        progress(stage, tally.input.size, source.size)
+        _show(progress, source, tally)
         for results in task.results(source.rows):
             bad = [result for result in results if "error" in result.fields]
             tally = Tally(
@@ -61,8 +60,14 @@ def run(
             for row, fields in bad:
                 report(row.line, fields["error"])
             output.write(results, tally)
-            progress(stage, tally.input.size, source.size)
+            _show(progress, source, tally)
     return tally
+
+
+def _show(progress: Progress, source: Input, tally: Tally) -> None:
+    """A pipe has no size, so its rows are counted instead."""
+    done = tally.input.size if source.size else tally.rows
+    progress(f"Processing {source.name}", done, source.size)
 
 
 def _skip(source: Input, done: Tally) -> None:
