@@ -39,6 +39,7 @@ record = lambda *event: report["progress"].append(event)
 {before}
 try:
     checkpoint = Checkpoint("owner/tiny", record)
+    checkpoint.fetch({extra})
     report["tensors"] = {weights} and sorted(checkpoint.weights())
 except (ModelError, KeyboardInterrupt) as error:
     report["error"] = str(error)
@@ -63,7 +64,7 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, json.dumps(tree).encode(), {})
         elif path.startswith("/api/"):
             self.reply(200, json.dumps({"id": "owner/tiny", "sha": commit}).encode(), {})
-        elif (content := files.get(path.rpartition("/")[2])) is not None:
+        elif (content := files.get(path.split("/", 5)[-1])) is not None:
             etag = hashlib.sha1(content).hexdigest()
             self.reply(200, content, {"X-Repo-Commit": commit, "ETag": etag})
         else:
@@ -95,7 +96,7 @@ class Hub(ThreadingHTTPServer):
         self.repository = home / "hub/models--owner--tiny"
         self.snapshot = self.repository / "snapshots" / FIRST
 
-    def load(self, weights=True, before="", **settings):
+    def load(self, weights=True, before="", extra=(), **settings):
         self.requests.clear()
         environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
         environment |= settings | {
@@ -104,7 +105,8 @@ class Hub(ThreadingHTTPServer):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
         }
-        command = [sys.executable, "-c", LOAD.format(weights=weights, before=before)]
+        script = LOAD.format(weights=weights, before=before, extra=extra)
+        command = [sys.executable, "-c", script]
         run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
         assert run.stderr == ""
         report = json.loads(run.stdout)
@@ -170,6 +172,32 @@ def test_a_model_that_another_client_began_completes_itself(hub):
     shutil.rmtree(hub.repository / "trees")
     assert hub.load()["tensors"] == ["a", "b"]
     assert hub.downloads() == [*SHARDS, "chat_template.jinja"]
+
+
+def test_further_files_are_fetched_unless_known_not_to_exist(hub):
+    hub.commits[FIRST] |= {"1_Pooling/config.json": b"[]"}
+    extra = ["1_Pooling/config.json", "modules.json"]
+    hub.load()
+    shutil.rmtree(hub.repository / "trees")  # as transformers leaves it, with no need of these
+    assert "without 1_Pooling/config.json" in hub.load(extra=extra, HF_HUB_OFFLINE="1")["error"]
+    assert "error" not in hub.load(extra=extra)
+    assert (hub.snapshot / extra[0]).read_bytes() == b"[]"
+    assert (hub.load(extra=extra)["client"], hub.requests) == (False, [])
+
+    shutil.rmtree(hub.repository / "trees")
+    (hub.repository / ".no_exist" / FIRST).mkdir(parents=True, exist_ok=True)
+    (hub.repository / ".no_exist" / FIRST / "modules.json").touch()
+    assert (hub.load(extra=extra)["client"], hub.requests) == (False, [])
+
+
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_a_bare_vocabulary_is_fetched_only_in_place_of_a_tokenizer(hub, has_tokenizer):
+    hub.commits[FIRST] |= {"vocab.txt": b"[UNK]"}
+    if not has_tokenizer:
+        del hub.commits[FIRST]["tokenizer.json"]
+    hub.load()
+    assert ("vocab.txt" in hub.downloads()) != has_tokenizer
+    assert (hub.load()["client"], hub.requests) == (False, [])
 
 
 def test_offline_makes_no_request_for_a_new_model(hub):

@@ -103,7 +103,7 @@ class Tokenizer:
     @cached_property
     def frames(self) -> dict[int, Frame]:
         """For one text and for two."""
-        word = self._tokenizer.id_to_token(0)  # a text that cannot encode to nothing
+        word = f"a {self._tokenizer.id_to_token(0)}"  # a text that cannot encode to nothing
         return {n: Frame(self._tokenizer.encode(*[word] * n), self._cuts_left) for n in (1, 2)}
 
     def decode(self, ids: list[int]) -> str:
