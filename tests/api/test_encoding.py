@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -15,6 +16,7 @@ from sentence_transformers.sentence_transformer.modules import Pooling
 from transformers import pipeline
 
 import tilewright as tw
+from tilewright.backends.cpu.executable import Executable
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilewright.TruncationWarning")
 PROMPTS = {"query": "Find this: ", "passage": "P "}
@@ -39,9 +41,9 @@ def assert_embeds_alike(folder, **options):
     assert_close(tw.load(folder).embed(TEXTS, **options), expected)
 
 
-def assert_ranks_alike(folder, query="Where is the ferry?", documents=TEXTS):
-    expected = CrossEncoder(str(folder)).predict([(query, document) for document in documents])
-    assert_close(tw.load(folder).rerank(query, documents), expected)
+def assert_ranks_alike(folder, query="Where is the ferry?"):
+    expected = CrossEncoder(str(folder)).predict([(query, document) for document in TEXTS])
+    assert_close(tw.load(folder).rerank(query, TEXTS), expected)
 
 
 @pytest.fixture(scope="module")
@@ -181,9 +183,11 @@ def test_each_place_that_names_the_ranking_activation(tmp_path):
 def test_pairs_are_cut_longest_first(side, tmp_path):
     save_encoder(tmp_path, labels=1)
     edit_json(tmp_path / "tokenizer_config.json", model_max_length=14, truncation_side=side)
-    texts = [" ".join(("abcdefg" * 500)[:count]) for count in (0, 4, 5, 6, 7, 12, 2000, 3000)]
+    # The last two are too long to be read at the first try.
+    texts = [(" " * 6).join(("abcdefg" * 50)[:count]) for count in (0, 4, 5, 6, 7, 12, 170, 190)]
+    ours, theirs = tw.load(tmp_path), CrossEncoder(str(tmp_path))
     for query in texts:
-        assert_ranks_alike(tmp_path, query, texts)
+        assert_close(ours.rerank(query, texts), theirs.predict([(query, text) for text in texts]))
 
 
 @pytest.mark.parametrize("problem", [None, "multi_label_classification", "regression"])
@@ -287,3 +291,22 @@ def test_a_tokenizer_that_does_not_fit_is_named(plain, tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join(words))
     with pytest.raises(tw.InputError, match="text 1: it has token 270, which the model lacks"):
         tw.load(tmp_path).embed(["264", "265"])
+
+
+def test_new_lengths_and_batch_sizes_compile_nothing_and_keep_little(tmp_path, monkeypatch):
+    model = tw.load(save_encoder(tmp_path, max_position_embeddings=512), max_context=512)
+    model.embed("a")
+    monkeypatch.setattr(Executable, "__init__", lambda *_: pytest.fail("compiled again"))
+    tracemalloc.start()
+    try:
+        for length in range(511):
+            texts = ["a " * length, *["b"] * (length % 32)]
+            assert np.isfinite(model.embed(texts, truncate=False)).all()
+        kept = tracemalloc.get_traced_memory()[0]
+        tracemalloc.reset_peak()
+        result = model.embed("a b c d e f" for _ in range(5000))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert kept < 4 << 20
+    assert peak - kept < 1.5 * result.nbytes + (2 << 20)  # all the tokens' states would be 11 MiB
