@@ -1,6 +1,5 @@
 """Real encoders, end to end."""
 
-import itertools
 import multiprocessing
 import random
 from concurrent.futures import ThreadPoolExecutor
