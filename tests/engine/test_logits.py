@@ -1,7 +1,9 @@
+from itertools import islice
+
 import numpy as np
 import pytest
 
-from tilewright.engine.logits import BLOCK, Logits, best, block_peaks
+from tilewright.engine.logits import BLOCK, Logits, block_peaks, ranked
 
 VOCABULARIES = [12, 8 * BLOCK, 20 * BLOCK + 81]
 
@@ -11,17 +13,16 @@ def random_logits(rows, vocabulary):
 
 
 @pytest.mark.parametrize("vocabulary", VOCABULARIES)
-@pytest.mark.parametrize("count", [1, 8, 100])
 @pytest.mark.parametrize("banned", [0, 5])
-def test_the_best_are_those_of_a_full_sort(vocabulary, count, banned):
+def test_the_best_are_those_of_a_full_sort(vocabulary, banned):
     values, offsets = random_logits(3, vocabulary), [0.5, -1.0, 0.0]
     values[0, -1] = values[1, 0] = -70  # the edges of the short block
     peaks = block_peaks(values)
     values.ravel()[np.argsort(-values, axis=None)[2 : 2 + banned]] = -np.inf
     totals = values + np.array(offsets)[:, None]
-    order = np.argsort(-totals, axis=None, kind="stable")[: min(count, values.size - banned)]
+    order = np.argsort(-totals, axis=None, kind="stable")[: min(100, values.size - banned)]
     expected = [(totals.flat[index], *divmod(index, vocabulary)) for index in order]
-    assert best(values, peaks, offsets, count, lowered=banned) == expected
+    assert list(islice(ranked(values, peaks, offsets), 100)) == expected
 
 
 @pytest.mark.parametrize("vocabulary", VOCABULARIES)

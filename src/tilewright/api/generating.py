@@ -134,6 +134,7 @@ class Generating(Loaded):
         self, prompt: Prompt, messages: Sequence[Message] | None, options: Options
     ) -> Transcript:
         """For callers that run `engine` themselves: the request of `chat`, or else `generate`."""
+        self.require("generate")
         ids = self._ids(prompt) if messages is None else self.chat_prompt(messages)
         return self._transcript(ids, *self._resolve(options), new_text=messages is not None)
 

@@ -1,13 +1,14 @@
 """Beam search, with the sequences and scores of transformers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Protocol, Self
 
 import numpy as np
 
 from tilewright.engine import rules
-from tilewright.engine.logits import Candidate, Floats, Logits, Logprob, best, block_peaks
+from tilewright.engine.logits import Candidate, Floats, Logits, Logprob, block_peaks, ranked
 from tilewright.engine.requests import Branch, Completion, Continuation
 from tilewright.engine.sampling import Sampling, distribution, top_k, uniform
 from tilewright.errors import ModelError
@@ -71,8 +72,6 @@ class BeamSearch(Continuation):
         ended = [beam for beam in self._ended if len(beam.tokens) < count]
         going: list[_Beam] = []
         for rank, (score, parent, token) in enumerate(self._candidates(beams, logits, rows)):
-            if len(going) == self.width:
-                break
             beam = beams[parent]
             child = _Beam((*beam.tokens, token), parent, score, None, None, beam.logprobs)
             if tops:
@@ -85,6 +84,8 @@ class BeamSearch(Continuation):
             if not ends:
                 child.history = beam.history and beam.history.after(token)
                 going.append(child)
+                if len(going) == self.width:
+                    break
             elif rank < self.width:
                 child.score /= count**sampling.length_penalty
                 ended.append(child)
@@ -104,7 +105,9 @@ class BeamSearch(Continuation):
         history = rules.History(self.sampling, self.tokens) if needs_history else None
         return _Beam((), 0, 0.0, history, self._stopper, ())
 
-    def _candidates(self, beams: Sequence[_Beam], logits: Logits, rows: slice) -> list[Candidate]:
+    def _candidates(
+        self, beams: Sequence[_Beam], logits: Logits, rows: slice
+    ) -> Iterable[Candidate]:
         """The continuations to consider, best first. Rules apply to log-probabilities here."""
         sampling, scores = self.sampling, logits.values[rows]
         peaks, normalizers = logits.survey(rows)
@@ -116,11 +119,12 @@ class BeamSearch(Continuation):
             peaks, normalizers = block_peaks(scores), [0.0] * len(beams)
             if not peaks.max() < np.inf:
                 raise ModelError(f"the options make a score overflow at position {self.length}")
-        banned = sum([rules.ban(scores[row], history) for row, history in enumerate(histories)])
+        for row, history in enumerate(histories):
+            rules.ban(scores[row], history)
         if not sampling.greedy:
             return self._draw(beams, scores, normalizers)
         offsets = [beam.score - shift for beam, shift in zip(beams, normalizers, strict=True)]
-        return best(scores, peaks, offsets, self._candidates_each * self.width, lowered=banned)
+        return islice(ranked(scores, peaks, offsets), self._candidates_each * self.width)
 
     def _draw(
         self, beams: Sequence[_Beam], scores: Floats, normalizers: list[float]
@@ -140,8 +144,7 @@ class BeamSearch(Continuation):
             totals = beam.score + logprobs / sampling.temperature
             keys = totals + noise.gumbel(size=len(tokens))
             for index in keys.argpartition(-min(count, len(keys)))[-count:]:
-                candidate = Candidate(float(totals[index]), row, int(tokens[index]))
-                drawn.append((keys[index], candidate))
+                drawn.append((keys[index], (float(totals[index]), row, int(tokens[index]))))
         return sorted([candidate for _, candidate in sorted(drawn)[-count:]], reverse=True)
 
     def _may_improve(self, score: float, count: int) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 NGRAM = 3  # the longest that is indexed
 LONG_MATCH = 16  # from here on, a longer match is no more likely to go on
 # How often a match goes on, by the bits in its length: 0, 1, 2-3, 4-7, 8-15 and more tokens.
-FIRST_RATES = (0.0, 0.15, 0.4, 0.65, 0.8, 0.93)
+FIRST_RATES = (0.0, 0.18, 0.42, 0.72, 0.9, 0.95)
 LEARNING_RATE = 0.1
 LEAST_CHANCE = 0.12
 

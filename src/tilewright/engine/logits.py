@@ -1,8 +1,9 @@
 """Log-probabilities and the best few tokens, without a pass over the vocabulary in NumPy."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,9 @@ Floats = NDArray[np.float32]
 
 BLOCK = 128
 """The best n tokens lie in the n blocks with the highest peaks, so only those are searched."""
-_BLOCK_TOKENS = np.arange(BLOCK)
+
+Candidate = tuple[float, int, int]
+"""A score, a row and a token."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +28,6 @@ class Logprob:
     token_id: int
     logprob: float
     top: dict[int, float]  # the likeliest tokens at this position, best first
-
-
-class Candidate(NamedTuple):
-    score: float
-    row: int
-    token: int
 
 
 @jit(shapes={"values": ["rows", ...]})
@@ -75,42 +72,28 @@ class Logits:
         """The log-probabilities of a row's `count` best tokens."""
         rows = slice(row, row + 1)
         peaks, (normalizer,) = self.survey(rows)
-        found = best(self.values[rows], peaks, [-normalizer], count) if count else []
+        found = islice(ranked(self.values[rows], peaks, [-normalizer]), count)
         return {token: score for score, _, token in found}
 
     def logprob(self, row: int, token: int) -> float:
         return float(self.values[row, token]) - self.survey(slice(row, row + 1))[1][0]
 
 
-def best(
-    values: Floats, peaks: Floats, offsets: list[float], count: int, lowered: int = 0
-) -> list[Candidate]:
-    """The `count` highest finite sums of a value and its row's offset, highest first.
+def ranked(values: Floats, peaks: Floats, offsets: list[float]) -> Iterator[Candidate]:
+    """Every finite sum of a value and its row's offset, highest first, found only when asked for.
 
-    `lowered` values have been made smaller since the `peaks` were taken. Each can spoil one block.
+    A peak may be too high, so tokens can be banned after the `peaks` were taken.
     """
-    vocabulary, shifts = values.shape[1], np.array(offsets)[:, None]
-    bounds = (peaks + shifts).ravel()
-    searched = count + lowered
-    if searched < len(bounds):
-        blocks = bounds.argpartition(-searched)[-searched:]
-        floor = bounds[blocks[0]]
-    else:
-        blocks, floor = np.arange(len(bounds)), -math.inf
-    rows, columns = np.divmod(blocks, peaks.shape[1])
-    tokens = columns[:, None] * BLOCK + _BLOCK_TOKENS
-    scores = values.take(tokens + rows[:, None] * vocabulary, mode="clip") + shifts[rows]
-    if vocabulary % BLOCK:
-        scores[tokens >= vocabulary] = -math.inf
-    (kept,) = (scores.ravel() >= floor).nonzero()
-    found = zip(
-        (-scores.take(kept)).tolist(),
-        rows[kept // BLOCK].tolist(),
-        tokens.take(kept).tolist(),
-        strict=True,
-    )
-    return [
-        Candidate(-loss, row, token)
-        for loss, row, token in sorted(found)[:count]
-        if loss < math.inf
-    ]
+    bounds = peaks + np.array(offsets)[:, None]
+    opened: dict[int, Floats] = {}  # blocks, less the values already given
+    while (bound := bounds.item(index := int(bounds.argmax()))) > -math.inf:
+        row, column = divmod(index, peaks.shape[1])
+        if index not in opened:
+            opened[index] = values[row, column * BLOCK : (column + 1) * BLOCK].copy()
+        block = opened[index]
+        place = int(block.argmax())
+        if block.item(place) + offsets[row] == bound:
+            yield bound, row, column * BLOCK + place
+            block[place] = -math.inf
+            place = int(block.argmax())
+        bounds[row, column] = block.item(place) + offsets[row]

@@ -1,7 +1,6 @@
 """What the options do to a row of scores before a token is chosen. Each rule is one function."""
 
 from collections.abc import Collection, Sequence
-from copy import copy
 from typing import Self
 
 import numpy as np
@@ -33,7 +32,9 @@ class History:
 
     def after(self, token: int) -> Self:
         """A history that is one token longer. This one stays as it is."""
-        other = copy(self)
+        other = type(self)(self.sampling, ())
+        other.prompt_length, other.length = self.prompt_length, self.length
+        other.recent = self.recent
         other.counts, other.followers = self.counts.copy(), self.followers.copy()
         other.push(token)
         return other
@@ -99,8 +100,7 @@ def adjust(scores: Floats, history: History) -> None:
             rule(scores, history)
 
 
-def ban(scores: Floats, history: History) -> int:
-    """Rule out the banned tokens, and return how many there are."""
-    if banned := [token for rule in BANS for token in rule(history)]:
-        scores[banned] = -np.inf
-    return len(banned)
+def ban(scores: Floats, history: History) -> None:
+    for rule in BANS:
+        for token in rule(history):
+            scores[token] = -np.inf

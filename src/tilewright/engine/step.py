@@ -40,12 +40,17 @@ class _Packer:
         self.tables: list[list[int]] = []
         self.outputs: list[int] = []
 
-    def add(self, tokens: Sequence[int], start: int, table: list[int], outputs: int) -> None:
-        self.tokens += tokens
-        self.positions += range(start, start + len(tokens))
-        self.sequences += [len(self.tables)] * len(tokens)
-        self.tables.append(table)
-        self.outputs += range(len(self.tokens) - outputs, len(self.tokens))
+    def add(
+        self, sequences: list[Sequence[int]], start: int, tables: list[list[int]], outputs: int
+    ) -> None:
+        """Sequences of one length. The last `outputs` rows of each need logits."""
+        length = len(sequences[0])
+        for index, tokens in enumerate(sequences, len(self.tables)):
+            self.tokens += tokens
+            self.sequences += [index] * length
+            self.outputs += range(len(self.tokens) - outputs, len(self.tokens))
+        self.positions += [*range(start, start + length)] * len(sequences)
+        self.tables += tables
 
     def batch(self, page_size: int) -> Batch[Indices]:
         return Batch(
@@ -64,10 +69,9 @@ def run_step(forward: Forward, chunks: list[Chunk], page_size: int) -> None:
         for copy in chunk.copies:
             forward.copy(*copy)
         if request.source and not chunk.start:
-            sources.add(request.source, 0, chunk.source_pages, outputs=0)
+            sources.add([request.source], 0, [chunk.source_pages], outputs=0)
         outputs = max(0, chunk.end - request.wanted_from)
-        for tokens, table in zip(chunk.tokens, chunk.tables, strict=True):
-            packer.add(tokens, chunk.start, table, outputs)
+        packer.add(chunk.tokens, chunk.start, chunk.tables, outputs)
         if outputs:
             draft = chunk.tokens[0][request.length - chunk.start :]
             shares.append((request, slice(first, len(packer.outputs)), draft))
