@@ -49,7 +49,11 @@ def channel_scales(input_squares: np.ndarray, weight_squares: np.ndarray) -> np.
         typical = np.median(squares) or np.mean(squares) or 1.0
         return np.asarray(np.maximum(squares / typical, 0.01))
 
-    return np.asarray((relative(weight_squares) / relative(input_squares)) ** 0.25, np.float32)
+    # Without mixed signs, an offset common to a row's channels, as after GELU, would be rotated
+    # into the first value of every block, and those few would set the row's scale.
+    signs = np.random.default_rng(0).choice([-1, 1], len(input_squares))
+    sizes = (relative(weight_squares) / relative(input_squares)) ** 0.25
+    return np.asarray(signs * sizes, np.float32)
 
 
 @tw.jit(shapes={"columns": ["count", ...]})
