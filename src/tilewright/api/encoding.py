@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from types import EllipsisType
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from tilewright.api.loaded import Loaded
 from tilewright.api.options import is_integer
 from tilewright.api.pooling import Pooling, Rows, normalized
 from tilewright.api.reading import Item, Reader, ordered
+from tilewright.api.runner import EncoderRunner
 from tilewright.api.scoring import Labels, Prediction, ranking_function
 from tilewright.api.sentence_files import Prompts, SentenceFiles
 from tilewright.api.text import Tokenizer
@@ -22,17 +23,6 @@ from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.config import Config
 
 Pair: TypeAlias = Mapping[str, str] | Sequence[str]
-
-
-class EncoderRunner(Protocol):
-    @property
-    def family(self) -> Encoder: ...
-    def __call__(
-        self,
-        ids: Sequence[Sequence[int]],
-        types: Sequence[Sequence[int]] | None = None,
-        first_only: bool = False,
-    ) -> np.ndarray: ...
 
 
 class EncoderSettings(NamedTuple):

@@ -45,7 +45,7 @@ class Cost:
 
 def prompt_cost(model: Model, tokens: int, sequences: int = 1) -> Cost:
     """Of reading `sequences` texts of `tokens` each: to their first new token, or their result."""
-    plans = _plans(model)
+    plans = plans_of(model)
     outputs = tokens if "embed" in model.abilities else 1
     reading = _Step(sequences, range(tokens), outputs, tokens).cost(plans[-1])
     return reading + step_cost(model, tokens, 0, sequences) if len(plans) > 1 else reading
@@ -53,12 +53,12 @@ def prompt_cost(model: Model, tokens: int, sequences: int = 1) -> Cost:
 
 def step_cost(model: Model, prompt: int, written: int, sequences: int = 1) -> Cost:
     """Of one more token for each of `sequences`, which have `written` after their prompts."""
-    step, *encoder = _plans(model)
+    step, *encoder = plans_of(model)
     position = written if encoder else prompt + written - 1
     return _Step(sequences, range(position, position + 1), 1, prompt).cost(step)
 
 
-def _plans(model: Model) -> list[Plan]:
+def plans_of(model: Model) -> list[Plan]:
     runner = model.engine.forward if "generate" in model.abilities else model.encoder
     return [code.plan for code in cast(Runner | EncoderRunner, runner).compile()]
 

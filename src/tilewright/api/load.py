@@ -3,16 +3,17 @@
 import os
 
 from tilewright import store
+from tilewright.api.encoding import EncoderSettings
 from tilewright.api.generating import TextSettings
 from tilewright.api.memory import count_pages
 from tilewright.api.model import Model
 from tilewright.api.options import is_integer
-from tilewright.api.precisions import PRECISIONS
-from tilewright.api.runner import Runner
+from tilewright.api.precisions import PRECISIONS, Lossless
+from tilewright.api.runner import EncoderRunner, ExactWhenShort, Runner
 from tilewright.errors import InputError
 from tilewright.hardware.resources import thread_count
 from tilewright.ir.types import ITEM_BYTES
-from tilewright.models.base import Generator
+from tilewright.models.base import Encoder, Generator
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.families import family_for
 from tilewright.progress import Progress, silent
@@ -48,7 +49,11 @@ def load(
 
     checkpoint = Checkpoint(name, progress)
     family = family_for(checkpoint.config)
-    text = TextSettings.read(checkpoint.folder)
+    text = (
+        EncoderSettings.read(checkpoint, family)
+        if isinstance(family, Encoder)
+        else TextSettings.read(checkpoint.folder)
+    )
     limit = family.context
     if max_context is not None and not (is_integer(max_context) and 0 < max_context <= limit):
         raise InputError(
@@ -64,7 +69,16 @@ def load(
     page_count = count_pages(chosen, item_bytes, kv_bytes, max_context)
 
     parameters, weight_bytes = chosen.load(weights)
-    assert isinstance(family, Generator)
+    if isinstance(family, Encoder):
+        assert isinstance(text, EncoderSettings)
+        encoder = EncoderRunner(family, parameters)
+        if precision is not None and not family.label_count:
+            exact, _ = Lossless(checkpoint, family, None, progress).load(weights)
+            encoder = ExactWhenShort(family, parameters, exact)
+        encoder.compile()
+        return Model.encoding(checkpoint.name, text, encoder, precision, weight_bytes, max_context)
+
+    assert isinstance(family, Generator) and isinstance(text, TextSettings)
     runner = Runner(family, parameters, chosen.cache_type, page_count)
     runner.compile()
     engine = runner.engine(int(max_context or limit))

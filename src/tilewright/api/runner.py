@@ -19,6 +19,7 @@ from tilewright.models.base import Decoder, Encoder, EncoderDecoder, Generator
 from tilewright.models.batch import Batch, Cross, Texts
 from tilewright.sizes import format_size
 
+Ids = Sequence[Sequence[int]]
 Compiler = Callable[..., Any]
 """`jit`, or calibration's stand-in for it."""
 
@@ -133,12 +134,7 @@ class EncoderRunner:
     def compile(self) -> list[Executable]:
         return [self._program.compile()]
 
-    def __call__(
-        self,
-        ids: Sequence[Sequence[int]],
-        types: Sequence[Sequence[int]] | None = None,
-        first_only: bool = False,
-    ) -> np.ndarray:
+    def __call__(self, ids: Ids, types: Ids | None = None, first_only: bool = False) -> np.ndarray:
         """One step over whole texts: a result for every token, or for each text's first."""
         lengths = list(map(len, ids))
         *firsts, count = itertools.accumulate(lengths, initial=0)
@@ -153,4 +149,35 @@ class EncoderRunner:
         result: np.ndarray = self._program(
             tokens, positions, kinds, starts, starts if first_only else rows
         )
+        return result
+
+
+class ExactWhenShort(EncoderRunner):
+    """Runs the shortest texts on the checkpoint's own weights, which stay on disk until then.
+
+    An embedding averages the rounding errors of its tokens. With only a few, int8 can leave a
+    cosine of 0.998 to the true embedding.
+    """
+
+    FEWEST_TOKENS = 8
+
+    def __init__(self, family: Encoder, w: Any, exact: Any) -> None:
+        super().__init__(family, w)
+        self._exact = EncoderRunner(family, exact)
+
+    def compile(self) -> list[Executable]:
+        self._exact.compile()
+        return super().compile()
+
+    def __call__(self, ids: Ids, types: Ids | None = None, first_only: bool = False) -> np.ndarray:
+        if min(map(len, ids), default=self.FEWEST_TOKENS) >= self.FEWEST_TOKENS:
+            return super().__call__(ids, types, first_only)
+        lengths = np.array(list(map(len, ids)))
+        is_short, counts = lengths < self.FEWEST_TOKENS, 1 if first_only else lengths
+        result = np.empty((len(is_short.repeat(counts)), self.family.width), np.float32)
+        for run, chosen in ((self._exact, is_short), (super().__call__, ~is_short)):
+            if chosen.any():
+                own_types = types and list(itertools.compress(types, chosen))
+                own_ids = list(itertools.compress(ids, chosen))
+                result[chosen.repeat(counts)] = run(own_ids, own_types, first_only)
         return result

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from tilewright.api.limits import plans_of
 from tilewright.api.load import load
-from tilewright.api.runner import Runner
 from tilewright.backends.cpu.gemm import weights_name
 from tilewright.backends.cpu.matmul.recipe import BYTES
 from tilewright.blas import rules
@@ -22,7 +22,7 @@ from tilewright.hardware.resources import available_memory
 from tilewright.progress import Progress, ProgressDisplay
 from tilewright.sizes import format_size
 from tilewright.tuning import session
-from tilewright.tuning.fused import FusedProblem, weights_of
+from tilewright.tuning.fused import FusedProblem, Weights, weights_of
 from tilewright.tuning.library import LibraryProblem
 from tilewright.tuning.results import Tuning
 from tilewright.tuning.sampler import require_optuna
@@ -82,11 +82,11 @@ def _model(targets: Sequence[Target]) -> str | None:
 
 
 def _model_problems(name: str, precision: str | None, progress: Progress) -> session.Problems:
-    runner = cast(Runner, load(name, precision, progress=progress).engine.forward)
-    found = [
-        each for code in runner.compile() for each in weights_of(code.plan, prompt_rows="rows")
-    ]
-    return {weights_name(each.type): partial(FusedProblem, each) for each in found}
+    found: dict[str, Weights] = {}
+    for plan in plans_of(load(name, precision, progress=progress)):
+        # An encoder-decoder's two programs have shapes in common.
+        found |= {weights_name(each.type): each for each in weights_of(plan, prompt_rows="rows")}
+    return {name: partial(FusedProblem, each) for name, each in found.items()}
 
 
 def _shape_problems(
