@@ -13,7 +13,9 @@ from tilewright.api.text import Tokenizer
 @pytest.mark.parametrize(
     "settings", [{}, {"legacy": True}, {"legacy": False}, {"add_prefix_space": False}]
 )
-def test_ids_match_transformers(tmp_path, settings):
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "ministral", "mixtral"])
+def test_ids_match_transformers(tmp_path, settings, model_type):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "▁b"]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     saved = tokenizers.Tokenizer(

@@ -26,6 +26,8 @@ def read_settings(folder: Path) -> dict[str, Any]:
         settings |= read_json(folder / "special_tokens_map.json", optional=True)
     name = settings.get("tokenizer_class") or model.get("tokenizer_class")
     name = str(name or _USUAL_CLASS.get(str(model.get("model_type")))).removesuffix("Fast")
+    if name == "LlamaTokenizer" and model.get("model_type") in ("mistral", "ministral", "mixtral"):
+        name = "TokenizersBackend"  # for these, transformers takes tokenizer.json as it is
     defaults = _CLASSES[name].defaults if name in _CLASSES else {}
     return {**defaults, **settings, "tokenizer_class": name}
 
