@@ -107,7 +107,6 @@ def calibrate(
     values: dict[Weight, Any],
     cache_type: str,
     tokenizer: Tokenizer | None,
-    first_token: object,
     progress: Progress,
 ) -> list[Input]:
     """Every token counts: the first of a sequence has huge activations."""
@@ -126,7 +125,7 @@ def calibrate(
         if isinstance(family, EncoderDecoder):
             prompts = _texts(family, tokenizer, length - 1)
         else:
-            prompts = _first_tokens(family, first_token)
+            prompts = _first_tokens(family)
         samplings = [Sampling(temperature=1.0, seed=seed) for seed in range(len(prompts))]
         runner = Runner(family, observer.weights, cache_type, page_count(family), observer.jit)
         runner.engine(length).complete(prompts, samplings)
@@ -134,11 +133,11 @@ def calibrate(
     return observer.inputs
 
 
-def _first_tokens(family: Family, first_token: object) -> list[list[int]]:
+def _first_tokens(family: Generator) -> list[list[int]]:
     """Half start as documents do; random tokens lead the others into other topics and scripts."""
     starts = np.random.default_rng(0).integers(family.vocabulary, size=SEQUENCES)
-    if isinstance(first_token, int) and 0 <= first_token < family.vocabulary:
-        starts[::2] = first_token
+    if isinstance(family.first_token, int) and 0 <= family.first_token < family.vocabulary:
+        starts[::2] = family.first_token
     return [[int(token)] for token in starts]
 
 

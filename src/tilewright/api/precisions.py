@@ -100,7 +100,7 @@ class Precision(ABC):
         return values, sum(array.nbytes for array in arrays.values())
 
     def _warn_of_unused(self, weights: Weights) -> None:
-        used = {name for leaf in self.leaves for name in leaf.parts}
+        used = {name for leaf in self.leaves for name in leaf.names}
         if unused := [name for name in weights if name not in used]:
             message = f"config.json leaves {len(unused)} tensors unused, such as {unused[0]}"
             warnings.warn(f"{self.checkpoint.name}: {message}", stacklevel=4)
@@ -198,7 +198,6 @@ class Int8(Precision):
             self._values(arrays),
             self.cache_type,
             self.tokenizer,
-            self.checkpoint.config.get("bos_token_id"),
             self.progress,
         )
         for name in [name for name in arrays if name.startswith("input")]:

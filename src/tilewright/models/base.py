@@ -37,6 +37,7 @@ class Generator(Family):
     layers: int
     kv_heads: int
     head_size: int
+    first_token: object = None  # what a document starts with, as the config has it
 
 
 class Decoder(Generator):

@@ -39,6 +39,7 @@ class Stack(Decoder):
         config.require("per_layer_config", {})
         # A null replaces its default: no `sliding_window` is 4,096 in a Mistral, and null is none.
         self.config = Config(self.defaults.values | config.values)
+        self.first_token = self.config.get("bos_token_id")
 
     @abstractmethod
     def embed(self, w: Any, batch: Batch[Tensor]) -> Tensor:

@@ -40,6 +40,7 @@ class Gemma3(Llama):
             "max_position_embeddings": 131072,
             "sliding_window": 4096,
             "tie_word_embeddings": True,
+            "bos_token_id": 2,
         }
     )
     activation_setting = "hidden_activation", "gelu_pytorch_tanh"

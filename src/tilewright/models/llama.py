@@ -151,8 +151,8 @@ class Llama(Stack):
 
     def after_attention(self, x: Tensor, context: Tensor, w: Any) -> Tensor:
         x = x + w.attention.out(context)
-        change: Tensor = w.mlp(self.norm(x, w.mlp_norm))
-        return x + change
+        result: Tensor = x + w.mlp(self.norm(x, w.mlp_norm))
+        return result
 
     def norm(self, x: Tensor, w: Any) -> Tensor:
         return tw.rms_norm(x, w, self.eps)

@@ -11,7 +11,7 @@ from tilewright.models.activations import Activation
 from tilewright.models.base import MAX_LAYERS
 from tilewright.models.config import Config
 from tilewright.models.llama import Llama, Mistral, Qwen3
-from tilewright.models.weights import ExactMatrix, experts
+from tilewright.models.weights import ExactMatrix, Fused, experts
 
 MAX_EXPERTS = 1024
 
@@ -59,9 +59,9 @@ def mixture(
     return Mixture(
         # Never quantised: it is small, and a slight error can change the choice of experts.
         router=ExactMatrix({f"{name}.gate.weight": count}, (width,)),
-        gate=experts(gate, hidden, width),
-        up=experts(up, hidden, width),
-        down=experts(down, width, hidden),
+        gate=experts(gate, hidden, width, Fused(f"{name}.experts.gate_up_proj", 0, 2)),
+        up=experts(up, hidden, width, Fused(f"{name}.experts.gate_up_proj", 1, 2)),
+        down=experts(down, width, hidden, Fused(f"{name}.experts.down_proj")),
         activation=model.activation,
         active=active,
         normalises=normalises,
@@ -84,8 +84,11 @@ class Mixtral(Mistral):
     def layer_windows(self) -> list[int | None]:
         return self.same_windows(self.config.integer("sliding_window", None))
 
+    def rename(self, name: str) -> str | None:
+        return super().rename(name.replace(".block_sparse_moe.", ".mlp."))
+
     def mlp(self, name: str, layer: int) -> Mixture:
-        config, name = self.config, name.replace(".mlp", ".block_sparse_moe")
+        config = self.config
         count = config.count(config.spelling("num_local_experts", "num_experts"), MAX_EXPERTS)
         hidden: int = config.integer("intermediate_size")
         return mixture(self, name, ("w1", "w3", "w2"), count, hidden, normalises=True)

@@ -24,6 +24,11 @@ class Weight:
         return next(iter(self.parts))
 
     @property
+    def names(self) -> list[str]:
+        """Of all the tensors that it accounts for."""
+        return list(self.parts)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return sum(self.parts.values()), *self.width
 
@@ -64,8 +69,30 @@ class ExactMatrix(Matrix):
     """A small matrix that decides much, such as a router. No precision rounds it."""
 
 
+class Fused(NamedTuple):
+    """One tensor for all experts, in which each has `matrices` matrices stacked."""
+
+    name: str
+    position: int = 0
+    matrices: int = 1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class ExpertMatrices(Matrix):
     """Equal matrices, one for each part, for `routed_matmul`."""
+
+    fused: Fused  # read in place of the parts, if the checkpoint has it
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.parts, self.fused.name]
+
+    def tensors(self, weights: Weights) -> list[np.ndarray]:
+        if self.fused.name not in weights:
+            return super().tensors(weights)
+        experts, inputs, outputs = self.operand_shape
+        whole = weights.read(self.fused.name, (experts, self.fused.matrices * outputs, inputs))
+        return list(np.split(whole, self.fused.matrices, axis=1)[self.fused.position])
 
     @property
     def operand_shape(self) -> tuple[int, ...]:
@@ -98,9 +125,9 @@ def linear(
     return Linear(kind(parts, (inputs,), transposed=transposed), bias if has_bias else None)
 
 
-def experts(names: list[str], outputs: int, inputs: int) -> ExpertMatrices:
+def experts(names: list[str], outputs: int, inputs: int, fused: Fused) -> ExpertMatrices:
     """From the name of each expert's tensor."""
-    return ExpertMatrices(dict.fromkeys(names, outputs), (inputs,))
+    return ExpertMatrices(dict.fromkeys(names, outputs), (inputs,), fused=fused)
 
 
 class Norm(NamedTuple):
