@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import asdict
 from functools import partial
 from itertools import chain, count
 from typing import Any
@@ -105,7 +106,7 @@ def _fields(generation: Generation) -> dict[str, Any]:
         "prompt_tokens": generation.prompt_tokens,
         "token_ids": generation.token_ids,
         "score": generation.score,
-        "logprobs": [*map(vars, generation.logprobs or [])] or None,
+        "logprobs": [*map(asdict, generation.logprobs or [])] or None,
         "alternatives": [*map(_fields, generation.alternatives)] or None,
     }
     return {name: value for name, value in fields.items() if value is not None}
