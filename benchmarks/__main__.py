@@ -6,15 +6,15 @@ import signal
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import quality, random_llama, speed, tables
+from . import quality, random_models, speed, tables, texts
 from .gemm import command as gemm
 from .gemm import results as gemm_results
 from .gemm import tables as gemm_tables
 from .gemm import tuned
-from .home import CHECKOUT, MODELS, RANDOM, TITLES, TRAINED
+from .home import CHECKOUT, LARGE, MODELS, RANDOM, TITLES, TRAINED
 from .processes import limit_threads
 from .results import Figure, Results, Run
-from .rows import ENGINES, ROWS
+from .rows import ENGINES, GROUPS, ROWS
 
 
 def parse() -> argparse.Namespace:
@@ -25,20 +25,23 @@ def parse() -> argparse.Namespace:
     gemm.add_options(commands.add_parser("gemm", help="measure matrix products"))
     tuned.add_options(commands.add_parser("tuned", help="compare default and tuned GEMM settings"))
     report = commands.add_parser("report", help="rewrite the tables and the chart in the docs")
-    commands.add_parser("random-llama", help=f"write the model {RANDOM} (6.4 GB)")
+    writing = commands.add_parser("random", help="write a checkpoint with random weights")
+    writing.add_argument("model", choices=RANDOM)
 
     for command in timing, scoring, report:
         command.add_argument("--results", type=Path, default=CHECKOUT / "benchmarks/results.json")
+        command.add_argument("--gemm-results", type=Path, default=gemm_results.FILE)
+        command.add_argument("--page", type=Path, default=CHECKOUT / "docs/performance.md")
+        command.add_argument("--chart", type=Path, default=CHECKOUT / "docs/performance.svg")
     for command, models in (timing, TITLES), (scoring, TRAINED):
-        command.add_argument("--models", nargs="+", choices=models, default=list(TRAINED))
+        usual = [model for model in models if model != LARGE]
+        command.add_argument("--models", nargs="+", choices=models, default=usual)
         command.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
         command.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    timing.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+        command.add_argument("--save", action="store_true", help="keep the figures, then report")
+    timing.add_argument("--rows", nargs="+", choices=[*GROUPS, *ROWS], default=list(ROWS))
     timing.add_argument("--rounds", type=int, default=3)
     scoring.add_argument("--text", nargs="+", type=Path, help="default: Python's docs and code")
-    report.add_argument("--gemm-results", type=Path, default=gemm_results.FILE)
-    report.add_argument("--page", type=Path, default=CHECKOUT / "docs/performance.md")
-    report.add_argument("--chart", type=Path, default=CHECKOUT / "docs/performance.svg")
     return parser.parse_args()
 
 
@@ -46,24 +49,33 @@ def figures(args: argparse.Namespace, model: str) -> Iterator[Figure]:
     if args.command == "speed":
         contest = speed.Contest(model, args.engines, args.threads, args.rounds)
         return speed.measure(contest, args.rows)
-    texts = {path.stem: path.read_text() for path in args.text or []} or quality.default_texts()
-    return quality.measure(model, texts, args.engines, args.threads)
+    given = {path.stem: path.read_text() for path in args.text or []}
+    chosen = given or {"prose": texts.prose(), "code": texts.code()}
+    return quality.measure(model, chosen, args.engines, args.threads)
 
 
 def measure(args: argparse.Namespace) -> None:
-    """Merge new figures into the results file, saving each at once, then print the tables."""
+    """Merge new figures into the results, saving each at once if asked, then print their rows."""
+    if args.command == "speed":
+        args.rows = [row for name in args.rows for row in GROUPS.get(name, [name])]
+        args.models = [m for m in args.models if any(m in ROWS[row].models for row in args.rows)]
+        if not args.models:
+            raise SystemExit("none of these rows is for these models: see benchmarks/rows.py")
     for model in args.models:
         if not (MODELS / model / "hf/config.json").exists():
-            remedy = "the random-llama command" if model == RANDOM else "benchmarks/setup.sh"
-            raise SystemExit(f"{model} is missing: run {remedy}")
+            remedy = f"python -m benchmarks random {model}"
+            raise SystemExit(f"{model} is missing: run {remedy if model in RANDOM else 'setup.sh'}")
     results = Results.read(args.results) if args.results.exists() else Results()
     run = Run.now(args.threads)
     results.begin(run)
     for model in args.models:
         for figure in figures(args, model):
             results.add(figure, run)
-            results.write(args.results)
-    print(*filter(None, tables.render(results).values()), sep="\n\n")
+            if args.save:
+                results.write(args.results)
+    print(*filter(None, tables.render(results.rows_of(run)).values()), sep="\n\n")
+    if args.save:
+        report(args)
 
 
 def report(args: argparse.Namespace) -> None:
@@ -77,8 +89,8 @@ def report(args: argparse.Namespace) -> None:
 
 def main() -> None:
     args = parse()
-    if args.command == "random-llama":
-        random_llama.write(MODELS / RANDOM / "hf")
+    if args.command == "random":
+        random_models.write(random_models.CONFIGS[args.model], MODELS / args.model / "hf")
     elif args.command == "report":
         report(args)
     else:

@@ -9,13 +9,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from .home import TRAINED
+from .home import SMOLLM
 from .results import Results, lead
-from .rows import ENGINES, ROWS
+from .rows import DECODERS, ENGINES, ROWS
 from .tables import rate
 
 # Tilewright is the one dark bar of each group, so the chart reads without colour too.
-COLOURS = dict(zip(ENGINES, ["#0072b2", "#f0c987", "#9fd3bf", "#e3b8d0", "#c8c8c8"], strict=True))
+COLOURS = dict(zip(DECODERS, ["#0072b2", "#f0c987", "#9fd3bf", "#e3b8d0", "#c8c8c8"], strict=True))
 BASELINE: dict[str, Any] = {"color": "#555555", "linewidth": 0.8, "linestyle": "--"}
 
 
@@ -29,7 +29,7 @@ def draw_panel(axes: Axes, results: Results, model: str) -> None:
             continue
         times, fastest = found
         ticks[top + (len(figures) - 1) / 2] = f"{row.precision}\n{row.title}"
-        for engine in filter(figures.__contains__, ENGINES):
+        for engine in filter(figures.__contains__, DECODERS):
             value, own = figures[engine].value, engine == "tilewright"
             bar = axes.barh(top, value / fastest.value, 0.9, color=COLOURS[engine])
             label = f"{rate(value)}  ({times:.2f}x)" if own else rate(value)
@@ -45,12 +45,12 @@ def draw_panel(axes: Axes, results: Results, model: str) -> None:
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title(TRAINED[model], loc="left", weight="bold")
+    axes.set_title(SMOLLM[model], loc="left", weight="bold")
 
 
 def draw(results: Results, path: Path) -> None:
     figure = Figure(figsize=(10, 7.5), layout="constrained")
-    for axes, model in zip(figure.subplots(1, len(TRAINED), sharex=True), TRAINED, strict=True):
+    for axes, model in zip(figure.subplots(1, len(SMOLLM), sharex=True), SMOLLM, strict=True):
         draw_panel(axes, results, model)
     run = results.runs[max(results.runs)]
     figure.supxlabel(
@@ -58,7 +58,7 @@ def draw(results: Results, path: Path) -> None:
         f"{run.threads} threads of {run.processor}.",
         size=9,
     )
-    keys = [Patch(color=COLOURS[engine], label=name) for engine, name in ENGINES.items()]
+    keys = [Patch(color=COLOURS[engine], label=ENGINES[engine]) for engine in DECODERS]
     handles = [*keys, Line2D([], [], label="fastest peer", **BASELINE)]
     figure.legend(handles=handles, loc="outside upper center", ncols=len(handles), frameon=False)
     # A fixed salt and no date: the same results give the same file.

@@ -1,4 +1,4 @@
-"""The engines that run inside Python, behind one interface.
+"""The engines that decode inside Python, behind one interface.
 
 Each imports its library when it is made, so that start-up and memory count only that library.
 """
@@ -6,11 +6,19 @@ Each imports its library when it is made, so that start-up and memory count only
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Protocol
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .rows import Precision
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+    from tilewright import Generation, Model
 
 Prompts = list[list[int]]
 
@@ -23,11 +31,33 @@ class Engine(Protocol):
         """Text in, text out, so that loading the tokenizer counts."""
 
 
-class Tilewright:
-    def __init__(self, folder: Path, precision: Precision, threads: int) -> None:
-        import tilewright as tw
+def load_tilewright(folder: Path, precision: Precision) -> "Model":
+    import tilewright as tw
 
-        self.model = tw.load(str(folder / "hf"), precision="int8" if precision == "int8" else None)
+    return tw.load(str(folder / "hf"), precision="int8" if precision == "int8" else None)
+
+
+def load_tokenizer(folder: Path) -> "Tokenizer":
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(folder / "hf/tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def ctranslate2() -> ModuleType:
+    # Hide the converters' optional imports, which a deployment would not have installed.
+    sys.modules.update(dict.fromkeys(["torch", "transformers"]))  # type: ignore[arg-type]
+    return import_module("ctranslate2")
+
+
+class Tilewright:
+    def __init__(
+        self, folder: Path, precision: Precision, threads: int, **speculation: Any
+    ) -> None:
+        """`speculation` holds options for `answer`. Nothing else speculates."""
+        self.model, self.speculation = load_tilewright(folder, precision), speculation
 
     def token_times(self, prompts: Prompts, new: int) -> list[float]:
         """The scheduler starts sequences a few at a time, so steps are those of the last one.
@@ -38,8 +68,9 @@ class Tilewright:
 
         engine = self.model.engine
         times: list[float] = []
+        plain = Sampling(temperature=0, prompt_lookup_num_tokens=0)
         start = perf_counter()
-        requests = [engine.completion(prompt, Sampling(temperature=0)) for prompt in prompts]
+        requests = [engine.completion(prompt, plain) for prompt in prompts]
         last = requests[-1]
         with closing(engine.run(requests)) as changes:
             for index in changes:
@@ -53,6 +84,10 @@ class Tilewright:
 
     def first_token(self, prompt: str) -> str:
         return self.model.generate(prompt, max_new_tokens=1, temperature=0).text
+
+    def answer(self, question: str, **options: Any) -> tuple[list[int], "Generation"]:
+        prompt = self.model.chat_prompt([{"role": "user", "content": question}])
+        return prompt, self.model.generate(prompt, temperature=0, **self.speculation, **options)
 
 
 class OpenVino:
@@ -87,14 +122,9 @@ class OpenVino:
 
 class CTranslate2:
     def __init__(self, folder: Path, precision: Precision, threads: int) -> None:
-        # Hide the converters' optional imports, which a deployment would not have installed.
-        sys.modules.update(dict.fromkeys(["torch", "transformers"]))  # type: ignore[arg-type]
-        from ctranslate2 import Generator
-        from tokenizers import Tokenizer
-
         path = folder / ("ct2-int8" if precision == "int8" else "ct2")
-        self.generator = Generator(str(path), intra_threads=threads)
-        self.tokenizer = Tokenizer.from_file(str(folder / "hf/tokenizer.json"))
+        self.generator = ctranslate2().Generator(str(path), intra_threads=threads)
+        self.tokenizer = load_tokenizer(folder)
 
     def token_times(self, prompts: Prompts, new: int) -> list[float]:
         pieces = [[self.tokenizer.id_to_token(token) for token in prompt] for prompt in prompts]
@@ -148,6 +178,7 @@ class Transformers:
 
 LOADERS: dict[str, Callable[[Path, Precision, int], Engine]] = {
     "tilewright": Tilewright,
+    "tilewright-plain": partial(Tilewright, prompt_lookup_num_tokens=0),
     "openvino": OpenVino,
     "ctranslate2": CTranslate2,
     "transformers": Transformers,

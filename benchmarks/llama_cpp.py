@@ -8,7 +8,7 @@ from time import perf_counter, sleep
 
 from .home import HOME, MODELS
 from .processes import Entrant, peak_resident, spawn
-from .rows import STARTUP_PROMPT, Workload
+from .rows import STARTUP_PROMPT, Decoding
 
 
 def command(tool: str, entrant: Entrant, *options: object) -> list[object]:
@@ -22,7 +22,7 @@ def output(tool: str, entrant: Entrant, *options: object) -> str:
         return child.communicate()[0]
 
 
-def bench_options(work: Workload) -> list[object]:
+def bench_options(work: Decoding) -> list[object]:
     context = work.sequences * (work.prompt + work.steps)
     return ["-c", context, "-npp", work.prompt, "-ntg", work.steps, "-npl", work.sequences]
 
@@ -32,14 +32,14 @@ class Bench:
 
     def __init__(self, entrant: Entrant) -> None:
         self.entrant = entrant
-        self.history: dict[tuple[Workload, str], list[dict[str, float]]] = {}
+        self.history: dict[tuple[Decoding, str], list[dict[str, float]]] = {}
 
-    def rates(self, work: Workload) -> dict[str, float]:
+    def rates(self, work: Decoding) -> dict[str, float]:
         """Each phase's rate with flash attention on or off, whichever is faster for that phase."""
         runs = [self._run(work, flash) for flash in ("on", "off") if not self._beaten(work, flash)]
         return {phase: max(run[phase] for run in runs) for phase in ("prompt", "decode")}
 
-    def _beaten(self, work: Workload, flash: str) -> bool:
+    def _beaten(self, work: Decoding, flash: str) -> bool:
         """Whether the other setting has so far been faster in both phases."""
         ours = self.history.get((work, flash))
         theirs = self.history.get((work, "off" if flash == "on" else "on"))
@@ -50,7 +50,7 @@ class Bench:
             for phase in ("prompt", "decode")
         )
 
-    def _run(self, work: Workload, flash: str) -> dict[str, float]:
+    def _run(self, work: Decoding, flash: str) -> dict[str, float]:
         options = *bench_options(work), "--flash-attn", flash, "--output-format", "jsonl"
         lines = output("batched-bench", self.entrant, *options).splitlines()
         (run,) = (json.loads(line) for line in lines if line.startswith("{"))
@@ -70,7 +70,7 @@ def startup_seconds(entrant: Entrant) -> float:
     return seconds
 
 
-def resident_bytes(entrant: Entrant, work: Workload) -> int:
+def resident_bytes(entrant: Entrant, work: Decoding) -> int:
     peak = 0
     with spawn(command("batched-bench", entrant, *bench_options(work))) as child:
         while child.poll() is None:

@@ -15,7 +15,7 @@ from time import perf_counter
 from typing import Any
 
 from .home import CHECKOUT, HOME
-from .rows import Precision, Workload
+from .rows import Decoding, Precision, Workload
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,8 @@ class Worker:
         print(json.dumps([request, arguments]), file=self.child.stdin, flush=True)
         return self._reply()
 
-    def rates(self, work: Workload) -> dict[str, float]:
-        return dict(self.ask("rates", **asdict(work)))
+    def rates(self, work: Workload) -> dict[str, Any]:
+        return dict(self.ask(work.request, **asdict(work)))
 
     def _reply(self) -> Any:
         assert self.child.stdout
@@ -109,5 +109,5 @@ def first_load_seconds(entrant: Entrant) -> float:
     with tempfile.TemporaryDirectory(dir=HOME) as cache:
         begin = perf_counter()
         with start(entrant, TILEWRIGHT_CACHE=cache) as worker:
-            worker.rates(Workload(prompt=8, steps=1))
+            worker.rates(Decoding(prompt=8, steps=1))
             return perf_counter() - begin

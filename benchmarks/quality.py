@@ -5,15 +5,14 @@ float32 model, and by the same sum. So the tokens, the positions and the referen
 """
 
 import hashlib
-import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 
 from . import llama_cpp
+from .engines import load_tilewright
 from .home import HOME, MODELS
 from .processes import Entrant
 from .results import Figure
@@ -22,16 +21,6 @@ WINDOWS, WIDTH = 8, 512
 SCORED = slice(WIDTH // 2, WIDTH - 1)  # llama.cpp scores only these positions of a window
 CHARACTERS = 16 * WINDOWS * WIDTH  # ample to fill the windows
 FLOOR = -16  # the reference keeps no log-probability below this
-
-
-def default_texts() -> dict[str, str]:
-    """Paragraphs of Python's language reference, and modules of its library."""
-    blocks = (block for topic in topics.values() for block in topic.split("\n\n"))
-    prose = (" ".join(b.split()) for b in blocks if b[:1].isupper() and b.endswith("."))
-    library = Path(sysconfig.get_path("stdlib"))
-    modules = "json/decoder.py", "shlex.py", "fnmatch.py", "copy.py"
-    code = ((library / name).read_text()[:6000] for name in modules)
-    return {"prose": "\n".join(dict.fromkeys(prose)), "code": "\n".join(code)}
 
 
 def reference(entrant: Entrant, text: str) -> Path:
@@ -72,9 +61,7 @@ def divergence(log_p: np.ndarray, logits: np.ndarray) -> float:
 
 
 def tilewright_divergence(model: str, path: Path) -> float:
-    import tilewright as tw
-
-    loaded = tw.load(str(MODELS / model / "hf"), precision="int8")
+    loaded = load_tilewright(MODELS / model, "int8")
     windows = read_reference(path)
     return float(np.mean([divergence(log_p, loaded.logits(ids)[SCORED]) for ids, log_p in windows]))
 

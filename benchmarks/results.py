@@ -11,11 +11,21 @@ from pathlib import Path
 from statistics import median
 from typing import Self
 
+from tilewright.api.limits import Cost
+from tilewright.tuning.peaks import Peaks
+
 from .home import HOME
-from .limits import Peaks, Shape
 
 LLAMA_CPP = "llama-cpp-python"
-PACKAGES = "tilewright", "openvino", "ctranslate2", "transformers", "torch", LLAMA_CPP
+PACKAGES = (
+    "tilewright",
+    "openvino",
+    "ctranslate2",
+    "transformers",
+    "torch",
+    "onnxruntime",
+    LLAMA_CPP,
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,7 @@ def processor() -> str:
 
 @dataclass
 class Figure:
-    """One engine on one row: tokens/s, seconds, bytes or nats, a sample for each round."""
+    """One engine on one row: a rate, seconds, bytes or nats, a sample for each round."""
 
     model: str
     row: str
@@ -66,6 +76,8 @@ class Figure:
     run: str = ""
     peaks: Peaks | None = None  # the medians of the same rounds
     budget: int | None = None
+    score: float | None = None  # see scores.py
+    cost: Cost | None = None  # of what the rate counts
 
     @property
     def value(self) -> float:
@@ -75,18 +87,16 @@ class Figure:
 @dataclass
 class Results:
     runs: dict[str, Run] = field(default_factory=dict)
-    shapes: dict[str, Shape] = field(default_factory=dict)
     figures: dict[tuple[str, str, str], Figure] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         data = json.loads(path.read_text())
-        results = cls(
-            {run["date"]: Run(**run) for run in data["runs"]},
-            {model: Shape(**shape) for model, shape in data["shapes"].items()},
-        )
+        results = cls({run["date"]: Run(**run) for run in data["runs"]})
         for entry in data["figures"]:
-            figure = Figure(**entry | {"peaks": entry["peaks"] and Peaks(**entry["peaks"])})
+            if entry["peaks"]:
+                entry |= {"peaks": Peaks(**entry["peaks"]), "cost": Cost(**entry["cost"])}
+            figure = Figure(**entry)
             results.figures[figure.model, figure.row, figure.engine] = figure
         return results
 
@@ -98,9 +108,8 @@ class Results:
         def lines(records: list[Run] | list[Figure]) -> str:
             return "[\n" + ",\n".join(f"  {json.dumps(asdict(r))}" for r in records) + "\n]"
 
-        shapes = json.dumps({model: asdict(shape) for model, shape in self.shapes.items()})
         figures = lines(list(self.figures.values()))
-        path.write_text(f'{{"runs": {lines(runs)},\n"shapes": {shapes},\n"figures": {figures}}}\n')
+        path.write_text(f'{{"runs": {lines(runs)},\n"figures": {figures}}}\n')
 
     def begin(self, run: Run) -> None:
         run.require_same_machine(self.runs.values(), "--results")
@@ -110,7 +119,11 @@ class Results:
         figure.run = run.date
         figure.samples = [float(f"{sample:.5g}") for sample in figure.samples]
         self.figures[figure.model, figure.row, figure.engine] = figure
-        self.shapes[figure.model] = Shape.of(figure.model)
+
+    def rows_of(self, run: Run) -> "Results":
+        """The rows that a run measured, with any earlier figures of other engines on them."""
+        rows = {key[:2] for key, figure in self.figures.items() if figure.run == run.date}
+        return Results(self.runs, {key: f for key, f in self.figures.items() if key[:2] in rows})
 
     def row(self, model: str, row: str) -> dict[str, Figure]:
         return {f.engine: f for f in self.figures.values() if (f.model, f.row) == (model, row)}

@@ -13,7 +13,8 @@ export HF_HUB_DISABLE_TELEMETRY=1
 [[ -x $home/bin/pip ]] || python3 -m venv "$home"
 "$home/bin/pip" install -q torch==2.13.0 transformers==5.27.1 ctranslate2==4.9.5 \
     openvino==2026.4.1 openvino-genai==2026.4.1.0 numpy==2.4.6 sentencepiece matplotlib \
-    onnx==1.24.0 onnxruntime==1.32.0 scipy==1.17.1 --editable "$checkout"
+    onnx==1.24.0 onnxruntime==1.32.0 scipy==1.17.1 sentence-transformers==6.3.0 \
+    --editable "$checkout"
 "$home/bin/opt_in_out" --opt_out # of OpenVINO's telemetry
 
 # OpenVINO's exporter needs an older transformers, so it gets a venv of its own. The torchvision
@@ -44,26 +45,58 @@ step() { # OUTPUT COMMAND...: runs the command unless its output exists
     "${@:2}"
 }
 
-prepare() { # NAME HUB_NAME
-    local model=$home/models/$1
+fetch() { # NAME HUB_NAME: makes it the current model, for CTranslate2 too
+    model=$home/models/$1
     step "$model/hf/model.safetensors" "$home/bin/hf" download "$2" --quiet --local-dir "$model/hf" \
-        --include '*.json' --include '*.txt' --include model.safetensors --exclude 'onnx/*'
+        --include '*.json' --include '*.txt' --include '*.model' --include model.safetensors \
+        --exclude 'onnx/*' --exclude 'coreml/*'
 
     # CTranslate2 can quantise as it loads, but that would count against its start-up and memory.
     local ct2=("$home/bin/ct2-transformers-converter" --force --model "$model/hf")
     step "$model/ct2/model.bin" "${ct2[@]}" --quantization float32 --output_dir "$model/ct2"
     step "$model/ct2-int8/model.bin" "${ct2[@]}" --quantization int8 --output_dir "$model/ct2-int8"
+}
 
+to_openvino() { # TASK
     for format in fp32 int8; do
         step "$model/ov-$format/openvino_model.bin" "$exporter/bin/optimum-cli" export openvino \
-            --model "$model/hf" --task text-generation-with-past --weight-format $format \
+            --model "$model/hf" --library transformers --task "$1" --weight-format $format \
             "$model/ov-$format"
     done
+}
 
-    step "$model/f32.gguf" "$home/bin/python" "$llama/convert_hf_to_gguf.py" "$model/hf" \
-        --outtype f32 --outfile "$model/f32.gguf"
+# llama.cpp's converter refuses the attention masks in GPT-2's checkpoint. Saving it again drops them.
+to_gguf() {
+    "$home/bin/python" -c '
+import sys
+from transformers import AutoModelForCausalLM, AutoTokenizer
+for part in AutoModelForCausalLM, AutoTokenizer:
+    part.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])' "$model"/{hf,saved}
+    "$home/bin/python" "$llama/convert_hf_to_gguf.py" "$model/saved" --outtype f32 \
+        --outfile "$model/f32.gguf"
+    rm -r "$model/saved"
+}
+
+decoder() { # NAME HUB_NAME
+    fetch "$@"
+    to_openvino text-generation-with-past
+    step "$model/f32.gguf" to_gguf
     step "$model/q8_0.gguf" "$llama/build/bin/llama-quantize" "$model"/{f32,q8_0}.gguf q8_0
 }
 
-prepare smollm2-135m HuggingFaceTB/SmolLM2-135M-Instruct
-prepare smollm2-360m HuggingFaceTB/SmolLM2-360M-Instruct
+encoder() { # NAME HUB_NAME
+    fetch "$@"
+    to_openvino feature-extraction
+    step "$model/onnx/int8.onnx" "$home/bin/python" -m benchmarks.to_onnx "$model"/{hf,onnx}
+}
+
+cd "$checkout"
+decoder smollm2-135m HuggingFaceTB/SmolLM2-135M-Instruct
+decoder smollm2-360m HuggingFaceTB/SmolLM2-360M-Instruct
+decoder gpt2 openai-community/gpt2
+encoder minilm sentence-transformers/all-MiniLM-L6-v2
+encoder bert-base google-bert/bert-base-uncased
+fetch t5-small google-t5/t5-small
+for name in qwen3-moe mixtral; do
+    step "$home/models/$name/hf/config.json" "$home/bin/python" -m benchmarks random $name
+done

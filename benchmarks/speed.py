@@ -6,15 +6,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from statistics import median
+from typing import Any, get_args
+
+from tilewright.tuning.peaks import Peaks
+from tilewright.tuning.peaks import measure as measure_peaks
 
 from . import llama_cpp, processes
 from .home import RANDOM
-from .limits import Peaks, memory_budget
+from .limits import cost, memory_budget
 from .processes import Entrant, Worker
 from .results import Figure
-from .rows import ROWS, Precision, Row, Workload
+from .rows import ROWS, Decoding, Precision, Rate, Row, Workload
+from .scores import score
 
-WARM_UP = Workload(prompt=256, steps=2)
+WARM_UP = Decoding(prompt=256, steps=2)
 
 
 @dataclass(frozen=True)
@@ -28,21 +33,23 @@ class Contest:
         return [
             Entrant(engine, self.model, row.precision, self.threads)
             for engine in row.engines
-            if engine in self.engines and (engine == "tilewright" or self.model != RANDOM)
+            if engine in self.engines and (engine == "tilewright" or self.model not in RANDOM)
         ]
 
 
 def measure(contest: Contest, names: Sequence[str]) -> Iterator[Figure]:
-    rows = {name: row for name, row in ROWS.items() if name in names}
+    rows = {
+        name: row for name, row in ROWS.items() if name in names and contest.model in row.models
+    }
     # One precision at a time, so that fewer models are in memory at once.
     precisions: tuple[Precision, ...] = "int8", "lossless"
     for precision in precisions:
         chosen = {name: row for name, row in rows.items() if row.precision == precision}
         yield from rates(
-            contest, {name: row for name, row in chosen.items() if row.kind in ("prompt", "decode")}
+            contest, {name: row for name, row in chosen.items() if row.kind in get_args(Rate)}
         )
     for name, row in rows.items():
-        if row.kind == "startup" and contest.model != RANDOM:  # which has no tokenizer
+        if row.kind == "startup":
             yield from startup(contest, name)
         elif row.kind == "first-load":
             for entrant in contest.entrants(row):
@@ -52,44 +59,55 @@ def measure(contest: Contest, names: Sequence[str]) -> Iterator[Figure]:
             yield from (memory(entrant, name) for entrant in contest.entrants(row))
 
 
+def warm_up(work: Workload) -> Workload:
+    return WARM_UP if isinstance(work, Decoding) else work
+
+
 def rates(contest: Contest, rows: dict[str, Row]) -> Iterator[Figure]:
     """Every engine runs a workload before any runs the next, so that drift hits them alike."""
-    entrants = {row.work: contest.entrants(row) for row in rows.values()}
-    samples: dict[tuple[Workload, Entrant], list[dict[str, float]]] = defaultdict(list)
+    works = {row.work: row for row in rows.values()}  # a prompt and its decode share a run
+    samples: dict[tuple[Workload, Entrant], list[dict[str, Any]]] = defaultdict(list)
     peaks: list[Peaks] = []
     with ExitStack() as stack:
-        runners: dict[Entrant, Worker | llama_cpp.Bench] = {}
-        for entrant in dict.fromkeys(entrant for group in entrants.values() for entrant in group):
-            if entrant.engine == "llama.cpp":
-                runners[entrant] = llama_cpp.Bench(entrant)  # it warms itself up
-            else:
-                runners[entrant] = stack.enter_context(processes.start(entrant))
-                runners[entrant].rates(WARM_UP)
+        runners = start_all(stack, contest, list(works.values()))
         for number in range(contest.rounds):
             if any(entrant.engine == "tilewright" for entrant in runners):
                 peaks.append(measure_peaks())
-            for work, group in entrants.items():
-                for entrant in group[:: -1 if number % 2 else 1]:
-                    sample = runners[entrant].rates(work)
-                    samples[work, entrant].append(sample)
-                    print(
-                        f"{entrant.model} {entrant.precision} round {number + 1}, "
-                        f"{work.sequences} x {work.prompt}: {entrant.engine} "
-                        f"prompt {sample['prompt']:.0f}, decode {sample['decode']:.1f} tokens/s",
-                        file=sys.stderr,
-                    )
-    for name, row in rows.items():
-        for entrant in entrants[row.work]:
-            values = [sample[row.kind] for sample in samples[row.work, entrant]]
-            typical = median_peaks(peaks) if entrant.engine == "tilewright" else None
-            yield Figure(contest.model, name, entrant.engine, values, peaks=typical)
+            for work, row in works.items():
+                for turn in range(number * row.turns, (number + 1) * row.turns):
+                    for entrant in contest.entrants(row)[:: -1 if turn % 2 else 1]:
+                        samples[work, entrant].append(runners[entrant].rates(work))
+                        log(entrant, row, samples[work, entrant][-1])
+        for name, row in rows.items():
+            for entrant in contest.entrants(row):
+                taken = samples[row.work, entrant]
+                values, outputs = [one[row.kind] for one in taken], taken[-1].get("outputs")
+                figure = Figure(contest.model, name, entrant.engine, values)
+                figure.score = score(entrant, row.work, outputs)
+                if entrant.engine == "tilewright":
+                    figure.peaks = median_peaks(peaks)
+                    figure.cost = cost(runners[entrant], contest.model, row, outputs)
+                yield figure
 
 
-def measure_peaks() -> Peaks:
-    from tilewright.tuning import peaks
+def start_all(stack: ExitStack, contest: Contest, rows: list[Row]) -> dict[Entrant, Any]:
+    """Each entrant's process, warmed up for its rows."""
+    runners: dict[Entrant, Worker | llama_cpp.Bench] = {}
+    for entrant in dict.fromkeys(entrant for row in rows for entrant in contest.entrants(row)):
+        if entrant.engine == "llama.cpp":
+            runners[entrant] = llama_cpp.Bench(entrant)  # it warms itself up
+            continue
+        runners[entrant] = worker = stack.enter_context(processes.start(entrant))
+        for work in dict.fromkeys(warm_up(r.work) for r in rows if entrant.engine in r.engines):
+            worker.rates(work)
+    return runners
 
-    found = peaks.measure()
-    return Peaks(found.float32_flops, found.int16_ops, found.int8_ops, found.memory_bandwidth)
+
+def log(entrant: Entrant, row: Row, sample: dict[str, Any]) -> None:
+    found = ", ".join(f"{kind} {sample[kind]:.1f}/s" for kind in get_args(Rate) if kind in sample)
+    print(
+        f"{entrant.model} {row.precision}, {row.title}: {entrant.engine} {found}", file=sys.stderr
+    )
 
 
 def median_peaks(rounds: list[Peaks]) -> Peaks:
@@ -115,8 +133,9 @@ def memory(entrant: Entrant, name: str) -> Figure:
         return figure
     if entrant.engine == "tilewright":
         with processes.start(entrant) as worker:  # this one also warms the cache
-            worker.rates(WARM_UP)
-            figure.budget = memory_budget(row, **worker.ask("sizes"))
+            worker.rates(warm_up(row.work))
+            if isinstance(row.work, Decoding):
+                figure.budget = memory_budget(row.work, **worker.ask("sizes"))
     with processes.start(entrant) as worker:
         worker.rates(row.work)
         figure.samples.append(processes.peak_resident(worker.child.pid))

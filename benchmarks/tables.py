@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple
+from typing import get_args
 
-from .home import RANDOM, TITLES, TRAINED
-from .limits import cost, limit
+from .home import MIXTURES, RANDOM, TITLES, TRAINED
 from .results import Figure, Results, lead
-from .rows import ENGINES, NATIVE, ROWS, Row
+from .rows import AGAINST_EAGER, ENGINES, NATIVE, ROWS, Rate, Row
 
 MIB = 2**20
 
@@ -59,35 +59,86 @@ def machine(results: Results) -> str:
     return "\n".join([*lines, f"Versions: {versions}."])
 
 
-def speed(results: Results) -> str:
+def compared(
+    results: Results,
+    kinds: Sequence[str],
+    unit: str,
+    show: Callable[[Figure], str],
+    against: str = "against the fastest",
+) -> str:
+    """A column for each engine that ran these kinds of row, then Tilewright's lead."""
+    rows = [found for found in measured(results, *kinds) if found[0] not in RANDOM]
+    engines = [engine for engine in ENGINES if any(engine in figures for _, _, figures in rows)]
     body = []
-    for model, row, figures in measured(results, "prompt", "decode"):
-        if model == RANDOM:
-            continue
+    for model, row, figures in rows:
         ratio = ""
         if found := lead(figures):
             times, peer = found
             ratio = f"**{times:.2f}x**" + ("" if peer.run == figures["tilewright"].run else " †")
-        rates = cells(figures, list(ENGINES), rate)
-        body.append([TITLES[model], title(row), *rates, ratio, row.target])
-    text = table(["model", "tokens/s", *ENGINES.values(), "against the fastest", "target"], body)
-    if "%" in text:
-        text += "\n\nA target in percent is a share of the measured memory bandwidth."
+        values = [show(figures[engine]) if engine in figures else "" for engine in engines]
+        body.append([TITLES[model], title(row), *values, ratio, row.target])
+    text = table(["model", unit, *map(ENGINES.__getitem__, engines), against, "target"], body)
     return text + ("\n\n† The two figures come from different runs." if "†" in text else "")
+
+
+def speed(results: Results) -> str:
+    return compared(results, ["prompt", "decode"], "tokens/s", lambda figure: rate(figure.value))
+
+
+def embedding(results: Results) -> str:
+    unit = "texts/s (worst cosine)"
+    return compared(results, ["embed"], unit, lambda f: f"{rate(f.value)} ({f.score:.4f})")
+
+
+def translation(results: Results) -> str:
+    return compared(results, ["translate"], "tokens/s (outputs equal)", rate_and_share)
+
+
+def speculation(results: Results) -> str:
+    return compared(results, ["answer"], "tokens/s (copied)", rate_and_share, "ratio")
+
+
+def rate_and_share(figure: Figure) -> str:
+    return f"{rate(figure.value)} ({figure.score:.0%})"
+
+
+def eager(results: Results) -> str:
+    body = []
+    for name, target in AGAINST_EAGER.items():
+        figures = results.row("bert-base", name)
+        if {"tilewright", "transformers"} <= figures.keys():
+            values = [figures[engine].value for engine in ("tilewright", "transformers")]
+            timed = ROWS[name].kind == "embed"
+            ours, theirs = (1e3 / value if timed else value / MIB for value in values)
+            unit = "latency, ms" if timed else "peak resident MiB"
+            body.append([unit, rate(ours), rate(theirs), f"**{1 - ours / theirs:.0%}**", target])
+    header = "BERT-base, 128 tokens", "Tilewright int8", "PyTorch eager", "less by", "target"
+    return table(header, body, labels=1)
+
+
+def experts(results: Results) -> str:
+    body = []
+    for model, row, figures in measured(results, "decode"):
+        own = figures.get("tilewright")
+        if model in MIXTURES and own and own.peaks and own.cost:
+            read, bandwidth = own.value * own.cost.bytes, own.peaks.memory_bandwidth
+            values = map(rate, (own.value, own.cost.bytes / 1e6, read / 1e9, bandwidth / 1e9))
+            share = f"**{read / bandwidth:.0%}**"
+            body.append([TITLES[model], row.precision, *values, share, row.target])
+    units = "tokens/s", "MB a token", "GB/s", "bandwidth", "of bandwidth"
+    return table(["shapes", "precision", *units, "target"], body)
 
 
 def limits(results: Results) -> str:
     body = []
-    for model, row, figures in measured(results, "prompt", "decode"):
-        if (own := figures.get("tilewright")) and own.peaks:
-            shape = results.shapes[model]
-            token, best = cost(shape, row), limit(shape, row, own.peaks)
-            shares = [rate(best), f"{own.value / best:.0%}", rate(own.value * token.ops / 1e9)]
-            read = own.value * token.bytes
+    for model, row, figures in measured(results, *get_args(Rate)):
+        if (own := figures.get("tilewright")) and own.peaks and own.cost:
+            best, read = 1 / own.cost.seconds(own.peaks), own.value * own.cost.bytes
+            shares = [rate(best), f"{own.value / best:.0%}", rate(own.value * own.cost.ops / 1e9)]
             traffic = [rate(read / 1e9), f"{read / own.peaks.memory_bandwidth:.0%}"]
             traffic = traffic if row.kind == "decode" else ["", ""]
             body.append([TITLES[model], title(row), rate(own.value), *shares, *traffic])
-    header = "model", "work", "tokens/s", "limit", "of limit", "GOP/s", "GB/s", "of bandwidth"
+    header = "model", "work", "a second", "limit", "of limit", "GOP/s", "GB/s", "of bandwidth"
     return table(header, body)
 
 
@@ -103,13 +154,14 @@ def memory(results: Results) -> str:
     def mebibytes(size: float) -> str:
         return f"{size / MIB:,.0f}"
 
+    engines = *NATIVE, "onnxruntime"
     body = []
     for model, row, figures in measured(results, "memory"):
         own = figures.get("tilewright")
         budget = mebibytes(own.budget) if own and own.budget else ""
-        body.append([TITLES[model], title(row), budget, *cells(figures, NATIVE, mebibytes)])
+        body.append([TITLES[model], title(row), budget, *cells(figures, engines, mebibytes)])
     header = ["model", "peak resident MiB", "weights + KV pages + 170"]
-    return table(header + [ENGINES[engine] for engine in NATIVE], body)
+    return table(header + [ENGINES[engine] for engine in engines], body)
 
 
 def quality(results: Results) -> str:
@@ -125,8 +177,8 @@ def quality(results: Results) -> str:
 
 
 def render(results: Results) -> dict[str, str]:
-    parts = machine, speed, limits, startup, memory, quality
-    return {part.__name__: part(results) for part in parts}
+    parts = machine, speed, embedding, eager, translation, experts, speculation
+    return {part.__name__: part(results) for part in (*parts, limits, startup, memory, quality)}
 
 
 def rewrite(page: str, tables: dict[str, str]) -> str:

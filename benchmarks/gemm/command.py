@@ -4,8 +4,9 @@ import argparse
 import os
 from pathlib import Path
 
+from tilewright.tuning import peaks
+
 from ..results import Run
-from ..speed import measure_peaks
 from . import results, suites, tables
 from .contenders import CONTENDERS, LIBRARIES, OURS
 from .contest import Contest, rounded
@@ -68,7 +69,7 @@ def measure_suite(name: str, contest: Contest, run: Run, args: argparse.Namespac
         return record
     print(f"{name}, GFLOP/s", flush=True)
     if suite.peak_share and OURS in args.libraries:
-        record.peak = rounded(measure_peaks().float32_flops / 1e9)
+        record.peak = rounded(peaks.measure().float32_flops / 1e9)
         print(f"FMA peak {record.peak}", flush=True)
     for shape in chosen:
         record.outcomes.append(contest.measure(suite, names, shape))

@@ -1,0 +1,69 @@
+"""The engines that run T5's beam search, behind one interface. Each imports its library late."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, Protocol
+
+from .engines import ctranslate2, load_tilewright, load_tokenizer
+from .rows import BEAMS, Precision
+
+MOST_TOKENS = 128
+SEARCH: dict[str, Any] = {"num_beams": BEAMS, "max_new_tokens": MOST_TOKENS, "early_stopping": True}
+
+
+class Translator(Protocol):
+    def translate(self, texts: list[str]) -> list[list[int]]:
+        """The token ids of each text's best beam."""
+
+
+class Tilewright:
+    def __init__(self, folder: Path, precision: Precision, threads: int) -> None:
+        self.model = load_tilewright(folder, precision)
+
+    def translate(self, texts: list[str]) -> list[list[int]]:
+        return [result.token_ids for result in self.model.generate(texts, **SEARCH)]
+
+
+class CTranslate2:
+    """Several texts are split into a batch for each thread, which is faster than sharing one."""
+
+    def __init__(self, folder: Path, precision: Precision, threads: int) -> None:
+        path = str(folder / ("ct2-int8" if precision == "int8" else "ct2"))
+        self.threads, self.tokenizer = threads, load_tokenizer(folder)
+        self.translator = cache(
+            lambda streams: ctranslate2().Translator(
+                path, inter_threads=streams, intra_threads=threads // streams
+            )
+        )
+
+    def translate(self, texts: list[str]) -> list[list[int]]:
+        streams = min(self.threads, len(texts))
+        encodings = self.tokenizer.encode_batch_fast(texts)
+        results = self.translator(streams).translate_batch(
+            [list(map(self.tokenizer.id_to_token, encoding.ids)) for encoding in encodings],
+            max_batch_size=-(-len(texts) // streams),
+            beam_size=BEAMS,
+            max_decoding_length=MOST_TOKENS,
+        )
+        return [list(map(self.tokenizer.token_to_id, result.hypotheses[0])) for result in results]
+
+
+class Transformers:
+    def __init__(self, folder: Path, precision: Precision, threads: int) -> None:
+        from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+        self.model: Any = AutoModelForSeq2SeqLM.from_pretrained(folder / "hf", dtype="float32")
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder / "hf")
+
+    def translate(self, texts: list[str]) -> list[list[int]]:
+        batch = self.tokenizer(texts, padding=True, return_tensors="pt")
+        return list(self.model.generate(**batch, **SEARCH).tolist())
+
+
+LOADERS: dict[str, Callable[[Path, Precision, int], Translator]] = {
+    "tilewright": Tilewright,
+    "ctranslate2": CTranslate2,
+    "ctranslate2-float32": lambda folder, _, threads: CTranslate2(folder, "lossless", threads),
+    "transformers": Transformers,
+}
