@@ -24,7 +24,7 @@ PROSE = [
 LANGUAGES = [
     "Der Zug nach München fällt heute wegen eines Schneesturms aus.",
     "¿Podrías decirme dónde está la estación de autobuses más cercana?",
-    "Вчера вечером мы долго гуляли по набережной и говорили о книгах.",
+    "Вчера вечером мы долго гуляли по набережной и говорили о книгах.",  # noqa: RUF001
     "今天早上下了很大的雨，所以我们把会议改到了下午。",  # noqa: RUF001
     "駅の近くに新しいパン屋さんができました。",
     "ذهبت إلى السوق صباحا واشتريت بعض الفاكهة.",

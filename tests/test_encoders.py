@@ -1,13 +1,16 @@
 """Real encoders, end to end."""
 
 import multiprocessing
+import os
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
 import pytest
 from berts import MINI_LM, MS_MARCO, PROSE, SST2, TEXTS
+from huggingface_hub import constants
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import pipeline
 
@@ -54,6 +57,21 @@ def test_labels_equal_the_pipelines():
     actual = tw.load(SST2).classify(TEXTS)
     expected = pipeline("text-classification", folder(SST2))(TEXTS)
     assert actual == [best | {"score": pytest.approx(best["score"], abs=1e-4)} for best in expected]
+
+
+def test_a_cache_left_by_sentence_transformers_loads_offline(tmp_path, monkeypatch, load):
+    expected = load(MINI_LM, None).embed(PROSE)
+    repository = Checkpoint(MINI_LM).folder.parents[1]
+    for part in ("refs", "snapshots"):  # but no listing of the revision's files
+        shutil.copytree(
+            repository / part, tmp_path / repository.name / part, copy_function=os.symlink
+        )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert np.array_equal(tw.load(MINI_LM).embed(PROSE), expected)
+    next(tmp_path.glob("*/snapshots/*/modules.json")).unlink()  # as transformers leaves it
+    with pytest.raises(tw.ModelError, match=r"cached without modules\.json"):
+        tw.load(MINI_LM)
 
 
 def test_int8_keeps_every_embedding(load):

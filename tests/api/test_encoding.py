@@ -285,7 +285,7 @@ def test_a_tokenizer_that_does_not_fit_is_named(plain, tmp_path):
         tw.load(plain, max_context=2)
     shutil.copytree(plain, tmp_path, dirs_exist_ok=True)
     (tmp_path / "tokenizer.json").unlink()
-    with pytest.raises(tw.InputError, match=r"has no tokenizer\.json or vocabulary"):
+    with pytest.raises(tw.InputError, match=r"has no tokenizer\.json, which embed needs"):
         tw.load(tmp_path).embed("a")
     words = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]", *map(str, range(300))]
     (tmp_path / "vocab.txt").write_text("\n".join(words))

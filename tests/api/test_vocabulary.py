@@ -43,6 +43,12 @@ def test_a_bare_vocabulary_with_merges(name, tmp_path):
         Tokenizer.find(tmp_path)
 
 
+def test_a_bare_vocabulary_of_another_class_is_not_guessed_at(tmp_path):
+    copied(SST2, tmp_path, "vocab.txt")
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="BertJapaneseTokenizer")
+    assert Tokenizer.find(tmp_path) is None
+
+
 def test_a_bare_vocabulary_with_added_tokens(tmp_path):
     copied(SST2, tmp_path, "vocab.txt")
     edit_json(tmp_path / "added_tokens.json", ferr=30523, gulls=30522)

@@ -167,8 +167,8 @@ class Encoding(Loaded):
         self.require(ability)
         if self._reader is None:
             raise InputError(
-                f"{self.name} has no tokenizer.json or vocabulary, which {ability} needs; "
-                "transformers writes one with AutoTokenizer's save_pretrained"
+                f"{self.name} has no tokenizer.json, which {ability} needs; transformers "
+                "writes one with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
             )
         return self._reader
 

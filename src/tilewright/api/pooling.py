@@ -69,7 +69,8 @@ class Pooling:
         for module in rest:
             if module.kind not in ("Dense", "Normalize", "Dropout"):
                 raise unsupported(module, "after pooling")
-            config = read_config(checkpoint, f"{module.path}/config.json")
+            file = f"{module.path}/config.json"
+            config = read_config(checkpoint, file) if module.has_config else Config({})
             config.require("module_input_name", "sentence_embedding")
             config.require("module_output_name", "sentence_embedding")
             if module.kind == "Normalize":

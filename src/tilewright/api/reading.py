@@ -10,6 +10,7 @@ from tilewright.models.base import Encoder
 
 STEP_TOKENS = 1024
 _TOKENIZED_TOGETHER = 64
+_NOT_LISTS = (str, bytes, Mapping, Set)
 Item = tuple[object, ...]  # one text or a pair, not yet checked
 
 
@@ -22,11 +23,15 @@ class Reader:
     def __init__(self, tokenizer: Tokenizer, family: Encoder, limit: int) -> None:
         self._tokenizer, self._vocabulary, self._limit = tokenizer, family.vocabulary, limit
         self._frames = tokenizer.frames
-        self._has_types = family.token_types > 1 and (
-            "token_type_ids" in tokenizer.settings.get("model_input_names", ())
+        most_texts = 2 if family.label_count else 1
+        frame = self._frames[most_texts]
+        if limit <= frame.size:
+            raise InputError(f"max_context is {limit}, but special tokens alone take {frame.size}")
+        self._has_types = (
+            family.token_types > 1
+            and "token_type_ids" in tokenizer.settings.get("model_input_names", ())
+            and any(frame.types([[0]] * most_texts))
         )
-        if limit <= (special := self._frames[2 if family.label_count else 1].size):
-            raise InputError(f"max_context is {limit}, but special tokens alone take {special}")
 
     def steps(self, items: Iterable[Item], prompt: str, cut: list[int] | None) -> Iterator[Step]:
         """Whole texts, in order. One too long is cut and noted in `cut`, or refused without it."""
@@ -96,7 +101,7 @@ class Reader:
 
 def ordered(texts: Any, name: str) -> Iterable[Any]:
     """Refuse what cannot be iterated, or would yield something other than its texts in order."""
-    is_misleading = isinstance(texts, str | bytes | Mapping | Set) or hasattr(texts, "columns")
+    is_misleading = isinstance(texts, _NOT_LISTS) or hasattr(texts, "columns")
     if not is_misleading:
         try:
             return iter(texts)  # type: ignore[no-any-return]

@@ -18,6 +18,7 @@ _OUTPUTS = {"feature-extraction": "last_hidden_state", "sequence-classification"
 class Module(NamedTuple):
     kind: str  # the class, without its package if that is sentence-transformers
     path: str
+    has_config: bool
 
 
 class Prompts(NamedTuple):
@@ -52,7 +53,7 @@ class SentenceFiles(NamedTuple):
         if has_head and model.get("model_type") != "CrossEncoder":
             return cls()
         first, *modules = _read_modules(checkpoint)
-        if first != Module("Transformer", ""):
+        if first.kind != "Transformer" or first.path:
             raise unsupported(first, "first")
         if has_head and modules:
             raise unsupported(modules[0], "after a classifier")
@@ -97,7 +98,9 @@ def _read_modules(checkpoint: Checkpoint) -> list[Module]:
         if folder.startswith("/") or ".." in folder.split("/"):
             raise ModelError(f"{path} names {folder!r}, which is not inside its folder")
         is_standard = kind.startswith("sentence_transformers.")
-        modules.append(Module(kind.rpartition(".")[2] if is_standard else kind, folder))
+        # Asking for a file that the older layout never has would fail offline.
+        has_config = kind != "sentence_transformers.models.Normalize"
+        modules.append(Module(kind.rpartition(".")[2] if is_standard else kind, folder, has_config))
     return modules
 
 

@@ -54,8 +54,8 @@ class Tokenizer:
     @classmethod
     def find(cls, folder: Path, lower_case: bool = False) -> Self | None:
         """The tokenizer of a checkpoint, if it has one."""
-        paths = (folder / file for file in vocabulary.FILES)
-        return next((cls(path, lower_case) for path in paths if path.is_file()), None)
+        path = vocabulary.find_file(folder)
+        return None if path is None else cls(path, lower_case)
 
     def encode(self, text: str, *, max_context: int, add_special_tokens: bool) -> list[int]:
         """The ids of `text`. A text far past `max_context` is refused without reading it all."""
@@ -83,7 +83,7 @@ class Tokenizer:
         size = min(8 * tokens + 1024, MAX_CHARACTERS)
         clipped = [self.clip(text, size) for text in texts]
         # The library's own threads do not survive a fork.
-        if len(texts) > 1 and os.getpid() == _FIRST_PROCESS:
+        if os.getpid() == _FIRST_PROCESS:
             encodings = self._tokenizer.encode_batch_fast(clipped, add_special_tokens=False)
         else:
             encodings = [self._tokenizer.encode(text, add_special_tokens=False) for text in clipped]

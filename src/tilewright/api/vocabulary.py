@@ -14,8 +14,18 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from tilewright.errors import ModelError
 from tilewright.models.checkpoint import read_bytes, read_json
 
-FILES = ("tokenizer.json", "vocab.txt", "vocab.json")  # the first one present is read
 Settings = Mapping[str, Any]
+
+
+def find_file(folder: Path) -> Path | None:
+    """tokenizer.json; or a bare vocabulary, if the rules of its class are known here."""
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        settings = read_settings(folder)
+        kind = _CLASSES.get(settings["tokenizer_class"])
+        if kind and kind.bare_file and not settings.get("add_bos_token"):
+            path = folder / kind.bare_file
+    return path if path.is_file() else None
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -33,9 +43,8 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 
 def read_tokenizer(path: Path, settings: Settings) -> Any:
-    """A `tokenizers.Tokenizer` from one of `FILES`."""
-    name = settings["tokenizer_class"]
-    kind = _CLASSES.get(name)
+    """A `tokenizers.Tokenizer` from what `find_file` found."""
+    kind = _CLASSES.get(settings["tokenizer_class"])
     content = read_bytes(path)
     try:
         if path.name == "tokenizer.json":
@@ -44,8 +53,6 @@ def read_tokenizer(path: Path, settings: Settings) -> Any:
             tokenizer = _from_bare_vocabulary(path, settings)
         if kind and isinstance(tokenizer.model, kind.model):
             kind.set_rules(tokenizer, settings)
-        elif path.name != "tokenizer.json":
-            raise ModelError(f"{path} is for a {name}, which Tilewright does not implement")
     except ModelError:
         raise
     except Exception as error:  # the library raises nothing more specific
@@ -156,6 +163,7 @@ class _Class(NamedTuple):
     model: type
     set_rules: Callable[[Any, Settings], None]
     defaults: Settings
+    bare_file: str | None = None
 
 
 _BERT = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
@@ -165,12 +173,12 @@ _ROBERTA = {"cls_token": "<s>", "sep_token": "</s>"} | {
 }
 _MPNET = {**_ROBERTA, "unk_token": "[UNK]"}
 _CLASSES = {
-    "BertTokenizer": _Class(models.WordPiece, _bert, _BERT_WITH_TYPES),
-    "ElectraTokenizer": _Class(models.WordPiece, _bert, _BERT_WITH_TYPES),
-    "DistilBertTokenizer": _Class(models.WordPiece, _bert, _BERT),
-    "MPNetTokenizer": _Class(models.WordPiece, _mpnet, _MPNET),
-    "RobertaTokenizer": _Class(models.BPE, _roberta, _ROBERTA),
-    "GPT2Tokenizer": _Class(models.BPE, _gpt2, {"eos_token": "<|endoftext|>"}),
+    "BertTokenizer": _Class(models.WordPiece, _bert, _BERT_WITH_TYPES, "vocab.txt"),
+    "ElectraTokenizer": _Class(models.WordPiece, _bert, _BERT_WITH_TYPES, "vocab.txt"),
+    "DistilBertTokenizer": _Class(models.WordPiece, _bert, _BERT, "vocab.txt"),
+    "MPNetTokenizer": _Class(models.WordPiece, _mpnet, _MPNET, "vocab.txt"),
+    "RobertaTokenizer": _Class(models.BPE, _roberta, _ROBERTA, "vocab.json"),
+    "GPT2Tokenizer": _Class(models.BPE, _gpt2, {"eos_token": "<|endoftext|>"}, "vocab.json"),
     "LlamaTokenizer": _Class(models.BPE, _llama, {}),
     "T5Tokenizer": _Class(models.Unigram, _t5, {}),
     "XLMRobertaTokenizer": _Class(models.Unigram, _xlm_roberta, {}),
