@@ -20,13 +20,15 @@ from llamas import reference, reference_logits, save_llama
 
 import tilewright as tw
 from tilewright.api.model import Model
+from tilewright.api.runner import Runner
 from tilewright.errors import InputError
 
 T5 = "google-t5/t5-small"
 SOURCES = [
     "translate English to German: The house is wonderful, and we would like to stay longer.",
     "summarize: The council met on Tuesday to discuss the new bridge. The council said that the "
-    "new bridge will cost less than the old bridge, and that work on the new bridge will start in May.",
+    "new bridge will cost less than the old bridge, and that work on the new bridge will start in "
+    "May.",
 ]
 PROMPTS = [[5, 9, 5, 9, 5], list(range(20, 80))]  # the second's beams cross into a new page
 ENDS = list(range(0, 211, 16))
@@ -41,6 +43,14 @@ def llamas(tmp_path_factory):
 @pytest.fixture(scope="module")
 def t5s():
     return tw.load(T5), transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Gains an entry whenever a real model runs a step."""
+    calls, call = [], Runner.__call__
+    monkeypatch.setattr(Runner, "__call__", lambda *args: calls.append(args) or call(*args))
+    return calls
 
 
 def assert_same_sequences(models, prompts, **options):
@@ -78,6 +88,12 @@ def test_t5s_beams_are_those_of_transformers(t5s, length_penalty, early_stopping
         no_repeat_ngram_size=3,
         max_new_tokens=32,
     )
+
+
+def test_t5_drafts_from_its_source_and_still_gives_transformers_tokens(t5s, steps):
+    source = transformers.AutoTokenizer.from_pretrained(T5)(SOURCES[1]).input_ids
+    assert_same_sequences(t5s, [source], max_new_tokens=20, min_new_tokens=20)
+    assert len(steps) < 20
 
 
 @pytest.mark.parametrize("early_stopping", [True, False, "never"])
@@ -127,16 +143,23 @@ def test_log_probabilities_are_the_models_own_alone_and_in_company(llamas, metho
 @pytest.mark.parametrize(
     "options", [{}, {"temperature": 0.05, "seed": 3}, {"frequency_penalty": 0.01}], ids=range(3)
 )
-def test_drafts_change_no_bit_of_a_real_models_result(llamas, options, monkeypatch):
-    model, steps = llamas[0], []
-    call = type(model.engine.forward).__call__
-    monkeypatch.setattr(
-        type(model.engine.forward), "__call__", lambda *args: steps.append(0) or call(*args)
-    )
+def test_drafts_change_no_bit_of_a_real_models_result(llamas, options, steps):
+    model = llamas[0]
     options = {"max_new_tokens": 150, "logprobs": 2, "logit_bias": {1: 5, 2: 5}, **options}
     drafted = model.generate(PROMPTS[0], **options)
     assert len(steps) < 140
     assert drafted == model.generate(PROMPTS[0], prompt_lookup_num_tokens=0, **options)
+
+
+def test_int8_beams_read_the_keys_that_each_would_have_alone(tmp_path):
+    model = tw.load(save_llama(tmp_path), precision="int8")
+    options = {"num_beams": 4, "num_return_sequences": 4, "max_new_tokens": 20, "logprobs": 0}
+    for sequence in model.generate(PROMPTS[1], **options).sequences:
+        logits = model.logits(PROMPTS[1] + sequence.token_ids)[len(PROMPTS[1]) - 1 : -1]
+        expected = torch.tensor(logits).double().log_softmax(-1)[range(20), sequence.token_ids]
+        actual = [entry.logprob for entry in sequence.logprobs]
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-6)
+        assert sequence.score == pytest.approx(np.mean(actual))
 
 
 WORDS = smol_tokenizer().encode(" one two three four five six").ids

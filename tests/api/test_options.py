@@ -74,8 +74,9 @@ def test_unknown_and_unsupported_options_are_refused_by_name():
 
 def test_a_checkpoints_unsupported_setting_is_refused_only_where_it_matters():
     with pytest.raises(ModelError, match=r"groups=4 is not supported; remove it .*_groups=1"):
-        resolve({}, {"num_beam_groups": 4})
-    resolve({"num_beam_groups": 1}, {"num_beam_groups": 4})
+        resolve({}, {"num_beams": 4, "num_beam_groups": 4})
+    resolve({"num_beam_groups": 1}, {"num_beams": 4, "num_beam_groups": 4})
+    resolve({"num_beams": 1}, {"num_beams": 4, "num_beam_groups": 4})
     with pytest.raises(ModelError, match="typical_p"):
         resolve({}, SAMPLING | {"typical_p": 0.1})
     resolve({"temperature": 0}, SAMPLING | {"typical_p": 0.1})

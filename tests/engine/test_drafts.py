@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from fake_model import fake_engine, greedy, reciting
+from fake_model import fake_engine, greedy, reciting, scrambled
 
 from tilewright.engine.drafts import Drafter, draft_lengths
 from tilewright.engine.sampling import Sampling
@@ -32,15 +32,14 @@ def test_an_answer_that_copies_the_prompt_or_source_takes_few_steps(start, longe
 
 def test_drafts_that_miss_stop_and_start_again_once_they_would_hit():
     def rule(history):
-        # Each round goes through all the tokens, with a stride of its own.
-        position = len(history)
-        token = position * (1 + position // 53) % 53 if position < 400 else history[-50]
-        return np.eye(1, 53, token, np.float32)[0]
+        if len(history) < 400:
+            return scrambled(40)(history)
+        return np.eye(1, 40, history[-50], np.float32)[0]
 
-    engine, forward = fake_engine(rule, vocabulary=53, max_context=600, page_count=150)
+    engine, forward = fake_engine(rule, vocabulary=40, max_context=600, page_count=150)
     assert engine.complete([[0]], [drafting(550)]) == [greedy(rule, [0], 550)]
     missing = [len(batch.tokens) - 1 for batch in forward.batches if batch.positions[0] < 398]
-    assert 0 < sum(missing) < 10
+    assert 0 < sum(missing) < 15
     assert len(forward.batches) < 400 + 40
 
 
@@ -54,7 +53,7 @@ def test_the_first_token_and_large_batches_get_no_drafts():
 
 
 def test_rows_go_to_the_likeliest_guesses_while_they_pay():
-    sure, doubtful = [0.95, 0.9, 0.85, 0.8], [0.2]
+    sure, doubtful = [0.95, 0.9, 0.85, 0.8], [0.3]
     assert draft_lengths([doubtful], rows=1, room=99) == [1]
     assert draft_lengths([doubtful], rows=8, room=99) == [0]
     assert draft_lengths([doubtful, sure], rows=2, room=99) == [0, 4]

@@ -126,7 +126,13 @@ _UNSUPPORTED_FILTERS: dict[str, object] = {  # these matter only when sampling
     "top_h": 1,
     "typical_p": 1,
 }
-_UNSUPPORTED: dict[str, object] = _UNSUPPORTED_FILTERS | {
+_UNSUPPORTED_SEARCH: dict[str, object] = {  # and these only with beams
+    "num_beam_groups": 1,
+    "renormalize_logits": False,
+}
+_UNSUPPORTED: dict[str, object] = {
+    **_UNSUPPORTED_FILTERS,
+    **_UNSUPPORTED_SEARCH,
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
     "constraints": [],
@@ -139,7 +145,6 @@ _UNSUPPORTED: dict[str, object] = _UNSUPPORTED_FILTERS | {
     "forced_eos_token_id": [],
     "guidance_scale": 1,
     "max_time": math.inf,
-    "num_beam_groups": 1,
     "penalty_alpha": 0,
     "sequence_bias": [],
     "suppress_tokens": [],
@@ -181,8 +186,11 @@ def resolve(
     chosen |= given
     samples = chosen["do_sample"] and chosen.get("temperature") != 0
 
+    idle = set() if samples else set(_UNSUPPORTED_FILTERS)
+    if not is_integer(beams := chosen.get("num_beams")) or beams == 1:
+        idle |= _UNSUPPORTED_SEARCH.keys()
     for name, value in chosen.items():
-        if samples or name not in _UNSUPPORTED_FILTERS:
+        if name not in idle:
             _check(name, value, from_checkpoint=name not in given)
 
     end_tokens = [] if chosen.get("ignore_eos") else _several(chosen.get("eos_token_id", []))

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 NGRAM = 3  # the longest that is indexed
 LONG_MATCH = 16  # from here on, a longer match is no more likely to go on
 # How often a match goes on, by the bits in its length: 0, 1, 2-3, 4-7, 8-15 and more tokens.
-FIRST_RATES = (0.0, 0.18, 0.42, 0.72, 0.9, 0.95)
-LEARNING_RATE = 0.1
-LEAST_CHANCE = 0.12
+FIRST_RATES = (0.0, 0.22, 0.5, 0.8, 0.92, 0.95)
+LEARNING_RATE = 0.08
+LEAST_CHANCE = 0.25  # below this, the gain is too small to risk on a model with dearer rows
 
 # What a further row adds to a step, as a share of a step of one row (SmolLM2-135M on Zen 3).
-CHEAP_ROWS, CHEAP_ROW_COST, ROW_COST = 4, 0.05, 0.17
+CHEAP_ROWS, CHEAP_ROW_COST, ROW_COST = 3, 0.12, 0.22
 MAX_ROWS = 16
 """A step of this many rows is bound by arithmetic, so even a right guess saves next to nothing."""
 

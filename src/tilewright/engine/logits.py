@@ -21,7 +21,7 @@ Candidate = tuple[float, int, int]
 """A score, a row and a token."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Logprob:
     """One new token under the model's own distribution, before any option has changed it."""
 
