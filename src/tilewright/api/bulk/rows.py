@@ -149,7 +149,7 @@ def _measure(file: BinaryIO) -> tuple[int, str]:
 def _opening_problem(line: bytes, format: Format | None) -> str | None:
     """What the first row shows to be wrong with the whole file."""
     if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line:
-        return "is UTF-16, UTF-32 or binary: save it as UTF-8 text"
+        return "is UTF-16, UTF-32 or binary, or has NUL bytes: save it as UTF-8 text"
     if format != "lines" and b"\r" in line.strip():
         return "ends its lines with CR alone: save it with LF or CRLF, or pass --format lines"
     if format != "lines" and line.strip() in (b"[", b"{", b"[{"):
