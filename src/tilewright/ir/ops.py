@@ -194,6 +194,7 @@ _ARITHMETIC: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
     "exp": (_FLOAT, np.exp),
     "tanh": (_FLOAT, np.tanh),
     "erf": (_FLOAT, np.vectorize(math.erf, otypes=[float])),
+    "normal_cdf": (_FLOAT, np.vectorize(lambda x: math.erfc(-x / 2**0.5) / 2, otypes=[float])),
     "sin": (_FLOAT, np.sin),
     "cos": (_FLOAT, np.cos),
 }

@@ -4,7 +4,7 @@ import math
 
 from tilewright.errors import InputError
 from tilewright.lang import functions as tw
-from tilewright.lang.tensor import Operand, Tensor, widened
+from tilewright.lang.tensor import Operand, Tensor, elementwise, widened
 
 
 def relu(x: Operand) -> Tensor:
@@ -28,7 +28,7 @@ def gelu(x: Operand, approximate: str = "none") -> Tensor:
         return x / (1 + tw.exp(x * (x * x * (0.044715 * slope) + slope)))
     if approximate != "none":
         raise InputError(f'gelu: approximate is "none" or "tanh", not {approximate!r}')
-    return 0.5 * x * (1 + tw.erf(x * math.sqrt(0.5)))
+    return x * elementwise("normal_cdf", x)
 
 
 def softmax(x: Operand, axis: int = -1) -> Tensor:

@@ -42,6 +42,8 @@ class Activation:
                 values.append(x.k.value(detail if x.is_float else int(detail), x.dtype))
             elif x.dtype == "float64" and op in _FROM_LIBM:
                 values.append(_each_lane(_FROM_LIBM[op], values[detail[0]]))
+            elif x.dtype == "float64" and op == "normal_cdf":
+                values.append(_each_lane("erfc", values[detail[0]] * -(0.5**0.5)) * 0.5)
             else:
                 values.append(ELEMENTWISE[op](*(values[number] for number in detail)))
         return values[-1].splat(x.lanes)

@@ -6,11 +6,22 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tilewright.backends.cpu.values import Value, maximum, minimum
+from tilewright.backends.cpu.values import Operand, Value, maximum, minimum
 
 # Adding 1.5 * 2^23 to a small float32 rounds it to an integer, which then sits in the low bits.
 ROUNDER = 1.5 * 2**23
 _LN2_HIGH = 0.693359375  # has few bits, so its product with an exponent is exact
+# log2 of the normal distribution's tail beyond x, fitted to keep GELU's error under 2e-7.
+_LOG2_TAIL = (
+    -0.999999548,
+    -1.15112884,
+    -0.45901407,
+    -0.0530702919,
+    7.85377848e-3,
+    -6.99154651e-4,
+    2.50327811e-5,
+)
+_TAIL_END = 13.15  # where that rounds to -127, whose power is zero
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -19,6 +30,15 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     for coefficient in coefficients[-2::-1]:
         result = result.fma(x, coefficient)
     return result
+
+
+def shallow_polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
+    """Estrin's scheme: a product or two more than Horner's rule, in a chain half as long."""
+    if len(coefficients) == 1:
+        return x.k.value(coefficients[0], x.dtype)
+    pairs = zip(coefficients[::2], coefficients[1::2], strict=False)
+    terms = [x.fma(high, low) for low, high in pairs]
+    return shallow_polynomial(x * x, [*terms, *coefficients[2 * len(terms) :]])
 
 
 def _series(terms: int, term: Callable[[int], float]) -> list[float]:
@@ -35,7 +55,7 @@ def exp(x: Value) -> Value:
     shifted = x.fma(1 / math.log(2), ROUNDER)
     power = shifted - ROUNDER
     rest = power.fma(_LN2_HIGH - math.log(2), power.fma(-_LN2_HIGH, x))
-    factor = polynomial(rest, _series(8, lambda n: 1 / math.factorial(n)))
+    factor = shallow_polynomial(rest, _series(8, lambda n: 1 / math.factorial(n)))
     # In two halves, so that overflow and underflow happen in the multiplications.
     exponent = (shifted.view("int32") << 16) >> 16
     half = exponent >> 1
@@ -50,9 +70,22 @@ def exp_of_negative(x: Value, degree: int = 6) -> Value:
     x = maximum(-88.0, x)
     shifted = x.fma(1 / math.log(2), ROUNDER)
     rest = x.fma(1 / math.log(2), ROUNDER - shifted)
+    return _exp2(shifted, rest, degree)
+
+
+def _exp2(shifted: Value, rest: Value, degree: int) -> Value:
+    """2 to the power of an integer, which is given plus ROUNDER, and a rest of at most a half."""
     fit = np.polynomial.Chebyshev.interpolate(np.exp2, degree, domain=[-0.5, 0.5])
     coefficients = fit.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32).tolist()
-    return polynomial(rest, coefficients) * _power_of_two(shifted.view("int32"))
+    return shallow_polynomial(rest, coefficients) * _power_of_two(shifted.view("int32"))
+
+
+def normal_cdf(x: Value) -> Value:
+    """The tail's logarithm is nearly a parabola, so this needs no division and no second case."""
+    logarithm = shallow_polynomial(minimum(_TAIL_END, abs(x)), _LOG2_TAIL)
+    shifted = logarithm + ROUNDER
+    tail = _exp2(shifted, logarithm - (shifted - ROUNDER), 5)
+    return (x < 0).select(tail, 1 - tail)
 
 
 def tanh(x: Value) -> Value:
@@ -113,6 +146,7 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "exp": exp,
     "tanh": tanh,
     "erf": erf,
+    "normal_cdf": normal_cdf,
     "sin": lambda x: _sine(x, 0),
     "cos": lambda x: _sine(x, 0.5),
 }

@@ -27,8 +27,11 @@ from tilewright.formats.packed import Strides
 from tilewright.ir.types import ITEM_BYTES, Type
 
 FEW_ROWS = 2  # up to here each thread encodes the rows for itself, which is cheaper than a barrier
-ENCODE_TILE = 4  # rows
+ENCODE_TILE = 4  # rows, if every thread gets as many
 DEPTH_BLOCK = 1024  # an unpacked product may be very deep: summing by blocks keeps it accurate
+TILE_WORK = (
+    1 << 19
+)  # products in a tile, if there are enough tiles; fewer than four rows count as four
 SERIAL_WORK = 1 << 16  # products that are not worth sharing between threads
 
 
@@ -138,15 +141,21 @@ class Gemm(Template):
                     place(span + column).store(k.zeros("float32"))
                 Lines(frame).line(right, (group, depth)).sweep(k, store)
 
+    def _encode_tiling(self, frame: Frame) -> tuple[Int, Int]:
+        """Rows per tile, and tiles."""
+        rows = self._geometry(frame.sizes).rows
+        each = minimum(ceil_div(rows, frame.threads), ENCODE_TILE)
+        return each, ceil_div(rows, each)
+
     def _encode_count(self, frame: Frame) -> Int:
         rows = frame.k.value(self._geometry(frame.sizes).rows)
-        return (rows > FEW_ROWS).select(ceil_div(rows, ENCODE_TILE), 0)
+        return (rows > FEW_ROWS).select(self._encode_tiling(frame)[1], 0)
 
     def _encode(self, frame: Frame, tile: Tile) -> None:
-        g = self._geometry(frame.sizes)
-        first = tile.number * ENCODE_TILE
+        g, (each, _) = self._geometry(frame.sizes), self._encode_tiling(frame)
+        first = tile.number * each
         encoded = frame.workspace + self._rows_offset(g)
-        self._call_encoder(frame, first, minimum(first + ENCODE_TILE, g.rows), encoded)
+        self._call_encoder(frame, first, minimum(first + each, g.rows), encoded)
 
     def _call_encoder(self, frame: Frame, start: Int, stop: Int, encoded: Pointer) -> None:
         frame.subroutine(self._encode_rows, "int64 int64 int8*", start, stop, encoded)
@@ -163,6 +172,13 @@ class Gemm(Template):
         fitting: Int = maximum(own.block_bytes // (g.row_stride * self.height), own.block_tiles)
         return fitting
 
+    def _tile_panels(self, frame: Frame, g: Geometry, rows: Int, blocks: Int) -> Int:
+        """A claim waits for the thread's earlier stores, so a tile should not be too short."""
+        wanted = TILE_WORK // (maximum(rows, 4) * maximum(g.depth, 1) * self.layout.panel)
+        affordable = blocks * g.panels // (frame.threads * self.settings.thread_tiles)
+        panels: Int = maximum(minimum(wanted, affordable), 1)
+        return panels
+
     def _blocking(self, frame: Frame, g: Geometry) -> tuple[Int, Int]:
         """Rows and panels per tile."""
         own, register_tiles = self.settings, ceil_div(g.rows, self.height)
@@ -172,7 +188,7 @@ class Gemm(Template):
         blocks = maximum(blocks, ceil_div(register_tiles, self._fitting(g)))
         serial = frame.k.value(g.rows * g.depth * g.columns) <= SERIAL_WORK
         rows = serial.select(g.rows, ceil_div(register_tiles, blocks) * self.height)
-        return rows, serial.select(g.panels, 1)
+        return rows, serial.select(g.panels, self._tile_panels(frame, g, rows, blocks))
 
     def _count(self, frame: Frame) -> Int:
         g = self._geometry(frame.sizes)
@@ -201,7 +217,7 @@ class Gemm(Template):
         nest = _FusedNest(self, frame, g, Rows(encoded, g.row_stride), rows.start, group)
         block = g.depth if self.is_packed else DEPTH_BLOCK
         # A thread takes neighbouring panels in order, so the next is the one to prefetch.
-        with frame.k.loop(panels.start, panels.stop) as panel:
+        with frame.k.loop(panels.start, minimum(panels.stop, g.panels)) as panel:
             columns = Span(panel * width, width)
             nest.run(rows, columns, g.depth, self.height, width, block, self.settings.prefetch)
 

@@ -7,7 +7,7 @@ from tilewright.backends.cpu.lines import Line, Lines, memory_line
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, minimum
 from tilewright.ir.paged import KEYS, PAGE, VALUES
 
-WRITE_TILE = 8  # tokens
+WRITE_TILE = 16  # tokens of one head: their keys fill whole cache lines
 
 
 class Cache:
@@ -49,15 +49,18 @@ class WriteCache(Template):
         return [Stage(self._count, self._emit)]
 
     def _count(self, frame: Frame) -> Int:
-        count: Int = ceil_div(frame.shape(self.kernel.root.operands[1])[0], WRITE_TILE)
+        rows, heads, _ = frame.shape(self.kernel.root.operands[1])
+        count: Int = ceil_div(rows, WRITE_TILE) * heads
         return count
 
     def _emit(self, frame: Frame, tile: Tile) -> None:
         k, cache = frame.k, Cache(frame)
         _, keys, values, *_ = self.kernel.root.operands
-        rows, heads, _ = frame.shape(keys)
-        first = tile.number * WRITE_TILE
-        with k.loop(first, minimum(first + WRITE_TILE, rows)) as row, k.loop(0, heads) as head:
+        rows = frame.shape(keys)[0]
+        # By head first, as attention's tiles are, so that a thread tends to read what it wrote.
+        blocks = ceil_div(rows, WRITE_TILE)
+        head, first = tile.number // blocks, tile.number % blocks * WRITE_TILE
+        with k.loop(first, minimum(first + WRITE_TILE, rows)) as row:
             position, sequence, lines = cache.position(row), cache.sequence(row), Lines(frame)
             for part, node in ((KEYS, keys), (VALUES, values)):
                 page = cache.page(sequence, position, head, part)

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tilewright.backends.cpu.builder import Builder
@@ -214,4 +214,4 @@ class Lines:
         zero = k.value(0.0, "float32")
         Line(width - source.width, lambda at: zero).store(buffer + source.width)
         rotate_line(buffer, buffer, width)
-        return memory_line(buffer, width)
+        return replace(memory_line(buffer, width), dense=buffer)

@@ -7,12 +7,14 @@ the core's caches, and then attends as the paged kernel does.
 from functools import partial
 
 from tilewright.backends.cpu.attention import Attending, Run
+from tilewright.backends.cpu.builder import CACHE_LINE
 from tilewright.backends.cpu.frame import BAD_START, Frame, Sizes, Stage, Tile, extents
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.kv_cache import store_head
 from tilewright.backends.cpu.lines import Lines
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum
 from tilewright.compiler.fusion import Kernel
+from tilewright.ir.ops import Kind
 from tilewright.ir.paged import KEYS, PAGE, VALUES
 from tilewright.ir.types import known
 
@@ -53,6 +55,17 @@ class PackedAttention(Attending):
         stop = (text + 1 < texts).select(following, rows)
         return first, frame.check_index(stop - first, rows - first + 1, BAD_START)
 
+    def _prefetch(self, frame: Frame, row: Value, kv_head: Value) -> None:
+        """A head is a short piece of each row, often in another core's cache."""
+        root = self.kernel.root
+        for node in (self.queries, self.keys, self.values, root):
+            if node is root or node.kind is Kind.VIEW:
+                memory = frame.contiguous(frame.out, root) if node is root else frame.memory(node)
+                heads = 1 if node in (self.keys, self.values) else self.group
+                start = memory.at(row, kv_head * heads).view("int8")
+                with frame.k.loop(0, 4 * heads * self.size, CACHE_LINE) as offset:
+                    (start + offset).prefetch(to_write=node is root)
+
     def _emit(self, frame: Frame, tile: Tile) -> None:
         k, parts = frame.k, self._parts(frame)
         part, rest = tile.number % parts, tile.number // parts
@@ -65,6 +78,7 @@ class PackedAttention(Attending):
             return (memory + (position // PAGE * 2 + which) * self.part_bytes).view("float32")
 
         with k.loop(0, length) as position:
+            self._prefetch(frame, first + position, kv_head + 1)
             for which, node in ((KEYS, self.keys), (VALUES, self.values)):
                 line = Lines(frame).line(node, (first + position, kv_head))
                 store_head(line, page(position, which), position % PAGE, which)

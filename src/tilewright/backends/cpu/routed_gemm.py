@@ -7,7 +7,7 @@ and a matrix that no row chose is never read.
 from typing import NamedTuple
 
 from tilewright.backends.cpu.frame import BAD_INDEX, Frame, Sizes, Stage, Tile
-from tilewright.backends.cpu.gemm import ENCODE_TILE, Gemm
+from tilewright.backends.cpu.gemm import Gemm
 from tilewright.backends.cpu.lines import Lines
 from tilewright.backends.cpu.nest import Span
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div
@@ -66,14 +66,19 @@ class RoutedGemm(Gemm):
             end[0] += 1
 
     def _encode_count(self, frame: Frame) -> Int:
-        count: Int = ceil_div(self._geometry(frame.sizes).rows, ENCODE_TILE)
-        return count
+        return self._encode_tiling(frame)[1]
+
+    def _across(self, frame: Frame) -> tuple[Int, Int]:
+        """Panels per tile, and tiles per block."""
+        g, blocks = self._geometry(frame.sizes), self._routes(frame).block_count[0]
+        panels = self._tile_panels(frame, g, g.rows // blocks, blocks)
+        return panels, ceil_div(g.panels, panels)
 
     def _count(self, frame: Frame) -> Int:
-        return self._routes(frame).block_count[0] * self._geometry(frame.sizes).panels
+        return self._routes(frame).block_count[0] * self._across(frame)[1]
 
     def _multiply(self, frame: Frame, tile: Tile) -> None:
-        g = self._geometry(frame.sizes)
-        block = self._routes(frame).blocks + BLOCK_WORDS * (tile.number // g.panels)
-        rows, panel = Span(block[1], block[2]), Span(tile.number % g.panels, 1)
-        self._run(frame, frame.workspace + self._rows_offset(g), rows, panel, group=block[0])
+        g, (panels, across) = self._geometry(frame.sizes), self._across(frame)
+        block = self._routes(frame).blocks + BLOCK_WORDS * (tile.number // across)
+        rows, columns = Span(block[1], block[2]), Span(tile.number % across * panels, panels)
+        self._run(frame, frame.workspace + self._rows_offset(g), rows, columns, group=block[0])

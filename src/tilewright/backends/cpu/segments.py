@@ -129,9 +129,11 @@ class Segment:
         with k.loop(0, rows) as row:
             own = minimum(lengths[row] - pages.start, SEGMENT)
             adjust(row, scores + row * SEGMENT, own)
-            _exponentiate(
-                k, scores + row * SEGMENT, own, keys, self.state(out, row), self.exp_degree
-            )
+            self.state(out, row).peak[0] = _peak(scores + row * SEGMENT, own)
+        # In a loop of its own, a short row's chain of dependent steps overlaps with the next's.
+        with k.loop(0, rows) as row:
+            own = minimum(lengths[row] - pages.start, SEGMENT)
+            _exponentiate(scores + row * SEGMENT, own, keys, self.state(out, row), self.exp_degree)
         self._sum_values(k, pages, scores, rows, keys, out)
 
     def _finish_scores(
@@ -203,24 +205,38 @@ class Int16Segment(Segment):
             sums.store(self.dot.finisher(encoded + row * stride)(sums.view("int32").load(k.lanes)))
 
 
-def _exponentiate(
-    k: Builder, scores: Pointer, own: Value, keys: Value, state: Softmax, degree: int
+def _sweep_scores(
+    scores: Pointer, own: Value, keys: Value, body: Callable[[Pointer, Value], None]
 ) -> None:
+    """Call `body(place, vector)` for a row's `keys` scores. Those past its `own` are -infinity."""
+    k, lanes = scores.k, scores.k.wide
+    whole = maximum(own, 0) & -lanes
+    with k.loop(0, whole, lanes) as at:
+        body(scores + at, (scores + at).load(lanes))
+    with k.loop(whole, keys, lanes) as at:
+        body(scores + at, k.mask(lanes, own - at).select((scores + at).load(lanes), -math.inf))
+
+
+def _peak(scores: Pointer, own: Value) -> Value:
+    k = scores.k
+    peaks = k.variable(k.value(-math.inf, "float32").splat(k.wide))
+
+    def compare(_: Pointer, vector: Value) -> None:
+        peaks.value = maximum(peaks.value, vector)
+
+    _sweep_scores(scores, own, own, compare)
+    return peaks.value.across(maximum)
+
+
+def _exponentiate(scores: Pointer, own: Value, keys: Value, state: Softmax, degree: int) -> None:
     """Turn a row's first `own` scores into weights, and the rest of its `keys` into zeros."""
-    lanes = k.wide
-    stop, whole = round_up(keys, lanes), maximum(own, 0) // lanes * lanes
-    with k.loop(whole, stop, lanes) as at:
-        visible = k.mask(lanes, maximum(own - at, 0))
-        (scores + at).store(visible.select((scores + at).load(lanes), -math.inf))
+    k, peak = scores.k, state.peak[0]
+    total = k.variable(k.value(0.0, "float32").splat(k.wide))
 
-    peaks = k.variable(k.value(-math.inf, "float32").splat(lanes))
-    with k.loop(0, stop, lanes) as at:
-        peaks.value = maximum(peaks.value, (scores + at).load(lanes))
-    peak = peaks.value.across(maximum)
-
-    total = k.variable(k.value(0.0, "float32").splat(lanes))
-    with k.loop(0, stop, lanes) as at:
-        weights = exp_of_negative((scores + at).load(lanes) - peak, degree)
-        (scores + at).store(weights)
+    def weigh(place: Pointer, vector: Value) -> None:
+        weights = exp_of_negative(vector - peak, degree)
+        place.store(weights)
         total.value += weights
-    state.peak[0], state.total[0] = peak, total.value.across(operator.add)
+
+    _sweep_scores(scores, own, keys, weigh)
+    state.total[0] = total.value.across(operator.add)

@@ -322,6 +322,10 @@ class Pointer:
 
     def scatter(self, value: Value, stride: Int, count: Int | None = None) -> None:
         lanes = value.lanes
+        if isinstance(stride, int) and count is None:  # LLVM would compute a vector of addresses
+            for lane in range(lanes):
+                self[lane * stride] = value.lane(lane)
+            return
         mask = self.k.mask(lanes, lanes if count is None else count)
         name = f"llvm.masked.scatter.{suffix(self.dtype, lanes)}.v{lanes}p0"
         self.k.call(name, value, self._strided(stride, lanes), mask)
