@@ -1,7 +1,6 @@
 """The engines that run T5's beam search, behind one interface. Each imports its library late."""
 
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,23 +25,15 @@ class Tilewright:
 
 
 class CTranslate2:
-    """Several texts are split into a batch for each thread, which is faster than sharing one."""
-
     def __init__(self, folder: Path, precision: Precision, threads: int) -> None:
-        path = str(folder / ("ct2-int8" if precision == "int8" else "ct2"))
-        self.threads, self.tokenizer = threads, load_tokenizer(folder)
-        self.translator = cache(
-            lambda streams: ctranslate2().Translator(
-                path, inter_threads=streams, intra_threads=threads // streams
-            )
-        )
+        path = folder / ("ct2-int8" if precision == "int8" else "ct2")
+        self.translator = ctranslate2().Translator(str(path), intra_threads=threads)
+        self.tokenizer = load_tokenizer(folder)
 
     def translate(self, texts: list[str]) -> list[list[int]]:
-        streams = min(self.threads, len(texts))
         encodings = self.tokenizer.encode_batch_fast(texts)
-        results = self.translator(streams).translate_batch(
+        results = self.translator.translate_batch(
             [list(map(self.tokenizer.id_to_token, encoding.ids)) for encoding in encodings],
-            max_batch_size=-(-len(texts) // streams),
             beam_size=BEAMS,
             max_decoding_length=MOST_TOKENS,
         )
