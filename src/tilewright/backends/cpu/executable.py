@@ -33,6 +33,7 @@ _FAULTS = {
     BAD_START: BAD_STARTS,
 }
 _KEPT_SCHEDULES = 64
+_SMALL_SIZE, _SMALL_ARENA = 32, 32 << 20
 PAIR_BYTES = 16  # a frame slot and an offset
 
 
@@ -124,7 +125,11 @@ class Executable:
             0,
             *map(address, arrays.values()),
         )
-        schedule = self.schedule(sizes, pool.threads)
+        # Placing takes as long as a decoding step, so small sizes all share one placement.
+        roomy = {name: max(size, _SMALL_SIZE) for name, size in sizes.items()}
+        schedule = self.schedule(roomy, pool.threads)
+        if schedule.placement.byte_count > _SMALL_ARENA:
+            schedule = self.schedule(sizes, pool.threads)
         arena = self._arena_slot, schedule.placement.byte_count
         pool.run(schedule.steps_address, len(schedule.steps), frame, *arena)
         if status := frame[STATUS]:
