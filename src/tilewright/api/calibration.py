@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright import lang as tw
 from tilewright.api.runner import EncoderRunner, Runner
-from tilewright.api.sample_texts import SAMPLE_TEXTS
+from tilewright.api.sample_texts import FRAGMENTS, SAMPLE_TEXTS
 from tilewright.api.text import Tokenizer
 from tilewright.engine.sampling import Sampling
 from tilewright.ir.paged import PAGE
@@ -33,15 +33,18 @@ class Input:
     """The statistics of one value, by channel, and the matrices that it meets."""
 
     matrices: tuple[Matrix, ...]
-    rows: int = 0
+    evens_rows: bool  # whether each row counts the same, however large its values
+    weight: float = 0.0
     sums: Any = 0.0
     squares: Any = 0.0
 
     def add(self, x: np.ndarray) -> None:
-        x = x.reshape(-1, x.shape[-1])
-        self.rows += len(x)
-        self.sums += x.sum(0, dtype=float)
-        self.squares += np.square(x).sum(0, dtype=float)
+        x = x.reshape(-1, x.shape[-1]).astype(float)
+        energies = np.square(x).sum(1, keepdims=True)
+        weights = 1 / (energies + 1e-12) if self.evens_rows else np.ones_like(energies)
+        self.weight += weights.sum()
+        self.sums += (weights * x).sum(0)
+        self.squares += (weights * np.square(x)).sum(0)
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,10 @@ class _Watched:
 class _Observer:
     """Compiles functions so that they also return their matrices' inputs, and adds those up."""
 
-    def __init__(self, parameters: Any, values: dict[Weight, Any], report: Callable[[], None]):
+    def __init__(self, parameters: Any, values: dict[Weight, Any], evens_rows: bool) -> None:
         self._readers: dict[Any, list[Matrix]] = {}
-        self._report = report
+        self._evens_rows = evens_rows
+        self.after_step: Callable[[], None] = lambda: None
         self.inputs: list[Input] = []
 
         def watch(weight: Weight) -> Any:
@@ -85,7 +89,9 @@ class _Observer:
             self._readers.clear()
             result = function(*tensors)
             if not inputs:
-                inputs.extend(Input(tuple(matrices)) for matrices in self._readers.values())
+                inputs.extend(
+                    Input(tuple(each), self._evens_rows) for each in self._readers.values()
+                )
                 self.inputs += inputs
             return result, [tw.astype(Tensor(node), "float32") for node in self._readers]
 
@@ -95,7 +101,7 @@ class _Observer:
             result, seen = compiled(*arrays)
             for totals, x in zip(inputs, seen, strict=True):
                 totals.add(x)
-            self._report()
+            self.after_step()
             return result
 
         return call
@@ -109,23 +115,28 @@ def calibrate(
     tokenizer: Tokenizer | None,
     progress: Progress,
 ) -> list[Input]:
-    """Every token counts: the first of a sequence has huge activations."""
-    length = max(min(LENGTH, family.context), 2)
-    steps = len(SAMPLE_TEXTS) if isinstance(family, Encoder) else length
+    """A generator's first token has huge activations, and all its output depends on them.
+
+    An encoder's errors are averaged over its tokens instead, so there each row counts the same.
+    """
+    observer = _Observer(parameters, values, evens_rows=isinstance(family, Encoder))
+    length = steps = max(min(LENGTH, family.context), 2)
     done = itertools.count(1)
-    observer = _Observer(
-        parameters, values, lambda: progress("Calibrating", min(next(done), steps), steps)
-    )
+    observer.after_step = lambda: progress("Calibrating", min(next(done), steps), steps)
     if isinstance(family, Encoder):
         encoder = EncoderRunner(family, observer.weights, observer.jit)
-        for ids in _texts(family, tokenizer, min(4 * LENGTH, family.context)):
+        texts = _tokenized(
+            (*SAMPLE_TEXTS, *FRAGMENTS), family, tokenizer, min(4 * LENGTH, family.context)
+        )
+        steps = len(texts)
+        for ids in texts:
             encoder([ids])
     else:
         assert isinstance(family, Generator)
         if isinstance(family, EncoderDecoder):
-            prompts = _texts(family, tokenizer, length - 1)
+            prompts = _tokenized(SAMPLE_TEXTS, family, tokenizer, length - 1)
         else:
-            prompts = _first_tokens(family)
+            prompts = _openings(family, tokenizer)
         samplings = [Sampling(temperature=1.0, seed=seed) for seed in range(len(prompts))]
         runner = Runner(family, observer.weights, cache_type, page_count(family), observer.jit)
         runner.engine(length).complete(prompts, samplings)
@@ -133,18 +144,26 @@ def calibrate(
     return observer.inputs
 
 
-def _first_tokens(family: Generator) -> list[list[int]]:
+def _openings(family: Generator, tokenizer: Tokenizer | None) -> list[list[int]]:
     """Half start as documents do; random tokens lead the others into other topics and scripts."""
-    starts = np.random.default_rng(0).integers(family.vocabulary, size=SEQUENCES)
-    if isinstance(family.first_token, int) and 0 <= family.first_token < family.vocabulary:
-        starts[::2] = family.first_token
-    return [[int(token)] for token in starts]
+    starts = np.random.default_rng(0).integers(family.vocabulary, size=SEQUENCES).tolist()
+    first = family.first_token
+    if not (isinstance(first, int) and 0 <= first < family.vocabulary):
+        return [[token] for token in starts]
+    # A model whose every text opens with that token may be lost without it.
+    is_needed = (
+        tokenizer and family.context > 2 and tokenizer.encode_whole([""], 8)[0][:1] == [first]
+    )
+    opening = [first] if is_needed else []
+    return [[*opening, token] if number % 2 else [first] for number, token in enumerate(starts)]
 
 
-def _texts(family: Family, tokenizer: Tokenizer | None, length: int) -> list[list[int]]:
-    """The sample texts; or random tokens, for a model that takes only ids."""
+def _tokenized(
+    texts: Sequence[str], family: Family, tokenizer: Tokenizer | None, length: int
+) -> list[list[int]]:
+    """The texts' ids; or random ones, for a model that takes only ids."""
     if tokenizer is None:
-        shape = len(SAMPLE_TEXTS), min(length, LENGTH)
+        shape = SEQUENCES, min(length, LENGTH)
         return list(np.random.default_rng(0).integers(family.vocabulary, size=shape).tolist())
-    texts = tokenizer.encode_whole(SAMPLE_TEXTS, length)
-    return [[token % family.vocabulary for token in ids] for ids in texts]
+    encoded = tokenizer.encode_whole(texts, length)
+    return [[token % family.vocabulary for token in ids] for ids in encoded if ids]

@@ -71,10 +71,11 @@ def load(
     parameters, weight_bytes = chosen.load(weights)
     if isinstance(family, Encoder):
         assert isinstance(text, EncoderSettings)
-        encoder = EncoderRunner(family, parameters)
-        if precision is not None and not family.label_count:
+        if chosen.needs_exact_copy:
             exact, _ = Lossless(checkpoint, family, None, progress).load(weights)
-            encoder = ExactWhenShort(family, parameters, exact)
+            encoder: EncoderRunner = ExactWhenShort(family, parameters, exact)
+        else:
+            encoder = EncoderRunner(family, parameters)
         encoder.compile()
         return Model.encoding(checkpoint.name, text, encoder, precision, weight_bytes, max_context)
 

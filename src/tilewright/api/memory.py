@@ -57,5 +57,5 @@ def _spare_bytes(precision: Precision, item_bytes: int) -> int:
     raise ModelError(
         f"{precision.checkpoint.name} needs {format_size(needed)} of memory, "
         f"but {format_size(available)} is available; "
-        + ("no precision is smaller" if isinstance(precision, Int8) else advice)
+        + ("no precision is smaller" if least >= needed else advice)
     )

@@ -21,7 +21,7 @@ from tilewright.formats.packed import Layout, Packed
 from tilewright.hardware.memory import lazy_zeros
 from tilewright.lang import trees
 from tilewright.lang.conditioned import Conditioned, channel_scales, quantize
-from tilewright.models.base import Family
+from tilewright.models.base import Encoder, Family
 from tilewright.models.checkpoint import Checkpoint, Weights
 from tilewright.models.weights import ExactMatrix, Matrix, OutputMatrix, Table, Vector, Weight
 from tilewright.progress import Progress
@@ -48,6 +48,11 @@ class Precision(ABC):
         self.leaves: list[Weight] = []
         trees.flatten(self.parameters, lambda item: isinstance(item, Weight), self.leaves)
         self.matrices = [leaf for leaf in self.leaves if isinstance(leaf, Matrix)]
+
+    @property
+    def needs_exact_copy(self) -> bool:
+        """Whether the shortest texts need lossless weights too: see `ExactWhenShort`."""
+        return False
 
     @abstractmethod
     def matrix_bytes(self, item_bytes: int) -> int:
@@ -171,16 +176,17 @@ class Int8(Precision):
     cache_type = "int16"
 
     @property
+    def needs_exact_copy(self) -> bool:
+        return isinstance(self.family, Encoder) and not self.family.label_count
+
+    @property
     def _rounded(self) -> list[Matrix]:
         return [matrix for matrix in self.matrices if not isinstance(matrix, ExactMatrix)]
 
     def matrix_bytes(self, item_bytes: int) -> int:
-        return sum(
-            math.prod(matrix.shape) * item_bytes
-            if isinstance(matrix, ExactMatrix)
-            else math.prod(_padded_shape(matrix))
-            for matrix in self.matrices
-        )
+        exact = [m for m in self.matrices if self.needs_exact_copy or isinstance(m, ExactMatrix)]
+        rounded = sum(math.prod(_padded_shape(matrix)) for matrix in self._rounded)
+        return rounded + item_bytes * sum(math.prod(matrix.shape) for matrix in exact)
 
     def _prepare(self, weights: Weights, arrays: Arrays) -> None:
         for matrix in self.matrices:
@@ -203,9 +209,9 @@ class Int8(Precision):
         for name in [name for name in arrays if name.startswith("input")]:
             del arrays[name]
         for number, seen in enumerate(inputs):
-            squares = seen.squares / seen.rows
-            if isinstance(seen.matrices[0], OutputMatrix):
-                means = seen.sums / seen.rows
+            squares = seen.squares / seen.weight
+            if isinstance(seen.matrices[0], OutputMatrix) or isinstance(self.family, Encoder):
+                means = seen.sums / seen.weight
                 arrays[f"input{number}.means"] = means.astype(np.float32)
                 squares = squares - means**2
             scales = channel_scales(squares, np.sum([weight_squares[m] for m in seen.matrices], 0))

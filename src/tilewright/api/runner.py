@@ -159,7 +159,7 @@ class ExactWhenShort(EncoderRunner):
     cosine of 0.998 to the true embedding.
     """
 
-    FEWEST_TOKENS = 8
+    FEWEST_TOKENS = 10
 
     def __init__(self, family: Encoder, w: Any, exact: Any) -> None:
         super().__init__(family, w)

@@ -29,3 +29,10 @@ SAMPLE_TEXTS = (
     "今天天气很好，我们下午去公园散步。明日は雨が降るそうです。",
     "Завтра утром мы поедем на вокзал. الطقس جميل اليوم في المدينة. आज बाज़ार बंद है।",
 )
+
+_WORDS = " ".join(SAMPLE_TEXTS).split()
+FRAGMENTS = tuple(
+    " ".join(_WORDS[start : start + 3 + start % 4]) + "." * (start % 2)
+    for start in range(0, len(_WORDS), 7)
+)
+"""Short texts lose the most to rounding, and their special tokens are rare in long ones."""
