@@ -88,4 +88,4 @@ def _answer(
         finally:  # the model should know what the user saw of an interrupted answer
             conversation.record(question, "".join(shown))
         show_alternatives(stream.result())
-        report_speed(stream.result(), model.max_context)
+        report_speed(stream.result(), model)

@@ -70,4 +70,4 @@ def generate(
         print(json.dumps(dataclasses.asdict(generation) | rate), flush=True)
     else:
         show_alternatives(generation)
-    report_speed(generation, loaded.max_context)
+    report_speed(generation, loaded)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tilewright.api.generation import Generation
+    from tilewright.api.model import Model
 
 
 def notify(message: str) -> None:
@@ -33,12 +34,11 @@ def show_alternatives(generation: "Generation") -> None:
         show(iter([other.text]), [])
 
 
-def report_speed(generation: "Generation", max_context: int) -> None:
-    new_tokens = len(generation.token_ids)
-    if (
-        generation.finish_reason == "length"
-        and generation.prompt_tokens + new_tokens >= max_context
-    ):
+def report_speed(generation: "Generation", model: "Model") -> None:
+    new_tokens, max_context = len(generation.token_ids), model.max_context
+    # An encoder-decoder's output has a context of its own, after one start token.
+    before = generation.prompt_tokens if model.engine.start_token is None else 1
+    if generation.finish_reason == "length" and before + new_tokens >= max_context:
         notify(f"[stopped: the context of {max_context} tokens is full]")
     rate = generation.tokens_per_second
     notify(
