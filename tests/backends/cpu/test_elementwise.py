@@ -90,3 +90,11 @@ def test_floats_saturate_as_integers(isa):
     x = np.float32([-1e9, -128.9, -1.9, 1.9, 127.9, 1e9, np.nan])
     assert convert(x, np.int8).tolist() == [-128, -128, -1, 1, 127, 127, 0]
     assert_matches_evaluator(lambda x: (tw.astype(x, "int8"), tw.astype(x * 1e10, "int64")), x)
+
+
+def test_both_forms_of_gelu_keep_nan_and_vanish_far_below_zero(isa):
+    x = np.concat([GRID[np.abs(GRID) < 1e30], np.array([-3e38, 3e38, np.nan], "f")])
+    for form in ("none", "tanh"):
+        expected = functional.gelu(torch.tensor(x).double(), approximate=form)
+        actual = tw.jit(lambda x, form=form: tw.gelu(x, form))(x)
+        np.testing.assert_allclose(actual, expected, rtol=3e-7, atol=4e-7)

@@ -1,0 +1,104 @@
+"""T5 and Flan-T5 against transformers: small random models, and the real ones."""
+
+import numpy as np
+import pytest
+import torch
+from llamas import divergence, edit_config
+from support import relative_error
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, T5Config, T5ForConditionalGeneration
+from transformers.models.t5.modeling_t5 import T5Attention
+
+import tilewright as tw
+from tilewright.models.relative import distance_buckets
+
+SOURCE, TARGET = np.random.default_rng(0).integers(2, 211, size=(2, 300)).tolist()
+TINY = {"vocab_size": 211, "d_model": 72, "d_ff": 100, "d_kv": 14, "num_heads": 3, "num_layers": 2}
+VARIANTS = {
+    "original": {},
+    "gated, unscaled, deeper decoder, other buckets": {
+        "feed_forward_proj": "gated-gelu",
+        "tie_word_embeddings": False,
+        "num_decoder_layers": 3,
+        "relative_attention_num_buckets": 12,
+        "relative_attention_max_distance": 20,
+    },
+}
+
+
+def save_t5(folder, mlp_gain=1.0, **settings):
+    torch.manual_seed(0)
+    model = T5ForConditionalGeneration(T5Config(**TINY | settings, decoder_start_token_id=0))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            spread = weight.shape[-1] ** -0.5 if weight.ndim == 2 else 0.2
+            gain = mlp_gain if ".wo." in name else 0.5 if ".q." in name else 1
+            weight.normal_(float("norm" in name), spread * gain)
+    model.save_pretrained(folder)
+    return folder
+
+
+def reference_logits(name, source, target):
+    model = AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([source]), decoder_input_ids=torch.tensor([target])).logits[0]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_random_models(tmp_path, variant):
+    expected = reference_logits(save_t5(tmp_path, **VARIANTS[variant]), SOURCE, TARGET).numpy()
+    assert relative_error(tw.load(tmp_path).logits(SOURCE, decoder_ids=TARGET), expected) < 1e-4
+
+
+def test_int8_survives_activations_beyond_float16_in_any_company(tmp_path):
+    expected = reference_logits(save_t5(tmp_path, mlp_gain=1e6), SOURCE, TARGET).numpy()
+    model = tw.load(tmp_path, "int8")
+    assert relative_error(model.logits(SOURCE, decoder_ids=TARGET), expected) < 0.05
+    sources = [SOURCE[:length] for length in (1, 70, 300, 5)]
+    options = {"max_new_tokens": 6, "num_beams": 3}
+    assert model.generate(sources, **options) == [model.generate(s, **options) for s in sources]
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("google-t5/t5-small", None),
+        ("google/flan-t5-small", None),
+        ("google/flan-t5-small", "int8"),
+    ],
+)
+def test_real_checkpoints(name, precision):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    source = tokenizer(
+        "translate English to German: My sister lives near the old bridge."
+    ).input_ids
+    target = [0, *tokenizer("Meine Schwester wohnt in der Nähe der alten Brücke.").input_ids]
+    expected = reference_logits(name, source, target).numpy()
+    logits = tw.load(name, precision).logits(source, decoder_ids=target)
+    if precision:
+        assert divergence(expected, logits) < 0.003
+    else:
+        assert relative_error(logits, expected) < 1e-4
+
+
+@pytest.mark.parametrize("both_ways", [False, True])
+@pytest.mark.parametrize(("count", "reach"), [(32, 128), (64, 256), (12, 20), (128, 1024), (9, 27)])
+def test_buckets_equal_transformers_even_on_their_edges(count, reach, both_ways):
+    distances = torch.arange(-reach - 9, reach + 10)
+    expected = T5Attention._relative_position_bucket(distances, both_ways, count, reach)
+    assert (
+        np.pad(distance_buckets(count, reach, both_ways), 9, "edge").tolist() == expected.tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"architectures": ["T5EncoderModel"]}, "architectures"),
+        ({"feed_forward_proj": "gated-mish"}, "feed_forward_proj"),
+        ({"relative_attention_max_distance": 16}, "buckets"),
+    ],
+)
+def test_settings_that_are_not_implemented_are_refused(tmp_path, setting, message):
+    edit_config(save_t5(tmp_path), **setting)
+    with pytest.raises(tw.ModelError, match=message):
+        tw.load(tmp_path)
