@@ -3,9 +3,11 @@
 import errno
 import json
 import os
-from contextlib import ExitStack
-from itertools import count, islice
+import re
+from contextlib import ExitStack, suppress
+from itertools import count, islice, product
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from safetensors.numpy import save_file
 
 from tilewright.api.bulk.job import run
 from tilewright.api.bulk.outputs import FileOutput, StreamOutput
-from tilewright.api.bulk.results import Result, Task
+from tilewright.api.bulk.results import Result, Task, npy_header
 from tilewright.api.bulk.rows import Input
 from tilewright.errors import InputError, TilewrightError
 from tilewright.progress import silent
@@ -49,6 +51,17 @@ class Job:
             model = SimpleNamespace(name=str(self.model), precision=self.precision)
             task = Task("embed", self.options, self.results, width=2)
             return run(model, task, source, output, silent, lambda line, problem: None)
+
+    def interrupted(self, out, **settings):
+        """Stops after one block."""
+        whole = self.results
+
+        def results(rows):
+            yield next(whole(rows))
+            raise KeyboardInterrupt
+
+        with patch.object(self, "results", results), pytest.raises(KeyboardInterrupt):
+            self(out, **settings)
 
     def pipe(self):
         reading, writing = os.pipe()
@@ -108,22 +121,89 @@ def test_a_disk_that_fills_at_any_byte_loses_nothing(job, out, monkeypatch):
     assert budget >= sum(map(len, expected.values()))
 
 
-def test_any_one_file_may_have_lost_its_end(job):
+@pytest.mark.parametrize("out", ["out.jsonl", "out.npy"])
+def test_a_job_resumes_after_two_deaths_though_its_results_vary(job, out):
+    """As those of sampling without a seed do."""
+    whole, runs = job.results, count()
+
+    def varying(rows):
+        for block in whole(rows):
+            yield [Result(row, fields | {"run": next(runs)}) for row, fields in block]
+
+    def dying(call, left, is_torn):
+        def wrapper(descriptor, data, *offset):
+            if not next(left):
+                if is_torn:
+                    call(descriptor, data[: len(data) // 2], *offset)
+                raise KeyboardInterrupt
+            return call(descriptor, data, *offset)
+
+        return wrapper
+
+    job.results = varying
+    for steps in product(range(18), range(8)):
+        for name in job.files(out):
+            (job.folder / name).unlink()
+        for step in steps:
+            left = count(step, -1)
+            calls = {"pwrite": dying(os.pwrite, left, True)}
+            calls["ftruncate"] = dying(os.ftruncate, left, False)
+            with patch.multiple(os, **calls), suppress(KeyboardInterrupt):
+                job(out, resume=True)
+        assert job(out, resume=True).rows == 5
+        lines = job.files(out)[out + ".rows.jsonl" * out.endswith("npy")].splitlines()
+        assert [json.loads(line)["line"] for line in lines] == [1, 2, 4, 5, 7]
+
+
+def test_if_any_one_file_lost_its_end_the_refusals_lead_to_the_whole_output(job):
     tally, expected = job("out.npy"), job.files("out.npy")
     for name, content in expected.items():
         first = content.index(b"\n") + 1 if name.endswith("journal") else 0
         for size in range(first, len(content) + 1, 3):
             (job.folder / name).write_bytes(content[:size])
+            for _ in range(2):
+                try:
+                    job("out.npy", resume=True)
+                except InputError as error:
+                    cut = re.search(r"resume: (.*) was edited.*?; (?:cut it to (\d+))?", str(error))
+                    os.truncate(cut[1], int(cut[2] or 0))
             assert (job("out.npy", resume=True), job.files("out.npy")) == (tally, expected)
+
+
+def test_a_header_that_lags_is_brought_up_to_date(job):
+    tally, expected = job("out.npy"), job.files("out.npy")
+    edit(job.folder / "out.npy", npy_header(5, 2), npy_header(2, 2))
+    assert (job("out.npy", resume=True), job.files("out.npy")) == (tally, expected)
 
 
 def test_resuming_a_finished_job_does_nothing_and_remembers_bad_rows(job):
     tally = job("out.jsonl", resume=True)
-    with (job.folder / "out.jsonl").open("a") as file:
-        file.write("a note\n")
     files, job.computed = job.files("out.jsonl"), []
     assert job("out.jsonl", resume=True) == tally
     assert (tally.bad, job.computed, job.files("out.jsonl")) == (1, [], files)
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+@pytest.mark.parametrize("name", ["out.jsonl", "out.npy", "out.npy.rows.jsonl"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda old: b"precious\n",
+        lambda old: old[:-9] + b"mine",
+        lambda old: old[:-9],
+        lambda old: old[1:],
+        lambda old: old + b"a note\n",
+    ],
+    ids=["replaced", "end changed", "end cut", "start cut", "added to"],
+)
+def test_an_edit_is_never_overwritten(job, name, change, is_finished):
+    out, path = name.removesuffix(".rows.jsonl"), job.folder / name
+    (job if is_finished else job.interrupted)(out)
+    path.write_bytes(change(path.read_bytes()))
+    files = job.files(out)
+    with pytest.raises(InputError, match=f"{name} was edited"):
+        job(out, resume=True)
+    assert job.files(out) == files
 
 
 def edit(path, old, new):
@@ -145,8 +225,7 @@ def edit(path, old, new):
     ],
 )
 def test_resuming_another_job_is_refused(job, change, cause):
-    job("out")
-    os.truncate(job.folder / "out", 300)
+    job.interrupted("out")
     change(job)
     files = job.files("out")
     with pytest.raises(InputError, match=cause):
@@ -156,7 +235,7 @@ def test_resuming_another_job_is_refused(job, change, cause):
 
 def test_a_pipe_resumes_if_it_begins_the_same(job):
     tally, expected = job("out", piped=True), job.files("out")
-    os.truncate(job.folder / "out", 200)
+    job.interrupted("out", overwrite=True, piped=True)
     for content in (b"b" + CONTENT[1:], b"a\n"):
         job.input.write_bytes(content)
         with pytest.raises(InputError, match="another input"):

@@ -1,14 +1,15 @@
-"""Files that grow in step, and can be taken up again after a crash at any byte.
+"""Files that grow in step, and can be taken up again after the process dies at any byte.
 
-Beside them lies a journal in JSON Lines: the job's identity, and then a checkpoint for each block
-that was written whole. A checkpoint counts only if the files still hold its bytes, so nothing
-depends on the order in which writes reach the disk, and nothing has to be synced.
+Beside them lies a journal in JSON Lines: the job's identity, and then a checkpoint for each block,
+with the files' sizes and checksums. The checkpoint is written before its block, and a copy of the
+block follows it until the files have it whole. So the journal vouches for every byte of ours, and
+a file with any other is refused. Nothing is synced: after a power cut, our own may be refused too.
 """
 
 import fcntl
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from tilewright.api.bulk.rows import Place
 from tilewright.errors import InputError, TilewrightError
 
 START_AGAIN = "pass --overwrite in place of --resume to start again"
+_COPY_MARK = b"#"  # no JSON begins so, which keeps a copy from being read as a checkpoint
 
 
 class Tally(NamedTuple):
@@ -29,9 +31,12 @@ class Tally(NamedTuple):
 
 
 class Journal:
-    """Appends to `files`. The first may begin with a header, which is rewritten for each block."""
+    """Appends to `files`. The first may begin with `header(rows)`, which has a fixed size."""
 
-    def __init__(self, path: Path, files: Sequence[Path], header_size: int, stack: ExitStack):
+    def __init__(
+        self, path: Path, files: Sequence[Path], header: Callable[[int], bytes], stack: ExitStack
+    ) -> None:
+        self._header = header
         self._names = [path, *files]
         self._descriptors = [_open(name, stack) for name in self._names]
         try:
@@ -40,47 +45,65 @@ class Journal:
             raise InputError(f"another run is writing {files[0]}") from None
         except OSError:  # some network file systems have no locks
             pass
-        self._places = [Place(), Place(header_size), *[Place()] * (len(files) - 1)]
+        self._places = [Place(), Place(len(header(0))), *[Place()] * (len(files) - 1)]
         self._may_have_tails = False
 
-    def start(self, identity: Mapping[str, Any], header: bytes) -> Tally:
+    def start(self, identity: Mapping[str, Any]) -> Tally:
         # The old journal goes first: it must never vouch for new files.
         for index in range(len(self._names)):
             self._truncate(index, 0)
         self._append(0, _line(identity))
-        self._write(1, header, 0)
+        self._write(1, self._header(0), 0)
         return Tally()
 
-    def resume(self, identity: Mapping[str, Any], header: bytes) -> Tally:
-        """Find the last checkpoint that the files hold. Nothing changes until the next block."""
-        tally = Tally()
+    def resume(self, identity: Mapping[str, Any]) -> Tally:
+        """Find the last checkpoint that all files hold. They are not cut until the next block."""
+        tally, copy = Tally(), b""
+        last = self._places[1:]  # each file's end, by the checkpoint last read
+        held = last.copy()  # and by the last one that this file holds
+        header = os.pread(self._descriptors[1], last[0].size, 0)
+        is_our_header = self._header(0).startswith(header)
         with self._names[0].open("rb") as lines:
             first = lines.readline()
             self._compare(first, identity)
             self._places[0] = Place().after(first)
             for line in lines:
-                try:
-                    *counts, input, places = json.loads(line)
-                    ends = [self._places[0].after(line), *(Place(*place) for place in places)]
-                except (ValueError, TypeError):
+                if not (checkpoint := _checkpoint(line)):
+                    copy = line + lines.read()
                     break
-                if not line.endswith(b"\n") or not self._holds(ends):
-                    break
-                tally, self._places = Tally._make([*counts, Place(*input)]), ends
-        if not tally.rows:
-            self._write(1, header, 0)
+                reached, ends = checkpoint
+                is_our_header |= self._header(reached.rows).startswith(header)
+                for index, end in enumerate(ends):
+                    if held[index] == last[index] and self._holds(index + 1, held[index], end):
+                        held[index] = end
+                if held == ends:
+                    tally, self._places = reached, [self._places[0].after(line), *ends]
+                last = ends
+        if not is_our_header:
+            raise self._edited(1, 0)
+        for index, place in enumerate(held, 1):
+            if os.pread(self._descriptors[index], len(copy) + 1, place.size) not in copy:
+                raise self._edited(index, place.size)
+        if held == last:  # the copy has served, and there may be no next block to drop it
+            self._truncate(0, self._places[0].size)
+        self._write(1, self._header(tally.rows), 0)
         self._may_have_tails = True
         return tally
 
-    def append(self, blocks: Sequence[bytes], header: bytes, tally: Tally) -> None:
+    def append(self, blocks: Sequence[bytes], tally: Tally) -> None:
         if self._may_have_tails:
-            for index, place in enumerate(self._places):
-                self._truncate(index, place.size)
+            # The journal goes last, as it vouches for the others' tails.
+            for index in reversed(range(len(self._names))):
+                self._truncate(index, self._places[index].size)
             self._may_have_tails = False
+        ends = [place.after(block) for place, block in zip(self._places[1:], blocks, strict=True)]
+        self._append(0, _line([*tally, ends]))
+        self._write(0, b"".join([_COPY_MARK, *blocks]), self._places[0].size)
         for index, block in enumerate(blocks, 1):
-            self._append(index, block)
-        self._write(1, header, 0)
-        self._append(0, _line([*tally, self._places[1:]]))
+            self._write(index, block, self._places[index].size)
+        self._places[1:] = ends
+        self._write(1, self._header(tally.rows), 0)
+        self._truncate(0, self._places[0].size)
 
     def _compare(self, first_line: bytes, identity: Mapping[str, Any]) -> None:
         earlier, now = None, json.loads(_line(identity))
@@ -94,16 +117,15 @@ class Journal:
                 + START_AGAIN
             )
 
-    def _holds(self, ends: list[Place]) -> bool:
-        """False if a file stops short of its end. One with other bytes is not ours to cut."""
-        for index in range(1, len(self._names)):
-            place, end = self._places[index], ends[index]
-            data = os.pread(self._descriptors[index], end.size - place.size, place.size)
-            if (reached := place.after(data)).size < end.size:
-                return False
-            if reached != end:
-                raise InputError(f"cannot resume: {self._names[index]} was edited; {START_AGAIN}")
-        return True
+    def _holds(self, index: int, start: Place, end: Place) -> bool:
+        data = os.pread(self._descriptors[index], end.size - start.size, start.size)
+        return start.after(data) == end
+
+    def _edited(self, index: int, intact: int) -> InputError:
+        cut = f"cut it to {intact} bytes to redo only what follows, or " if intact else ""
+        return InputError(
+            f"cannot resume: {self._names[index]} was edited or damaged; {cut}{START_AGAIN}"
+        )
 
     def _append(self, index: int, data: bytes) -> None:
         self._write(index, data, self._places[index].size)
@@ -133,6 +155,14 @@ def _open(path: Path, stack: ExitStack) -> int:
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     stack.callback(os.close, descriptor)
     return descriptor
+
+
+def _checkpoint(line: bytes) -> tuple[Tally, list[Place]] | None:
+    if line.endswith(b"\n"):
+        with suppress(ValueError, TypeError):
+            *counts, input, ends = json.loads(line)
+            return Tally._make([*counts, Place(*input)]), [Place(*end) for end in ends]
+    return None
 
 
 def _line(value: object) -> bytes:

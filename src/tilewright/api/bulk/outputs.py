@@ -66,18 +66,17 @@ class FileOutput(Output):
 
     def begin(self, identity: Mapping[str, Any], width: int, stack: ExitStack) -> Tally:
         self._width = width
-        header = self._header(0)
-        self._journal = Journal(self._journal_path, self._files, len(header), stack)
+        self._journal = Journal(self._journal_path, self._files, self._header, stack)
         # Asked again under the journal's lock, as another run may have come and gone meanwhile.
         begin = self._journal.resume if self._continues() else self._journal.start
-        return begin(identity, header)
+        return begin(identity)
 
     def write(self, results: list[Result], tally: Tally) -> None:
         if self._is_array:
             blocks = [npy_rows(results, self._width), json_lines(results, with_embeddings=False)]
         else:
             blocks = [json_lines(results)]
-        self._journal.append(blocks, self._header(tally.rows), tally)
+        self._journal.append(blocks, tally)
 
     def _header(self, rows: int) -> bytes:
         return npy_header(rows, self._width) if self._is_array else b""
