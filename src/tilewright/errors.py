@@ -15,6 +15,17 @@ class InputError(TilewrightError, ValueError):
     """An argument, a prompt or a setting is not valid."""
 
 
+class TextError(InputError):
+    """One of a call's texts is not valid. `index` is its place among them."""
+
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(index, problem)  # pickling rebuilds an error from these
+        self.index, self.problem = index, problem
+
+    def __str__(self) -> str:
+        return f"text {self.index}: {self.problem}"
+
+
 class ShapeError(InputError):
     """The operands of a tensor operation do not fit together."""
 

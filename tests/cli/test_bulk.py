@@ -1,6 +1,7 @@
 """The file commands on small real encoders and a fake decoder, against the Python methods."""
 
 import json
+import pickle
 import sys
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from tilewright import progress
 from tilewright.api.bulk import encoding
 from tilewright.api.load import load
 from tilewright.cli.app import run
-from tilewright.errors import TruncationWarning
+from tilewright.errors import TextError, TruncationWarning
 
 LONG = "x " * CONTEXT
 
@@ -79,6 +80,14 @@ def test_bad_rows_are_reported_and_still_count_after_resuming(cli, models):
     again = cli(command, *lines, "{oops")
     assert (again.status, again.err[1:]) == (1, [summary])
     assert "another --max-context" in cli(command + " --max-context 9", *lines, "{oops").err[-1]
+
+
+@pytest.mark.parametrize("text", [LONG, 5, "\ud800"], ids=range(3))
+def test_the_error_for_one_text_carries_its_index(models, text):
+    with pytest.raises(TextError) as caught:
+        models["embedder"].embed(["a", text], truncate=False)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (error.index, str(error)) == (1, f"text 1: {error.problem}")
 
 
 def test_classify_gives_the_best_label_or_a_list(cli, models):

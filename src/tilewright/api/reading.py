@@ -5,7 +5,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from tilewright.api.text import MAX_CHARACTERS, Excerpt, Tokenizer, check_unicode
-from tilewright.errors import InputError
+from tilewright.errors import InputError, TextError
 from tilewright.models.base import Encoder
 
 STEP_TOKENS = 1024
@@ -45,13 +45,13 @@ class Reader:
             is_whole = excerpts[0].is_whole and excerpts[-1].is_whole
             if length > self._limit or not is_whole:
                 if cut is None:
-                    raise InputError(f"text {index}: {self._excess(length, is_whole)}")
+                    raise TextError(index, self._excess(length, is_whole))
                 cut.append(index)
                 texts = frame.cut(texts, self._limit)
             tokens = frame.ids(texts)
             if not tokens or max(tokens) >= self._vocabulary:
                 problem = f"token {max(tokens)}, which the model lacks" if tokens else "no tokens"
-                raise InputError(f"text {index}: it has {problem}")
+                raise TextError(index, f"it has {problem}")
             if ids and size + len(tokens) > STEP_TOKENS:
                 yield Step(ids, types or None)
                 ids, types, size = [], [], 0
@@ -87,7 +87,10 @@ class Reader:
                 yield excerpts
 
     def _prompted(self, index: int, item: Item, prompt: str) -> list[str]:
-        texts = [self.checked(text, f"text {index}: it") for text in item]
+        try:
+            texts = [self.checked(text, "it") for text in item]
+        except InputError as error:
+            raise TextError(index, str(error)) from None
         texts[0] = prompt + texts[0]
         return texts
 

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
-from fake_model import smol_model
+from fake_model import smol_copy, smol_model
 
 from tilewright.api.bulk import generating as module
 from tilewright.api.bulk.generating import generating
 from tilewright.api.bulk.rows import Place, Row
 from tilewright.api.prompting import Prompting
 from tilewright.engine.scheduler import MAX_RUNNING
-from tilewright.errors import InputError
+from tilewright.errors import InputError, ModelError
 
 VOCABULARY, END, BROKEN = 200, 2, 199
 OPTIONS = {"prompt_lookup_num_tokens": 0}
@@ -67,3 +67,34 @@ def test_a_row_that_fails_takes_no_other_with_it(fake):
 def test_a_bad_option_stops_the_job_before_any_row(fake):
     with pytest.raises(InputError, match="logit_bias"):
         generating(fake[0], Prompting(), {"logit_bias": {999: 1}})
+
+
+def test_a_row_holds_one_prompt(fake):
+    for block in blocks(fake[0], [["a", "b"], [[3], [4]]]):
+        assert all("one prompt, not a list" in fields["error"] for _, fields in block)
+
+
+def templated(folder, template):
+    smol_copy(
+        folder,
+        tokenizer_config={"chat_template": template},
+        generation_config={"eos_token_id": END},
+    )
+    return smol_model(counting_down, folder, VOCABULARY)[0]
+
+
+def test_a_row_that_breaks_the_template_is_only_a_bad_row(tmp_path):
+    model = templated(
+        tmp_path, "{% for c in messages[0].calls %}{{ c.function.name }}{% endfor %}!"
+    )
+    broken = [{"role": "user", "content": "", "calls": [{"name": "f"}]}]
+    first, bad, last = [row.fields for block in blocks(model, ["a", broken, "b"]) for row in block]
+    assert "the chat template failed" in bad["error"]
+    assert first == last and first["finish_reason"] == "stop"
+
+
+def test_only_a_broken_template_that_is_used_stops_the_job_before_any_row(tmp_path):
+    generating(templated(tmp_path, "{{ raise_exception('no system message') }}"), Prompting(), {})
+    generating(broken := templated(tmp_path, "{% if %}"), Prompting(raw=True), {})
+    with pytest.raises(ModelError, match="the chat template failed"):
+        generating(broken, Prompting(), {})

@@ -1,6 +1,5 @@
 """Rows through an encoder: `embed` and `classify`."""
 
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,7 +10,7 @@ import numpy as np
 from tilewright.api.bulk.results import Result, Task
 from tilewright.api.bulk.rows import Row
 from tilewright.api.model import Model
-from tilewright.errors import InputError, TruncationWarning
+from tilewright.errors import TextError, TruncationWarning
 
 FIELDS = ("text",)
 # A call should be long enough to hide its last, part-filled step, and short enough to lose.
@@ -69,11 +68,9 @@ def _fill(method: Method, results: list[Result]) -> None:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", TruncationWarning)
             answers = method([result.row.value for result in results])
-    except InputError as error:
-        if not (named := re.fullmatch(r"text (\d+): (.*)", str(error), re.DOTALL)):
-            raise
-        bad = int(named[1])
-        results[bad].fields["error"] = named[2]
+    except TextError as error:
+        bad = error.index
+        results[bad].fields["error"] = error.problem
         # The rest goes in halves, or it would be tokenised again for each of its bad rows.
         middle = (bad + 1 + len(results)) // 2
         for part in (results[:bad], results[bad + 1 : middle], results[middle:]):

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import chain, count
@@ -16,7 +16,7 @@ from tilewright.api.options import Options
 from tilewright.api.prompting import Prompting
 from tilewright.engine.engine import Engine
 from tilewright.engine.requests import Request
-from tilewright.errors import InputError
+from tilewright.errors import InputError, ModelError
 
 FIELDS = ("prompt", "messages", "text")
 # How far reading may run ahead of a slow row. The results wait in memory for their turn.
@@ -28,9 +28,13 @@ def generating(model: Model, prompting: Prompting, options: Options) -> Task:
     prompting.check(model)
 
     def begin(prompt: Any) -> Transcript:
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+            raise InputError("a row takes one prompt, not a list of them: give each its own line")
         return model.transcript(prompt, prompting.messages(model, prompt), options)
 
     begin([0])  # a mistake in the options is not the fault of each row
+    with suppress(InputError):  # nor is a chat template that fails on the plainest of chats
+        begin("Hello")
     return Task(
         "generate", {**options, **prompting._asdict()}, partial(_results, model.engine, begin)
     )
@@ -65,7 +69,7 @@ class _Window:
             if not result.fields:
                 try:
                     transcript = self._begin(row.value)
-                except InputError as error:
+                except (InputError, ModelError) as error:  # its data can break the template
                     result.fields["error"] = str(error)
                 else:
                     self._running[next(indices)] = result, transcript
