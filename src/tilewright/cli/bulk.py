@@ -97,6 +97,8 @@ def process(
     resume, overwrite = settings.pop("resume", False), settings.pop("overwrite", False)
     if out == "-" and resume:
         raise InputError("--resume needs --out FILE")
+    if os.path.basename(out) in ("", ".", ".."):  # `Path` would make a file's name of "new/"
+        raise InputError(f"--out takes a file, but {out!r} names a folder")
     with ExitStack() as stack:
         if file == "-":
             source = Input(sys.stdin.buffer, "standard input", fields, **settings)

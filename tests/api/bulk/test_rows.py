@@ -32,6 +32,7 @@ def read(tmp_path):
         ("{}\r\n{}\r\n{}\r\n{}", [1, 2, 3, 4]),
         (BOM + "{}\n{}\n" + BOM + "{}\r\r\n{}\n", [1, 2, 3, 4]),
         (BOM + "\r\n{}\n \t\n{}\n\n\n{}\n{}\n\n", [2, 4, 7, 8]),
+        ("\u00a0\n{}\n\u3000 \n{}\n{}\n{}", [2, 4, 5, 6]),
     ],
 )
 def test_how_a_file_was_saved_makes_no_difference(read, name, layout, numbers):
@@ -48,7 +49,7 @@ def test_each_bad_row_is_named_and_the_rest_go_on(read, monkeypatch):
         (b'{"text": "caf\xe9"}', "byte 14 is not UTF-8"),
         (b'{"text": "open', "not valid JSON at column 10"),
         (b'{"id": 7, "body": "x"}', "no value under 'text'; --field takes one of ['id', 'body']"),
-        (b'{"text": null}', "no value under 'text'"),
+        (b'{"text": null}', "the value under 'text' is null"),
         (b'{"id": NaN, "text": "x"}', "the id nan cannot be written"),
         (b'["a", "b"]', "write one object a line"),
         (b"[" * 9000, "nested too deeply"),
@@ -85,12 +86,20 @@ def test_fields_and_ids(read):
         ("in.jsonl.gz", "", "compressed"),
         ("in.txt", "a\rb\r", "CR alone"),
         ("in.txt", '{"text": "a"}', "--format jsonl"),
+        ("in.txt", ' { "text": "a" }', "--format jsonl"),
+        ("in.txt", json.dumps([{"text": "a"}, {"text": "b"}]), "one JSON document"),
+        ("in.txt", json.dumps(["a", "b"]), "one JSON document"),
         ("in.json", json.dumps([{"text": "a"}], indent=1), "one JSON document"),
     ],
 )
 def test_a_file_of_another_kind_is_refused_whole(read, name, content, cause):
     with pytest.raises(InputError, match=cause):
         read(content, name)
+
+
+@pytest.mark.parametrize("text", ["[1] A note", '["Hello"] she said', "{name} is here", '"Yes"'])
+def test_text_may_begin_with_a_bracket(read, text):
+    assert read(text)[0].value == text
 
 
 def test_floats_in_json_read_back_bit_for_bit():

@@ -10,8 +10,11 @@ from typing import Any, BinaryIO
 
 from tilewright.api.bulk.journal import START_AGAIN, Journal, Tally
 from tilewright.api.bulk.results import Result, json_lines, npy_header, npy_rows
-from tilewright.api.bulk.rows import ARCHIVE_SUFFIXES, TABLE_SUFFIXES, Input
+from tilewright.api.bulk.rows import JSON_SUFFIXES, Input
 from tilewright.errors import InputError
+
+# Any other suffix may promise a format that the file would not have.
+_JSON_LINES_SUFFIXES = {*JSON_SUFFIXES, ".txt", ""}
 
 
 class Output(ABC):
@@ -47,9 +50,9 @@ class FileOutput(Output):
     ) -> None:
         suffix = path.suffix.lower()
         self._is_array = allow_array and suffix == ".npy"
-        if not self._is_array and suffix in TABLE_SUFFIXES | ARCHIVE_SUFFIXES:
-            offered = "JSON Lines or .npy" if allow_array else "JSON Lines"
-            raise InputError(f"cannot write {suffix}: the output is {offered}")
+        if not self._is_array and suffix not in _JSON_LINES_SUFFIXES:
+            offered = ".jsonl for JSON Lines" + " or .npy for an array" * allow_array
+            raise InputError(f"cannot write {suffix}: end the output's name in {offered}")
         if resume and overwrite:
             raise InputError("choose --resume or --overwrite, not both")
         if not path.parent.is_dir():

@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import json
 import os
+import re
 import reprlib
 import stat
 import zlib
@@ -19,9 +20,11 @@ Format = Literal["lines", "jsonl"]
 
 MAX_LINE_BYTES = 16 << 20
 JSON_SUFFIXES = {".jsonl", ".ndjson", ".jsonlines", ".json"}
-TABLE_SUFFIXES = {".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet", ".arrow", ".npy", ".npz"}
-ARCHIVE_SUFFIXES = {".gz", ".bz2", ".xz", ".zst", ".zip"}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet", ".arrow", ".npy", ".npz"}
+_ARCHIVE_SUFFIXES = {".gz", ".bz2", ".xz", ".zst", ".zip"}
 _SPLIT_ARRAY = "write one object a line, as `jq -c '.[]'` does"
+_OBJECT = re.compile(rb'\s*\{\s*"')
+_ARRAY = re.compile(rb'\s*\[\s*(\{\s*"|".*"\s*\]\s*$)')  # of objects, or of strings
 
 
 class Place(NamedTuple):
@@ -89,7 +92,7 @@ class Input:
                 place = place.after(rest)
             # Files joined by `cat` have a byte-order mark wherever one of them began.
             line = line.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
-            if line.strip() or len(line) > MAX_LINE_BYTES:
+            if line.decode(errors="replace").strip() or len(line) > MAX_LINE_BYTES:
                 yield number, place, line
 
     def _row(self, number: int, end: Place, line: bytes) -> Row:
@@ -119,6 +122,8 @@ class Input:
     def _field(self, fields: dict[str, Any]) -> Any:
         present = [name for name in self._fields if fields.get(name) is not None]
         if not present:
+            if nulls := [name for name in self._fields if name in fields]:
+                raise InputError(f"the value under {nulls[0]!r} is null")
             raise _missing(self._fields, fields, "--field")
         if len(present) > 1:
             raise InputError(f"there is {' and '.join(map(repr, present))}: choose with --field")
@@ -127,12 +132,12 @@ class Input:
 
 def _format_of(name: str) -> Format | None:
     suffix = PurePath(name).suffix.lower()
-    if suffix in TABLE_SUFFIXES:
+    if suffix in _TABLE_SUFFIXES:
         raise InputError(
             f"{name} is a {suffix} table, and only lines and JSON Lines are read: "
             "convert it, or pass --format lines if each whole line is a text"
         )
-    if suffix in ARCHIVE_SUFFIXES:
+    if suffix in _ARCHIVE_SUFFIXES:
         raise InputError(f"{name} is compressed: unpack it, or pipe it in and give - as the file")
     return "jsonl" if suffix in JSON_SUFFIXES else None
 
@@ -152,9 +157,10 @@ def _opening_problem(line: bytes, format: Format | None) -> str | None:
         return "is UTF-16, UTF-32 or binary, or has NUL bytes: save it as UTF-8 text"
     if format != "lines" and b"\r" in line.strip():
         return "ends its lines with CR alone: save it with LF or CRLF, or pass --format lines"
-    if format != "lines" and line.strip() in (b"[", b"{", b"[{"):
+    is_indented = line.strip() in (b"[", b"{", b"[{")
+    if (format != "lines" and is_indented) or (format is None and _ARRAY.match(line)):
         return f"is one JSON document: {_SPLIT_ARRAY}; or pass --format lines to read it as text"
-    if format is None and line.lstrip().startswith(b'{"'):
+    if format is None and _OBJECT.match(line):
         return "looks like JSON Lines: pass --format jsonl, or --format lines to read it as text"
     return None
 
