@@ -8,6 +8,7 @@ from fake_model import (
     SMOL_VOCABULARY,
     greedy,
     reciting,
+    sentencepiece_folder,
     smol_copy,
     smol_folder,
     smol_model,
@@ -61,6 +62,22 @@ def test_bad_requests_are_refused_before_any_text_is_read(fake, prompt, options,
     for method in (fake[0].generate, fake[0].stream):
         with pytest.raises(InputError, match=message):
             method(prompt, **options)
+
+
+@pytest.mark.parametrize("dtype", [str, object, np.dtypes.StringDType()])
+@pytest.mark.parametrize("texts", [["a", "b"], []])
+def test_an_array_of_texts_is_a_list_of_prompts(fake, texts, dtype):
+    expected = fake[0].generate(texts, max_new_tokens=2)
+    assert fake[0].generate(np.array(texts, dtype), max_new_tokens=2) == expected
+
+
+def test_only_an_encoder_decoder_takes_special_tokens_alone_for_an_empty_text(tmp_path):
+    sentencepiece_folder(tmp_path)
+    model, _ = smol_model(folder=tmp_path, vocabulary=264, start_token=0)
+    assert model.generate("", max_new_tokens=2) == model.generate([1], max_new_tokens=2)
+    for refusing, _ in (smol_model(folder=tmp_path), smol_model(start_token=0)):
+        with pytest.raises(InputError, match="the prompt is empty"):
+            refusing.generate("")
 
 
 def test_a_bad_prompt_in_a_list_is_named(fake):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from berts import CONTEXT, save_encoder
+from berts import CONTEXT, edit_json, save_encoder
 from fake_cli import loader, smol_checkpoint
 from fake_model import SMOL_VOCABULARY, scrambled, smol_model
 
@@ -25,7 +25,10 @@ def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     writer, _ = smol_model(scrambled(SMOL_VOCABULARY), page_count=512)
     writer.name = str(smol_checkpoint(root))
+    tagger = save_encoder(root / "tagger", labels=3)
+    edit_json(tagger / "config.json", architectures=["BertForTokenClassification"])
     return {
+        "tagger": load(tagger),
         "embedder": load(save_encoder(root / "embedder")),
         "classifier": load(save_encoder(root / "classifier", labels=3)),
         "writer": writer,
@@ -140,7 +143,8 @@ def test_generate_takes_texts_messages_and_ids(cli, models, flags, options):
         ("classify embedder in.txt --out o", "it supports embed"),
         ("generate classifier --input in.txt --out o", "it supports classify"),
         ("generate classifier Hello", "it supports classify"),
-        ("chat embedder", "it supports embed"),
+        ("chat embedder", "does not support chat; it supports embed"),
+        ("classify tagger in.txt --out o", "its head is for TokenClassification"),
         ("embed embedder in.txt --prompt-name nope --out o", "nope"),
         ("classify classifier in.txt --top-k 0 --out o", "top_k"),
         # These come before the model, which does not exist, is looked for.
@@ -163,3 +167,8 @@ def test_a_mistake_is_one_line_and_writes_nothing(cli, tmp_path, command, cause)
     (line,) = result.err
     assert result.status and cause in line
     assert {path.name for path in tmp_path.iterdir()} == {"in.txt", "in.jsonl"}
+
+
+@pytest.mark.parametrize("command", ["embed", "classify"])
+def test_a_refusal_offers_only_commands(cli, command):
+    assert cli(f"{command} writer in.txt", "text").err[0].endswith("it supports generate, chat")

@@ -1,5 +1,6 @@
 """The methods of a model that reads whole texts."""
 
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -34,6 +35,7 @@ class EncoderSettings(NamedTuple):
     pooling: Pooling | None
     labels: Labels | None
     ranking: Callable[[Rows], Rows] | None
+    unused_head: str | None  # of another task, such as TokenClassification
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, family: Encoder) -> Self:
@@ -44,6 +46,7 @@ class EncoderSettings(NamedTuple):
         tokenizer = Tokenizer.find(checkpoint.folder, lower_case)
         limits = Config(tokenizer.settings if tokenizer else {}, "tokenizer_config.json")
         length = files.max_length() or limits.integer("model_max_length", family.context)
+        head = re.search(r"For([A-Z]\w+)", str(config.get("architectures")))
         return cls(
             tokenizer,
             min(length, family.context),
@@ -51,6 +54,7 @@ class EncoderSettings(NamedTuple):
             None if count else Pooling(checkpoint, files, family.width),
             Labels(config, count) if count else None,
             ranking_function(config, files.model) if count == 1 else None,
+            head[1] if head and not count else None,
         )
 
 
@@ -79,6 +83,9 @@ class Encoding(Loaded):
         limit = int(max_context or settings.max_length)
         model = cls(name, precision, limit, weight_bytes, abilities)
         model.encoder, model._settings = runner, settings
+        if head := settings.unused_head:
+            reason = f"its head is for {head}, and only SequenceClassification heads are run"
+            model._reasons = dict.fromkeys(("classify", "rerank"), reason)
         if settings.tokenizer is not None:
             model._reader = Reader(settings.tokenizer, runner.family, limit)
         return model
@@ -166,10 +173,7 @@ class Encoding(Loaded):
     def _reader_for(self, ability: str) -> Reader:
         self.require(ability)
         if self._reader is None:
-            raise InputError(
-                f"{self.name} has no tokenizer.json, which {ability} needs; transformers "
-                "writes one with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
-            )
+            raise self._no_tokenizer(f"which {ability} needs")
         return self._reader
 
     def _prompt(self, reader: Reader, name: str | None, prompt: str | None) -> str:

@@ -70,7 +70,7 @@ class Generating(Loaded):
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation: ...  # type: ignore[overload-overlap]
     @overload
     def generate(
-        self, prompt: Sequence[Prompt], **options: Unpack[Options]
+        self, prompt: Sequence[Prompt] | NDArray[np.str_], **options: Unpack[Options]
     ) -> list[Generation]: ...
     def generate(self, prompt: Any, **options: Unpack[Options]) -> Generation | list[Generation]:
         """Continue a prompt, or each of a list of prompts. No chat template is applied."""
@@ -150,12 +150,14 @@ class Generating(Loaded):
         if options.get("eos_token_id") is not None:
             self.engine.check_ids(list(sampling.end_tokens), "eos_token_id")
         if stops and self._tokenizer is None:
-            raise InputError(f"{self.name} has no tokenizer.json, which stop strings need")
+            raise self._no_tokenizer("which stop strings need")
         return sampling, stops
 
     def _ids(self, prompt: object) -> list[int]:
         if isinstance(prompt, str):
-            return self._encode(prompt, add_special_tokens=True) if prompt else []
+            # A decoder has nothing to continue, but special tokens alone make a source text.
+            is_empty = not prompt and self.engine.start_token is None
+            return [] if is_empty else self._encode(prompt, add_special_tokens=True)
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(ids, list | tuple | range):
             raise InputError(f"a prompt is a str or a list of token ids, not {type(ids).__name__}")
@@ -167,10 +169,7 @@ class Generating(Loaded):
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self._tokenizer is None:
-            raise InputError(
-                f"{self.name} has no tokenizer.json, so it takes only token ids; transformers "
-                "writes one with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
-            )
+            raise self._no_tokenizer("so it takes only token ids")
         return self._tokenizer.encode(
             text, max_context=self.max_context, add_special_tokens=add_special_tokens
         )
@@ -196,6 +195,8 @@ class Generating(Loaded):
 
 def _is_batch(prompt: object) -> bool:
     """Whether this is several prompts. An empty list is: mapping over nothing gives nothing."""
+    if isinstance(prompt, np.ndarray) and prompt.dtype.kind in "UTO":  # strings or objects
+        prompt = prompt.tolist()
     if isinstance(prompt, list | tuple):
         return not prompt or (hasattr(prompt[0], "__len__") and not isinstance(prompt[0], dict))
     return getattr(prompt, "ndim", 0) > 1

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tilewright.api.bulk.results import Task
     from tilewright.api.model import Model
 
+COMMANDS = ("generate", "chat", "embed", "classify")  # the abilities that have one
 File = Annotated[
     str, typer.Argument(metavar="FILE", help="Lines or JSON Lines; - reads standard input.")
 ]
@@ -54,7 +55,12 @@ def embed(
         "truncate_dim": truncate_dim,
         "truncate": truncate,
     }
-    process(model, file, FIELDS, lambda loaded: embedding(loaded, **options), shared, arrays=True)
+
+    def task(loaded: "Model") -> "Task":
+        loaded.require("embed", among=COMMANDS)
+        return embedding(loaded, **options)
+
+    process(model, file, FIELDS, task, shared, arrays=True)
 
 
 @arg.taking(arg.FILES, arg.LOADING)
@@ -76,7 +82,12 @@ def classify(
     options: dict[str, Any] = {"function_to_apply": function_to_apply, "truncate": truncate}
     if top_k is not None:
         options["top_k"] = top_k
-    process(model, file, FIELDS, lambda loaded: classifying(loaded, **options), shared)
+
+    def task(loaded: "Model") -> "Task":
+        loaded.require("classify", among=COMMANDS)
+        return classifying(loaded, **options)
+
+    process(model, file, FIELDS, task, shared)
 
 
 def process(

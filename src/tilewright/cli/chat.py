@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tilewright.cli import arguments as arg
+from tilewright.cli.bulk import COMMANDS
 from tilewright.cli.loading import generation_options, load_model
 from tilewright.cli.output import (
     counted,
@@ -37,9 +38,9 @@ def chat(
     if "logprobs" in options:
         raise InputError("--logprobs needs `tilewright generate`, with --json or --input")
     loaded = load_model(model, shared)
-    loaded.require("generate")
-    if not loaded.has_chat_template:
+    if "generate" in loaded.abilities and not loaded.has_chat_template:
         raise InputError(f"{model} has no chat template: use `tilewright generate` instead")
+    loaded.require("chat", among=COMMANDS)
     conversation = Conversation(loaded, system, shared["max_new_tokens"])
 
     interactive = sys.stdin.isatty()
