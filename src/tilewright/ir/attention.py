@@ -1,7 +1,8 @@
 """Attention's definition, and the operation on packed whole texts that needs no cache.
 
 A bias is [heads, 2 R + 1]. Entry R + d is added to the score of a key d places after its query,
-and the first and last entries serve all greater distances.
+and the first and last entries serve all greater distances. Minus infinity hides a key, and a query
+that sees none gives zeros.
 """
 
 from itertools import pairwise
@@ -12,6 +13,7 @@ from tilewright.errors import InputError, OutOfRangeError, ShapeError
 from tilewright.ir.types import Type, known, same_shape, same_size, show
 
 MAX_HEAD_SIZE, MAX_HEADS = 1024, 256  # a tile of queries lives on the stack
+LOWEST_PEAK = float(np.finfo(np.float32).min)  # finite, so that hidden keys weigh 0 and not NaN
 BAD_STARTS = "packed_attention: starts must begin at 0, never fall, and stay within the rows"
 
 
@@ -57,8 +59,9 @@ def attend(
     for table in bias:
         reach = table.shape[1] // 2
         scores += table[:, distances.clip(-reach, reach) + reach].reshape(scores.shape)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.reshape(weights @ values / weights.sum(-1, keepdims=True), query.shape)
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=LOWEST_PEAK))
+    totals = weights.sum(-1, keepdims=True)
+    return np.reshape(weights @ values / np.where(totals == 0, 1, totals), query.shape)
 
 
 def packed(

@@ -2,6 +2,7 @@
 
 `scale` multiplies the scores, and is 1 / sqrt(size) unless given. `bias` is [heads, 2 R + 1]: entry
 R + d is added to the score of a key d places after its query, and the ends serve all beyond.
+Minus infinity hides a key, and a query that sees none gives zeros.
 """
 
 import numpy as np

@@ -59,11 +59,10 @@ class Stack(Decoder):
 
     def forward(self, w: Parameters, batch: Batch[Tensor], cache: Tensor) -> tuple[Tensor, Tensor]:
         x = self.embed(w.embedding, batch)
-        place = batch.positions, batch.sequences, batch.page_table
         for layer, block in enumerate(w.blocks):
             q, k, v = self.before_attention(x, block, layer, batch.positions)
             context, cache = tw.paged_attention(
-                q, k, v, cache, layer, *place, scale=self.scale, window=self.windows[layer]
+                q, k, v, cache, layer, *batch.place, scale=self.scale, window=self.windows[layer]
             )
             context = tw.reshape(context, (-1, self.heads * self.head_size))
             if layer == self.layers - 1:

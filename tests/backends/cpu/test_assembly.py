@@ -41,7 +41,7 @@ def kernel_assembly(isa, dtype):
         place = [parameter("int32", *shape) for shape in [(), ("m",), ("m",), (1, 2)]]
         heads = parameter("float32", "m", 1, 64)
         cache = apply("write_cache", cache, heads, heads, *place)
-        return assembly_of(isa, apply("attention", cache, heads, *place, scale=1.0))
+        return assembly_of(isa, apply("attention", cache, heads, *place, scale=1.0, window=None))
     packed = pack(np.zeros((256, 256), dtype), isa)
     w = Node(
         "constant", (), Type(packed.shape, packed.data.dtype.name, packed.layout), {"value": packed}

@@ -162,6 +162,17 @@ def test_packed_texts_attend_within_themselves_in_any_company(isa, heads, kv_hea
     assert_matches_evaluator(attend_packed, q[:40], k[:40], v[:40], bounds[:3], bias)
 
 
+@pytest.mark.parametrize("own", [0, -np.inf], ids=["neighbours", "only the next"])
+def test_minus_infinity_hides_keys_and_a_row_that_sees_none_gives_zeros(own):
+    q, k, v, cache, *place = batch([600], 1, 1, 8, "float32")
+    bias, rows = np.array([[-np.inf, own, own, 0, -np.inf]], "f"), np.arange(600)
+    expected = textbook(q, k, v, 8**-0.5, bias[:, (rows - rows[:, None]).clip(-2, 2) + 2])
+    actual = tw.jit(attend_packed)(q, k, v, np.zeros(1, "i"), bias)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
+    assert actual[-1].any() == (own == 0)
+    assert_matches_evaluator(lambda *x: with_options(*x, None)[0], q, k, v, cache, *place, bias.T)
+
+
 @pytest.mark.parametrize("starts", [[], [1], [-1], [0, 9], [0, 5, 3], [0, -2], [0, 2**31 - 1, 4]])
 def test_starts_that_do_not_cover_each_row_once_raise(starts):
     q = normal(8, 1, 4)

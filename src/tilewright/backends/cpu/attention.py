@@ -184,11 +184,15 @@ class Attention(Attending):
         with k.repeat() as leave_if:
             leave_if(start.value >= bottom)
             sequence = cache.sequence(start.value)
+            is_wanted = k.variable(~self._is_split(frame))
             with k.repeat() as end_run_if:
+                first_seen = self.first_seen(cache.position(stop.value) + 1)
+                is_wanted.value |= (part + 1) * SEGMENT > first_seen
                 stop.value += 1
                 end_run_if(stop.value >= bottom)
                 end_run_if(~cache.sequence(stop.value).equals(sequence))
-            self._attend_run(frame, cache, sequence, start.value, stop.value, kv_head, part)
+            with k.when(is_wanted.value):  # a part before every window is not merged
+                self._attend_run(frame, cache, sequence, start.value, stop.value, kv_head, part)
             start.value = stop.value
 
     def _attend_run(

@@ -1,7 +1,7 @@
 """The grouped GEMM for experts: the GEMM template, with its rows sorted by the matrix they chose.
 
 Rows are gathered as they are encoded and scattered as they are stored, so nothing else is copied,
-and a matrix that no row chose is never read.
+and a packed matrix that no row chose is never read.
 """
 
 from typing import NamedTuple

@@ -15,6 +15,7 @@ from tilewright.backends.cpu.microkernel import Microkernel, Panels, Rows, Share
 from tilewright.backends.cpu.values import Int, Pointer, Value, maximum, minimum, round_up
 from tilewright.formats import FLOAT32, Format
 from tilewright.formats.packed import Layout
+from tilewright.ir.attention import LOWEST_PEAK
 from tilewright.ir.paged import INT16_NORM, KEYS, PAGE, VALUES
 
 SEGMENT = 4 * PAGE
@@ -51,7 +52,7 @@ class Softmax(NamedTuple):
             (self.values + at).store(sums.fma(keep, more * add))
 
     def finish(self, k: Builder, out: Pointer, size: int) -> None:
-        factor = 1 / self.total[0]
+        factor = self.total[0].equals(0).select(0.0, 1 / self.total[0])
 
         def read(at: Column) -> Value:
             return (self.values + at.position).load(k.wide, at.count) * factor
@@ -219,7 +220,7 @@ def _sweep_scores(
 
 def _peak(scores: Pointer, own: Value) -> Value:
     k = scores.k
-    peaks = k.variable(k.value(-math.inf, "float32").splat(k.wide))
+    peaks = k.variable(k.value(LOWEST_PEAK, "float32").splat(k.wide))
 
     def compare(_: Pointer, vector: Value) -> None:
         peaks.value = maximum(peaks.value, vector)
