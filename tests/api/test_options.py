@@ -93,6 +93,14 @@ def test_defaults_come_from_the_generation_config_or_else_the_config(tmp_path):
     assert (sampling.end_tokens, sampling.max_new_tokens, stops) == ({2, 3}, None, ("x",))
 
 
+def test_a_search_that_would_fill_the_context_needs_a_limit():
+    endless = {"num_beams": 4, "early_stopping": "never"}
+    with pytest.raises(InputError, match="needs max_new_tokens"):
+        resolve(endless, {})
+    for bound in ({"max_new_tokens": 9}, {"length_penalty": 0}):
+        assert resolve(endless | bound, {})[0].early_stopping == "never"
+
+
 def test_several_sequences_need_enough_beams_or_sampling():
     with pytest.raises(InputError, match="needs num_beams=3 or more or sampling"):
         resolve({"num_return_sequences": 3}, {})

@@ -216,6 +216,12 @@ def resolve(
         num_return_sequences=_returned(chosen, samples, "num_return_sequences" in given),
         prompt_lookup_num_tokens=int(chosen.get("prompt_lookup_num_tokens", DRAFT_TOKENS)),
     )
+    is_endless = sampling.early_stopping == "never" and sampling.length_penalty > 0
+    if is_endless and sampling.num_beams > 1 and sampling.max_new_tokens is None:
+        raise InputError(
+            'early_stopping="never" needs max_new_tokens: '
+            "a longer beam might always win, so the search would fill the whole context"
+        )
     return sampling, tuple(_several(chosen.get("stop", [])))
 
 
