@@ -75,8 +75,11 @@ def test_a_cache_left_by_sentence_transformers_loads_offline(tmp_path, monkeypat
 
 
 def test_int8_keeps_every_embedding(load):
-    exact, quick = (load(MINI_LM, precision).embed(WITH_LONG) for precision in (None, "int8"))
+    few_tokens = ["Yes.", "-" * 40, "." * 20, "long " * 200]
+    texts = few_tokens[:2] + WITH_LONG + few_tokens[2:]
+    exact, quick = (load(MINI_LM, precision).embed(texts) for precision in (None, "int8"))
     assert 0.999 <= cosines(exact, quick).min() < 1 - 1e-6
+    np.testing.assert_array_equal(quick[[0, 1, -2, -1]], exact[[0, 1, -2, -1]])
 
 
 @pytest.mark.parametrize("precision", [None, "int8"])

@@ -1,5 +1,6 @@
 """The real GPT-2, by name."""
 
+import textwrap
 from pydoc_data.topics import topics
 
 import pytest
@@ -25,6 +26,8 @@ def test_lossless_matches_transformers_and_int8_is_close():
     assert relative_error(lossless.logits(text), exact) < 1e-4
     int8 = tw.load(GPT2, "int8")
     assert divergence(exact, int8.logits(text)) < 0.003
+    indented = tokenizer(textwrap.indent(topics["types"][:2000], " " * 6)).input_ids[:384]
+    assert divergence(lossless.logits(indented), int8.logits(indented)) < 0.003
 
     # The table of positions ends at 1,024.
     assert int8.generate((text * 2)[:1020], max_new_tokens=10).finish_reason == "length"

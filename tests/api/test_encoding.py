@@ -13,6 +13,7 @@ from berts import CONTEXT, FAMILIES, PROSE, TEXTS, edit_json, save_encoder
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modules import Dense, Normalize, Transformer
 from sentence_transformers.sentence_transformer.modules import Pooling
+from support import relative_error
 from transformers import pipeline
 
 import tilewright as tw
@@ -81,6 +82,8 @@ def save_older_layout(plain, folder, *kinds, **pooling):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_embeds(family, tmp_path):
     assert_embeds_alike(save_encoder(tmp_path, family))
+    exact, quick = (tw.load(tmp_path, precision).embed(TEXTS) for precision in (None, "int8"))
+    assert 0 < relative_error(quick, exact) < 0.02
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -88,6 +91,8 @@ def test_each_family_ranks_and_classifies(family, tmp_path):
     assert_ranks_alike(save_encoder(tmp_path, family, labels=1))
     expected = pipeline("text-classification", str(tmp_path))(TEXTS, truncation=True)
     assert_same_predictions(tw.load(tmp_path).classify(TEXTS), expected)
+    exact, quick = (tw.load(tmp_path, each).rerank("Where?", TEXTS) for each in (None, "int8"))
+    assert 0 < relative_error(quick, exact) < 0.02
 
 
 @pytest.mark.parametrize("include_prompt", [True, False])

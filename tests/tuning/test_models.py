@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from berts import save_encoder
 from fake_stopwatch import favouring
 from llamas import save_llama
 from support import normal, pack
@@ -36,6 +37,14 @@ def test_a_model_gets_its_tuned_settings_and_the_same_bits(tmp_path, clock, monk
     used = compiled_settings(model.engine.forward.compile()[0])
     assert {name: each.prefetch for name, each in used.items()} == dict.fromkeys(rows, prefetch)
     assert np.array_equal(model.logits(tokens), before)
+
+
+def test_an_encoders_shapes_are_tuned(tmp_path, clock, monkeypatch):
+    clock(favouring(prefetch=gemm.GemmSettings().prefetch), sample=1)
+    monkeypatch.setattr(fused, "BLOCKING", {"prefetch": range(-1, 1)})
+    monkeypatch.setattr(fused, "tile_knobs", lambda _: {})
+    outcomes = tw.tune(save_encoder(tmp_path), seconds=500).outcomes
+    assert [list(each.speedup_by_rows) for each in outcomes] == [[1, 16, 256]] * 4
 
 
 def test_records_reach_only_packed_weights_of_their_format_and_shape():

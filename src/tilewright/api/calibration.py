@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright import lang as tw
 from tilewright.api.runner import EncoderRunner, Runner
-from tilewright.api.sample_texts import FRAGMENTS, SAMPLE_TEXTS
+from tilewright.api.sample_texts import FRAGMENTS, INDENTED, SAMPLE_TEXTS
 from tilewright.api.text import Tokenizer
 from tilewright.engine.sampling import Sampling
 from tilewright.ir.paged import PAGE
@@ -137,6 +137,8 @@ def calibrate(
             prompts = _tokenized(SAMPLE_TEXTS, family, tokenizer, length - 1)
         else:
             prompts = _openings(family, tokenizer)
+            indented = _tokenized(INDENTED, family, tokenizer, length - 1) if tokenizer else []
+            prompts[: 2 * len(indented) : 2] = indented
         samplings = [Sampling(temperature=1.0, seed=seed) for seed in range(len(prompts))]
         runner = Runner(family, observer.weights, cache_type, page_count(family), observer.jit)
         runner.engine(length).complete(prompts, samplings)

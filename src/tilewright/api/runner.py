@@ -155,8 +155,8 @@ class EncoderRunner:
 class ExactWhenShort(EncoderRunner):
     """Runs the shortest texts on the checkpoint's own weights, which stay on disk until then.
 
-    An embedding averages the rounding errors of its tokens. With only a few, int8 can leave a
-    cosine of 0.998 to the true embedding.
+    An embedding averages the rounding errors of its tokens. With only a few, or a few that
+    repeat, int8 can leave a cosine of 0.998 to the true embedding.
     """
 
     FEWEST_TOKENS = 10
@@ -170,10 +170,10 @@ class ExactWhenShort(EncoderRunner):
         return super().compile()
 
     def __call__(self, ids: Ids, types: Ids | None = None, first_only: bool = False) -> np.ndarray:
-        if min(map(len, ids), default=self.FEWEST_TOKENS) >= self.FEWEST_TOKENS:
+        shorts = [len(set(text)) < self.FEWEST_TOKENS for text in ids]
+        if not any(shorts):
             return super().__call__(ids, types, first_only)
-        lengths = np.array(list(map(len, ids)))
-        is_short, counts = lengths < self.FEWEST_TOKENS, 1 if first_only else lengths
+        is_short, counts = np.array(shorts), 1 if first_only else list(map(len, ids))
         result = np.empty((len(is_short.repeat(counts)), self.family.width), np.float32)
         for run, chosen in ((self._exact, is_short), (super().__call__, ~is_short)):
             if chosen.any():

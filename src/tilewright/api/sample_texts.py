@@ -30,6 +30,12 @@ SAMPLE_TEXTS = (
     "Завтра утром мы поедем на вокзал. الطقس جميل اليوم في المدينة. आज बाज़ार बंद है।",
 )
 
+INDENTED = (
+    "   2. Payment. The buyer shall pay all sums\n      within ten days of",
+    "def load(path):\n    with open(path) as file:\n        for",
+)
+"""Openings for decoders. GPT-2 seldom indents by itself, and loses the most on runs of spaces."""
+
 _WORDS = " ".join(SAMPLE_TEXTS).split()
 FRAGMENTS = tuple(
     " ".join(_WORDS[start : start + 3 + start % 4]) + "." * (start % 2)
