@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tilewright.cli import arguments as arg
-from tilewright.cli.bulk import process
+from tilewright.cli.bulk import COMMANDS, process
 from tilewright.cli.loading import generation_options, given, load_model
 from tilewright.cli.output import report_speed, show, show_alternatives
 from tilewright.errors import InputError
@@ -55,7 +55,7 @@ def generate(
         raise InputError("the prompt is empty")
 
     loaded = load_model(model, shared)
-    loaded.require("generate")
+    loaded.require("generate", among=COMMANDS)
     prompting.check(loaded)
     if messages := prompting.messages(loaded, prompt):
         stream = loaded.chat(messages, stream=True, **options)
