@@ -1,10 +1,13 @@
 import os
 
+import devices
 import pytest
 from hypothesis import HealthCheck, settings
 from processors import emulation
 
 from tilewright.backends.cpu import isa as isas
+from tilewright.backends.gpu.device import open_device
+from tilewright.backends.gpu.targets import TARGETS
 from tilewright.blas import kernels
 
 settings.register_profile(
@@ -15,6 +18,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+devices.hasten_interpreter()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,6 +39,8 @@ assert {*WIDTHS, *OWN_TYPES} == set(isas.ISAS)
 
 
 def label(name):
+    if name in ("cpu", "cuda"):
+        return devices.GPU if name == "cuda" else name
     is_real = name == "avx2" or emulation.runs_here(isas.ISAS[name])  # AVX2 has no emulation
     return name if is_real else f"{name}-emulated"
 
@@ -63,10 +69,34 @@ def chosen(name, monkeypatch):
             assert count == 0, total
 
 
-@pytest.fixture(params=WIDTHS + ["neon"] * emulation.runs_here(isas.NEON), ids=label)
+SETS = WIDTHS + ["neon"] * emulation.runs_here(isas.NEON)
+
+
+@pytest.fixture(params=SETS, ids=label)
 def isa(request, monkeypatch):
     """Runs a test once per instruction set. Other sets can be asked for with `indirect`."""
     yield from chosen(request.param, monkeypatch)
+
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["cpu", CUDA], ids=label)
+def device(request, monkeypatch):
+    """Runs a test on each device, as if all its calls said so."""
+    if request.param == "cuda":
+        devices.default_to_gpu(monkeypatch)
+    return request.param
+
+
+@pytest.fixture(params=[*SETS, CUDA], ids=label)
+def backend(request, monkeypatch):
+    """The same, with each instruction set for the CPU."""
+    if request.param == "cuda":
+        devices.default_to_gpu(monkeypatch)
+        yield "cuda"
+    else:
+        yield from ("cpu" for _ in chosen(request.param, monkeypatch))
 
 
 @pytest.fixture(params=[*WIDTHS, *OWN_TYPES], ids=label)
@@ -75,3 +105,17 @@ def library_isa(request, monkeypatch):
     kernels.forget_shortcuts()
     yield from chosen(request.param, monkeypatch)
     kernels.forget_shortcuts()
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    devices.default_to_gpu(monkeypatch)
+    return open_device()
+
+
+@pytest.fixture(params=["own"] if devices.HAS_GPU else ["sm_80", "sm_90", "gfx942"])
+def target(request, gpu, monkeypatch):
+    """The interpreter takes each target's tiles, loads and 8-bit floats."""
+    if not devices.HAS_GPU:
+        monkeypatch.setattr(gpu, "target", TARGETS[request.param]._replace(units=2))
+    return gpu.target

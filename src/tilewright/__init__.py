@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import (
+    DeviceError,
     InputError,
     ModelError,
     OutOfRangeError,
@@ -38,6 +39,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "DeviceError",
     "Generation",
     "InputError",
     "Model",

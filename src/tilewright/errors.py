@@ -11,6 +11,10 @@ class ModelError(TilewrightError):
     """A checkpoint is missing, damaged, unsupported or too large."""
 
 
+class DeviceError(TilewrightError):
+    """A GPU, its memory or the packages that it needs are missing."""
+
+
 class InputError(TilewrightError, ValueError):
     """An argument, a prompt or a setting is not valid."""
 

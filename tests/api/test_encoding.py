@@ -95,6 +95,18 @@ def test_each_family_ranks_and_classifies(family, tmp_path):
     assert 0 < relative_error(quick, exact) < 0.02
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_on_a_gpu(gpu, family, tmp_path):
+    texts, plain, ranker = TEXTS[:4], tmp_path / "plain", tmp_path / "ranker"
+    expected = SentenceTransformer(str(save_encoder(plain, family))).encode(texts)
+    assert_close(tw.load(plain).embed(texts), expected)
+    scores = CrossEncoder(str(save_encoder(ranker, family, labels=1))).predict(
+        [("Where?", texts[0])]
+    )
+    assert relative_error(tw.load(ranker, "float16").rerank("Where?", texts[:1]), scores) < 2e-3
+
+
 @pytest.mark.parametrize("include_prompt", [True, False])
 @pytest.mark.parametrize("modes", [["cls"], list(Pooling.POOLING_MODES[::-1])], ids=len)
 def test_pooling_modes_and_prompts(modes, include_prompt, plain, tmp_path):

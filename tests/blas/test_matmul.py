@@ -7,6 +7,7 @@ import mmap
 import numpy as np
 import pytest
 import scipy.special
+from devices import examples
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
@@ -61,27 +62,37 @@ def test_any_shape_and_strides(library_isa, types, is_packed):
     check_random_products(types, is_packed, 60)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("types", TYPES, ids="-".join)
+@pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
+def test_any_shape_on_a_gpu(gpu, types, is_packed):
+    check_random_products(types, is_packed, examples("cuda", 60))
+
+
 @pytest.mark.parametrize("types", MIXED, ids="-".join)
-def test_mixed_types_promote_as_in_numpy(types):
-    check_random_products(types, False, 25)
+def test_mixed_types_promote_as_in_numpy(device, types):
+    check_random_products(types, False, examples(device, 25))
 
 
 @pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
-@settings(max_examples=150)
-@given(
-    mutually_broadcastable_shapes(
-        signature=np.matmul.signature, max_dims=4, min_side=0, max_side=5
-    ),
-    st.tuples(arrangements, arrangements, arrangements),
-    st.integers(-1, 5),
-)
-def test_batches_vectors_and_biases_broadcast(is_packed, shapes, how, bias_rank):
-    a, b = (arranged(values(s, "f"), h) for s, h in zip(shapes.input_shapes, how, strict=False))
-    shape = shapes.result_shape
-    bias = None if bias_rank < 0 else arranged(values(shape[bias_rank:], "f", 2), how[2])
-    right = tw.pack(b) if is_packed and b.ndim > 1 else b
-    for out in (None, None, arranged(values(shape, "f"), how[2].replace("broadcast", "rows"))):
-        assert_product(tw.matmul(a, right, out, bias), a, b, 0 if bias is None else bias)
+def test_batches_vectors_and_biases_broadcast(device, is_packed):
+    @settings(max_examples=examples(device, 150))
+    @given(
+        mutually_broadcastable_shapes(
+            signature=np.matmul.signature, max_dims=4, min_side=0, max_side=5
+        ),
+        st.tuples(arrangements, arrangements, arrangements),
+        st.integers(-1, 5),
+    )
+    def check(shapes, how, bias_rank):
+        pairs = zip(shapes.input_shapes, how, strict=False)
+        (a, b), shape = (arranged(values(s, "f"), h) for s, h in pairs), shapes.result_shape
+        bias = None if bias_rank < 0 else arranged(values(shape[bias_rank:], "f", 2), how[2])
+        right = tw.pack(b) if is_packed and b.ndim > 1 else b
+        for out in (None, None, arranged(values(shape, "f"), how[2].replace("broadcast", "rows"))):
+            assert_product(tw.matmul(a, right, out, bias), a, b, 0 if bias is None else bias)
+
+    check()
 
 
 def test_large_batches_are_shared_between_threads():
@@ -176,7 +187,7 @@ def test_small_products_stay_on_the_callers_thread(size):
         (lambda x: tw.tanh(x) * 0.1 + x * x, lambda x: np.tanh(x) * 0.1 + x * x),
     ],
 )
-def test_bias_and_activation(dtype, tolerance, activation, reference):
+def test_bias_and_activation(device, dtype, tolerance, activation, reference):
     a, b, bias = values((37, 700), dtype) / 26, values((700, 45), dtype), values((45,), dtype)
     expected = reference(wide(a) @ wide(b) + bias)
     for order in "CF":
@@ -184,48 +195,50 @@ def test_bias_and_activation(dtype, tolerance, activation, reference):
         np.testing.assert_allclose(out, expected, rtol=0, atol=tolerance * abs(expected).max())
 
 
-def test_a_wider_out_keeps_the_sums_precision():
+def test_a_wider_out_keeps_the_sums_precision(device):
     a, b = values((9, 300), BFLOAT16), values((300, 20), BFLOAT16)
     assert_product(tw.matmul(a, b, np.empty((9, 20), "f")), a, b)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@settings(max_examples=80)
-@given(
-    st.tuples(sizes, sizes, depths),
-    st.tuples(arrangements, arrangements, st.sampled_from(["rows", "columns", "sliced"])),
-    *[st.sampled_from([0, 1, -1, 0.375])] * 2,
-)
-def test_gemm(dtype, shape, how, alpha, beta):
-    m, n, k = shape
-    a, b, c = (
-        arranged(values(s, dtype), h) for s, h in zip([(m, k), (k, n), (m, n)], how, strict=True)
+def test_gemm(device, dtype):
+    @settings(max_examples=examples(device, 80))
+    @given(
+        st.tuples(sizes, sizes, depths),
+        st.tuples(arrangements, arrangements, st.sampled_from(["rows", "columns", "sliced"])),
+        *[st.sampled_from([0, 1, -1, 0.375])] * 2,
     )
-    before = c.copy()
-    assert tw.gemm(a, b, c, alpha, beta) is c
-    assert_product(c, a, b, beta * wide(before), alpha)
+    def check(shape, how, alpha, beta):
+        m, n, k = shape
+        shapes = (m, k), (k, n), (m, n)
+        a, b, c = (arranged(values(s, dtype), h) for s, h in zip(shapes, how, strict=True))
+        before = c.copy()
+        assert tw.gemm(a, b, c, alpha, beta) is c
+        assert_product(c, a, b, beta * wide(before), alpha)
+
+    check()
 
 
-@pytest.mark.parametrize("precision", [None, "int16"])
-def test_gemm_leaves_out_terms_whose_factor_is_zero(precision):
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_gemm_leaves_out_terms_whose_factor_is_zero(device, precision):
     a, b, nans = values((17, 5), "f"), values((5, 33), "f"), np.full((17, 33), np.nan, "f")
     assert_product(tw.gemm(a, b, nans.copy(), alpha=2), a, b, factor=2)
     poisoned = tw.pack(nans[:5], precision) if precision else nans[:5]
     assert (tw.gemm(nans[:, :5], poisoned, np.ones_like(nans), alpha=0, beta=3) == 3).all()
 
 
-def test_an_empty_sum_is_zero_whatever_alpha_is():
+def test_an_empty_sum_is_zero_whatever_alpha_is(device):
     assert tw.gemm(np.ones((1, 0)), np.ones((0, 1)), np.ones((1, 1)), np.inf, 2) == 2
 
 
-def test_a_float64_c_or_bias_is_not_narrowed_to_the_operands_type():
+def test_a_float64_c_or_bias_is_not_narrowed_to_the_operands_type(device):
     a, b, fine = np.ones((1, 2), "f"), np.ones((2, 2), "f"), np.array([[1 + 1e-10, 1e100]])
     assert (tw.gemm(a, b, fine.copy(), beta=1) == fine + 2).all()
     assert (tw.matmul(a, tw.pack(b), np.empty((1, 2)), bias=fine) == fine + 2).all()
 
 
-def test_nan_and_infinity_reach_only_their_own_rows_and_columns():
-    for algorithm in ALGORITHMS:
+def test_nan_and_infinity_reach_only_their_own_rows_and_columns(device):
+    for algorithm in ALGORITHMS if device == "cpu" else [None]:
         for order in "CF":
             a, b = values((13, 45), "f"), values((45, 21), "f").copy(order)
             a[12, 44], b[44, 20], b[0, 3] = np.inf, np.nan, -np.inf
@@ -265,7 +278,7 @@ def test_sums_that_could_pass_int32_are_refused_or_widened():
     assert (out == -255 * 128 * 70000 + np.arange(5)).all()
 
 
-def test_integer_bias_and_relu():
+def test_integer_bias_and_relu(device):
     a, b, bias = values((9, 50), "int8"), values((50, 30), "int8"), np.arange(30) * 1000
     expected = np.maximum(a.astype(int) @ b + bias, 0)
     for out in (None, np.empty((9, 30), np.int64)):
@@ -273,7 +286,7 @@ def test_integer_bias_and_relu():
 
 
 @pytest.mark.parametrize("size", [8, 200])
-def test_an_out_that_overlaps_an_operand_gets_numpys_result(size):
+def test_an_out_that_overlaps_an_operand_gets_numpys_result(device, size):
     def calls(matmul, m):
         half = size // 2
         yield matmul(m, m, out=m).copy()
@@ -343,15 +356,33 @@ def test_a_new_shape_compiles_nothing(monkeypatch):
 @pytest.mark.parametrize("precision", [None, "int8"])
 @settings(max_examples=30)
 @given(st.lists(st.just(0) | sizes, max_size=6), sizes, sizes, st.booleans())
-def test_grouped_matmul(precision, groups, n, k, is_packed):
+def test_grouped_matmul(device, precision, groups, n, k, is_packed):
     x, weights = values((sum(groups), k), "f"), values((len(groups), k, n), "f")
     bias, bounds = values((len(groups), n), "f"), np.cumsum([0, *groups])
     right = tw.pack(weights, precision) if is_packed or precision else weights
     result = tw.grouped_matmul(x, right, groups, bias=bias)
     assert result.shape == (len(x), n)
     for group, rows in enumerate(map(slice, bounds, bounds[1:])):
-        if precision:
+        if precision and device == "cuda":
+            expected = wide(x[rows]) @ weights[group] + bias[group]
+            assert (abs(result[rows] - expected) <= 0.1 * math.sqrt(k)).all()
+        elif precision:
             alone = tw.matmul(x[rows], tw.pack(weights[group], precision), bias=bias[group])
             np.testing.assert_array_equal(result[rows], alone)
         else:
             assert_product(result[rows], x[rows], weights[group], bias[group])
+
+
+@pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
+def test_masked_groups_use_only_their_first_rows(device, is_packed):
+    x, weights, bias = values((4, 40, 33), "f"), values((4, 33, 20), "f"), values((4, 20), "f")
+    groups, right = [40, 0, 17, 1], tw.pack(weights) if is_packed else weights
+    x[2, 17:] = np.nan
+    fresh = tw.grouped_matmul(x, right, groups, bias=bias)
+    kept = tw.grouped_matmul(x, right, groups, np.full((4, 40, 20), 7, "f"), bias)
+    for group, size in enumerate(groups):
+        for result, rest in ((fresh, 0), (kept, 7)):
+            assert_product(result[group, :size], x[group, :size], weights[group], bias[group])
+            assert (result[group, size:] == rest).all()
+    with pytest.raises(tw.ShapeError, match="holds 41, but a group has 40 rows"):
+        tw.grouped_matmul(x, right, [41, 0, 0, 0])

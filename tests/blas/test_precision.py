@@ -114,7 +114,7 @@ def test_a_rows_bits_do_not_depend_on_its_company(precision):
     np.testing.assert_array_equal(tw.matmul(a, w, np.empty((150, 333), "f", "F")), together)
 
 
-def test_packing_takes_a_snapshot_in_the_matrixs_own_type():
+def test_packing_takes_a_snapshot_in_the_matrixs_own_type(device):
     a, b = values((3, 512), "f"), values((512, 256), BFLOAT16)
     w, before = tw.pack(b), b.copy()
     b[...] = 0

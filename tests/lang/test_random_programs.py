@@ -54,7 +54,7 @@ STEPS = [
         st.tuples(st.integers(0, len(STEPS) - 1), st.integers(0, 999)), min_size=2, max_size=8
     ),
 )
-def test_compiled_programs_agree_with_numpy_and_the_evaluator(isa, shape, named, steps):
+def test_compiled_programs_agree_with_numpy_and_the_evaluator(backend, shape, named, steps):
     def concrete(x):
         values = [x]
         for step, number in steps:

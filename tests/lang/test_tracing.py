@@ -76,7 +76,7 @@ def test_nested_arguments_and_results(compilations):
 
 
 @pytest.mark.parametrize("view", [lambda w: w, lambda w: w.T])
-def test_changes_to_captured_weights_are_seen(view):
+def test_changes_to_captured_weights_are_seen(device, view):
     x, w = normal(3, 8), normal(8, 8)
     layer = tw.jit(lambda x: x @ view(w))
     before = layer(x)
@@ -84,7 +84,7 @@ def test_changes_to_captured_weights_are_seen(view):
     np.testing.assert_array_equal(layer(x), 2 * before)
 
 
-def test_inputs_may_have_any_strides_and_overlap():
+def test_inputs_may_have_any_strides_and_overlap(device):
     x = normal(20, 20)
     np.testing.assert_array_equal(
         tw.jit(lambda a, b: a - b)(x[::-2].T, x[:, 5:15]), x[::-2].T - x[:, 5:15]
@@ -110,7 +110,7 @@ def test_a_donation_that_is_unsafe_is_refused():
 
 
 @pytest.mark.parametrize("index", [-1, 10, 2**40])
-def test_an_index_outside_its_table_raises(index):
+def test_an_index_outside_its_table_raises(device, index):
     lookup = tw.jit(lambda table, ids: table[ids] @ normal(4, 4))
     with pytest.raises(IndexError, match="take: an index"):
         lookup(normal(10, 4), np.array([0, 1, 2, index]))
@@ -169,7 +169,7 @@ def repeated(step, count):
         repeated(lambda xp, y: y[::-1], 1100),
     ],
 )
-def test_corners_agree_with_numpy(function):
+def test_corners_agree_with_numpy(device, function):
     x = normal(3, 4) * 5
     result = tw.jit(lambda x: function(tw, x), shapes={"x": ["m", "n"]})(x)
     np.testing.assert_allclose(result, function(np, x), rtol=1e-6, strict=True)

@@ -21,6 +21,7 @@ from support import relative_error
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import tilewright as tw
+from tilewright.api import calibration
 from tilewright.models.base import Decoder
 from tilewright.models.families import FAMILIES
 
@@ -29,7 +30,8 @@ pytestmark = pytest.mark.filterwarnings("error:.*tensors unused")
 # Past two segments of attention, so that a window leaves whole pages and segments behind.
 TOKENS = np.random.default_rng(0).integers(211, size=600).tolist()
 FULL, SLIDING = "full_attention", "sliding_attention"
-PROMPT = TOKENS[:506]
+# A text, a prompt and the tokens to add, by whether the device is the CPU. The interpreter is slow.
+WORK = {True: (TOKENS, TOKENS[:506], 12), False: (TOKENS[:70], TOKENS[:3], 2)}
 
 
 class Row(NamedTuple):
@@ -116,10 +118,10 @@ def assert_the_same_in_any_company(model):
 
 
 def assert_matches_transformers(model, folder):
-    expected = reference(folder)
-    assert relative_error(model.logits(TOKENS), reference_logits(expected, TOKENS)) < 1e-4
-    tokens = model.generate(PROMPT, max_new_tokens=12).token_ids
-    assert list(tokens) == reference_greedy(expected, PROMPT, 12)
+    expected, (text, prompt, count) = reference(folder), WORK[model.device == "cpu"]
+    assert relative_error(model.logits(text), reference_logits(expected, text)) < 1e-4
+    tokens = model.generate(prompt, max_new_tokens=count).token_ids
+    assert list(tokens) == reference_greedy(expected, prompt, count)
 
 
 def test_every_decoder_has_a_row():
@@ -140,6 +142,41 @@ def test_lossless(tmp_path, name):
         )
         assert third - second == ROWS[name].kernels
         assert code[second:third] == code[fourth:last]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ROWS)
+def test_float32_on_a_gpu(gpu, tmp_path, name):
+    settings = ROWS[name].settings
+    shallow = {} if {"layer_types", "text_config"} & settings.keys() else {"num_hidden_layers": 2}
+    save(tmp_path, name, **shallow | {"dtype": torch.float32})
+    assert_matches_transformers(tw.load(tmp_path), tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "stored", "precision", "most"),
+    [
+        ("qwen3", torch.bfloat16, None, 3e-4),
+        ("gpt2", torch.float16, None, 1e-5),
+        ("gemma3_text", torch.float32, "bfloat16", 3e-4),
+        ("mixtral", torch.bfloat16, "float16", 1e-5),
+        ("qwen2", torch.float32, "int8", 0.002),
+        ("qwen3_moe", torch.float32, "float8", 0.02),
+    ],
+)
+def test_narrow_types_on_a_gpu(gpu, tmp_path, monkeypatch, name, stored, precision, most):
+    monkeypatch.setattr(calibration, "LENGTH", 3)
+    save(tmp_path, name, num_hidden_layers=1, dtype=stored)
+    model, expected = tw.load(tmp_path, precision), reference(tmp_path)
+    is_mixture = "num_experts_per_tok" in ROWS[name].settings
+    for count in (9, 70):  # few rows decode their weights, and many quantise themselves
+        rows = clearly_routed(expected)[:count] if is_mixture else slice(None)
+        exact, logits = reference_logits(expected, TOKENS[:count]), model.logits(TOKENS[:count])
+        assert 1e-9 < divergence(exact[rows], logits[rows]) < most
+    weights = precision or str(stored).removeprefix("torch.")
+    assert model.page_bytes == model.engine.forward.cache[0].numel() * 2
+    assert weights in str(model.engine.forward.compile()[0].plan.kernels[-1].reads)
 
 
 def clearly_routed(model):

@@ -44,9 +44,23 @@ def reference_logits(name, source, target):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_random_models(tmp_path, variant):
-    expected = reference_logits(save_t5(tmp_path, **VARIANTS[variant]), SOURCE, TARGET).numpy()
-    assert relative_error(tw.load(tmp_path).logits(SOURCE, decoder_ids=TARGET), expected) < 1e-4
+def test_random_models(device, tmp_path, variant):
+    source, target = (SOURCE, TARGET) if device == "cpu" else (SOURCE[:70], TARGET[:30])
+    expected = reference_logits(save_t5(tmp_path, **VARIANTS[variant]), source, target).numpy()
+    assert relative_error(tw.load(tmp_path).logits(source, decoder_ids=target), expected) < 1e-4
+
+
+@pytest.mark.gpu
+def test_float16_survives_activations_beyond_its_range_and_beams_share_pages(gpu, tmp_path):
+    source, target = SOURCE[:20], TARGET[:9]
+    folder = save_t5(tmp_path, mlp_gain=3e4, num_layers=1, feed_forward_proj="gated-gelu")
+    model, expected = tw.load(folder, "float16"), reference_logits(folder, source, target).numpy()
+    assert relative_error(model.logits(source, decoder_ids=target), expected) < 3e-3
+    options = {"max_new_tokens": 4, "num_beams": 3, "num_return_sequences": 3}
+    ours, theirs = (
+        each.generate(source, **options) for each in (model, tw.load(folder, device="cpu"))
+    )
+    assert [s.token_ids for s in ours.sequences] == [s.token_ids for s in theirs.sequences]
 
 
 def test_int8_survives_activations_beyond_float16_in_any_company(tmp_path):

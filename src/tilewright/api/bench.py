@@ -8,14 +8,14 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from tilewright.api.limits import Cost, prompt_cost, step_cost
+from tilewright.api.limits import Cost, executables_of, prompt_cost, step_cost
 from tilewright.api.model import Model
 from tilewright.api.options import Options
-from tilewright.backends.cpu.isa import choose_isa
+from tilewright.backends.devices import open_gpu
 from tilewright.errors import InputError
-from tilewright.hardware.resources import thread_count
 from tilewright.progress import Progress
 from tilewright.tuning import peaks as machine
+from tilewright.tuning.problem import Machine, this_processor
 
 SECONDS_EACH = 2.0
 RUN_SECONDS = 0.5  # a large model's work is halved until one run could be this short
@@ -51,6 +51,7 @@ class Report:
     threads: int
     peaks: machine.Peaks
     rates: list[Rate]
+    float_type: str = "float32"  # of `peaks.float32_flops`: on a GPU, what the model multiplies in
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -60,7 +61,7 @@ class Report:
         return "\n".join(
             [
                 f"{self.model}, {self.precision or 'lossless'}, {self.isa} x {self.threads}",
-                f"peaks: float32 {peaks.float32_flops / 1e9:,.0f} GFLOP/s, "
+                f"peaks: {self.float_type} {peaks.float32_flops / 1e9:,.0f} GFLOP/s, "
                 f"int8 {peaks.int8_ops / 1e9:,.0f} GOP/s, "
                 f"memory {peaks.memory_bandwidth / 1e9:,.1f} GB/s",
                 "",
@@ -84,7 +85,7 @@ class _Work(NamedTuple):
 
 def bench(model: Model, progress: Progress) -> Report:
     progress("Measuring", 0, 1)
-    peaks = machine.measure()
+    peaks, float_type, (_, isa, threads) = _measure(model)
     works = list((_writing if "generate" in model.abilities else _encoding)(model, peaks))
     rates = []
     for done, work in enumerate(works, 1):
@@ -93,7 +94,18 @@ def bench(model: Model, progress: Progress) -> Report:
         cause = "arithmetic" if least == work.cost.arithmetic_seconds(peaks) else "memory"
         rate, limit = work.amount / seconds, work.amount / least
         rates.append(Rate(work.name, work.unit, rate, limit, rate / limit, cause))
-    return Report(model.name, model.precision, choose_isa().name, thread_count(), peaks, rates)
+    return Report(model.name, model.precision, isa, threads, peaks, rates, float_type)
+
+
+def _measure(model: Model) -> tuple[machine.Peaks, str, Machine]:
+    gpu = open_gpu(model.device)
+    if gpu is None:
+        return machine.measure(), "float32", this_processor()
+    from tilewright.tuning import on_gpu
+
+    kinds = (each.kind for each in on_gpu.model_products(executables_of(model)[0]))
+    float_type = [kind for kind in kinds if kind != "int8"][-1]
+    return on_gpu.measure(gpu, float_type), float_type, on_gpu.machine(gpu)
 
 
 def _median(run: Callable[[], float]) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright import lang as tw
+from tilewright.api.devices import Device
 from tilewright.api.runner import EncoderRunner, Runner
 from tilewright.api.sample_texts import FRAGMENTS, INDENTED, SAMPLE_TEXTS
 from tilewright.api.text import Tokenizer
@@ -68,9 +69,11 @@ class _Watched:
 class _Observer:
     """Compiles functions so that they also return their matrices' inputs, and adds those up."""
 
-    def __init__(self, parameters: Any, values: dict[Weight, Any], evens_rows: bool) -> None:
+    def __init__(
+        self, parameters: Any, values: dict[Weight, Any], device: Device, evens_rows: bool
+    ) -> None:
         self._readers: dict[Any, list[Matrix]] = {}
-        self._evens_rows = evens_rows
+        self._device, self._evens_rows = device, evens_rows
         self.after_step: Callable[[], None] = lambda: None
         self.inputs: list[Input] = []
 
@@ -95,7 +98,7 @@ class _Observer:
                 self.inputs += inputs
             return result, [tw.astype(Tensor(node), "float32") for node in self._readers]
 
-        compiled = tw.jit(revealing, **options)
+        compiled = self._device.compile(revealing, **options)
 
         def call(*arrays: np.ndarray) -> Any:
             result, seen = compiled(*arrays)
@@ -111,7 +114,7 @@ def calibrate(
     family: Family,
     parameters: Any,
     values: dict[Weight, Any],
-    cache_type: str,
+    device: Device,
     tokenizer: Tokenizer | None,
     progress: Progress,
 ) -> list[Input]:
@@ -119,12 +122,12 @@ def calibrate(
 
     An encoder's errors are averaged over its tokens instead, so there each row counts the same.
     """
-    observer = _Observer(parameters, values, evens_rows=isinstance(family, Encoder))
+    observer = _Observer(parameters, values, device, evens_rows=isinstance(family, Encoder))
     length = steps = max(min(LENGTH, family.context), 2)
     done = itertools.count(1)
     observer.after_step = lambda: progress("Calibrating", min(next(done), steps), steps)
     if isinstance(family, Encoder):
-        encoder = EncoderRunner(family, observer.weights, observer.jit)
+        encoder = EncoderRunner(family, observer.weights, device, observer.jit)
         texts = _tokenized(
             (*SAMPLE_TEXTS, *FRAGMENTS), family, tokenizer, min(4 * LENGTH, family.context)
         )
@@ -140,7 +143,8 @@ def calibrate(
             indented = _tokenized(INDENTED, family, tokenizer, length - 1) if tokenizer else []
             prompts[: 2 * len(indented) : 2] = indented
         samplings = [Sampling(temperature=1.0, seed=seed) for seed in range(len(prompts))]
-        runner = Runner(family, observer.weights, cache_type, page_count(family), observer.jit)
+        cache = device.cache_type("int8"), page_count(family)
+        runner = Runner(family, observer.weights, *cache, device, observer.jit)
         runner.engine(length).complete(prompts, samplings)
     progress("Calibrating", steps, steps)
     return observer.inputs

@@ -87,7 +87,9 @@ class Encoding(Loaded):
             reason = f"its head is for {head}, and only SequenceClassification heads are run"
             model._reasons = dict.fromkeys(("classify", "rerank"), reason)
         if settings.tokenizer is not None:
-            model._reader = Reader(settings.tokenizer, runner.family, limit)
+            model._reader = Reader(
+                settings.tokenizer, runner.family, limit, runner.device.encoder_step_tokens
+            )
         return model
 
     def embed(

@@ -3,12 +3,11 @@
 import math
 from dataclasses import astuple, dataclass
 from statistics import fmean
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from tilewright.api.model import Model
 from tilewright.api.runner import EncoderRunner, Runner
 from tilewright.compiler.plan import Plan
-from tilewright.formats import INT8
 from tilewright.ir.graph import Node
 from tilewright.ir.paged import PAGE
 from tilewright.ir.types import ITEM_BYTES, known, resolve
@@ -58,9 +57,13 @@ def step_cost(model: Model, prompt: int, written: int, sequences: int = 1) -> Co
     return _Step(sequences, range(position, position + 1), 1, prompt).cost(step)
 
 
-def plans_of(model: Model) -> list[Plan]:
+def executables_of(model: Model) -> list[Any]:
     runner = model.engine.forward if "generate" in model.abilities else model.encoder
-    return [code.plan for code in cast(Runner | EncoderRunner, runner).compile()]
+    return cast(Runner | EncoderRunner, runner).compile()
+
+
+def plans_of(model: Model) -> list[Plan]:
+    return [executable.plan for executable in executables_of(model)]
 
 
 class _Step(NamedTuple):
@@ -87,7 +90,7 @@ class _Step(NamedTuple):
         if choices:  # the share of the experts that some row wants, if all are equally likely
             rows, *picks = self._shape(choices[0])
             size *= 1 - (1 - math.prod(picks) / stack[0]) ** rows
-        if weights.layout and weights.layout.format == INT8:
+        if weights.dtype == "int8":
             return Cost(int8_ops=ops, bytes=size)
         return Cost(float32_flops=ops, bytes=size)
 

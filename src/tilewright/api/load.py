@@ -3,6 +3,7 @@
 import os
 
 from tilewright import store
+from tilewright.api.devices import open_device
 from tilewright.api.encoding import EncoderSettings
 from tilewright.api.generating import TextSettings
 from tilewright.api.memory import count_pages
@@ -12,7 +13,7 @@ from tilewright.api.precisions import PRECISIONS, Lossless
 from tilewright.api.runner import EncoderRunner, ExactWhenShort, Runner
 from tilewright.errors import InputError
 from tilewright.hardware.resources import thread_count
-from tilewright.ir.types import ITEM_BYTES
+from tilewright.ir.types import HALF_TYPES
 from tilewright.models.base import Encoder, Generator
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.families import family_for
@@ -30,16 +31,17 @@ def load(
 ) -> Model:
     """Open a model by its name on the Hugging Face Hub, or from a folder.
 
-    `precision` is None, which loses nothing, or "int8". `max_context` (tokens per sequence) and
-    `kv_memory` (bytes, or a size such as "2GiB") default to what the model allows and what fits.
+    `precision` is None, which loses nothing, or "int8". On `device="cuda"` it may also be
+    "bfloat16", "float16" or "float8". `max_context` (tokens per sequence) and `kv_memory` (bytes,
+    or a size such as "2GiB") default to what the model allows and what fits.
     """
     precision = precision.lower() if isinstance(precision, str) else precision
-    if precision not in list(PRECISIONS):
+    place = open_device(device)
+    if precision not in [None, *place.precisions]:
         raise InputError(
-            f"the precision {precision!r} is not supported: use int8, or leave it out for lossless"
+            f"the precision {precision!r} is not supported on {place.name}: "
+            f"use {', '.join(place.precisions)}, or leave it out for lossless"
         )
-    if device != "cpu":
-        raise InputError(f"the device {device!r} is not supported: use cpu")
     kv_bytes = None if kv_memory is None else parse_size(kv_memory)
 
     progress = progress or silent
@@ -61,28 +63,31 @@ def load(
         )
 
     # Memory is checked before the download by what the config says, and after it by the files.
-    chosen = PRECISIONS[precision](checkpoint, family, text.tokenizer, progress)
+    chosen = PRECISIONS[precision](checkpoint, family, text.tokenizer, place, progress)
     stated_type = checkpoint.config.get("dtype", checkpoint.config.get("torch_dtype"))
-    count_pages(chosen, ITEM_BYTES.get(str(stated_type), 2), kv_bytes, max_context)
+    expected_type = stated_type if stated_type in ("float32", *HALF_TYPES) else "bfloat16"
+    count_pages(chosen, str(expected_type), kv_bytes, max_context)
     weights = checkpoint.weights(family.rename)
-    item_bytes = chosen.matrices[0].tensors(weights)[0].itemsize
-    page_count = count_pages(chosen, item_bytes, kv_bytes, max_context)
+    stored_type = chosen.matrices[0].tensors(weights)[0].dtype.name
+    page_count = count_pages(chosen, stored_type, kv_bytes, max_context)
 
     parameters, weight_bytes = chosen.load(weights)
     if isinstance(family, Encoder):
         assert isinstance(text, EncoderSettings)
         if chosen.needs_exact_copy:
-            exact, _ = Lossless(checkpoint, family, None, progress).load(weights)
-            encoder: EncoderRunner = ExactWhenShort(family, parameters, exact)
+            exact, _ = Lossless(checkpoint, family, None, place, progress).load(weights)
+            encoder: EncoderRunner = ExactWhenShort(family, parameters, exact, place)
         else:
-            encoder = EncoderRunner(family, parameters)
+            encoder = EncoderRunner(family, parameters, place)
         encoder.compile()
-        return Model.encoding(checkpoint.name, text, encoder, precision, weight_bytes, max_context)
-
-    assert isinstance(family, Generator) and isinstance(text, TextSettings)
-    runner = Runner(family, parameters, chosen.cache_type, page_count)
-    runner.compile()
-    engine = runner.engine(int(max_context or limit))
-    return Model.generating(
-        checkpoint.name, text, engine, precision, weight_bytes, runner.cache[0].nbytes
-    )
+        model = Model.encoding(checkpoint.name, text, encoder, precision, weight_bytes, max_context)
+    else:
+        assert isinstance(family, Generator) and isinstance(text, TextSettings)
+        runner = Runner(family, parameters, chosen.cache_type(stored_type), page_count, place)
+        runner.compile()
+        engine = runner.engine(int(max_context or limit))
+        text = text._replace(defaults={**text.defaults, **place.generation_defaults})
+        sizes = weight_bytes, runner.cache[0].nbytes
+        model = Model.generating(checkpoint.name, text, engine, precision, *sizes)
+    model.device = place.name
+    return model

@@ -7,6 +7,8 @@ from tilewright.errors import InputError
 
 
 class Loaded:
+    device = "cpu"
+
     def __init__(
         self,
         name: str,

@@ -1,30 +1,46 @@
 """Whether a model fits in memory, and how many KV pages fit beside it."""
 
+import math
+from collections.abc import Callable
+
+import numpy as np
+
 from tilewright.api.calibration import page_count
 from tilewright.api.precisions import Int8, Precision
 from tilewright.api.runner import page_bytes
+from tilewright.engine.scheduler import MAX_RUNNING
 from tilewright.errors import InputError, ModelError
 from tilewright.hardware.resources import address_space_left, available_memory
 from tilewright.ir.paged import PAGE
 from tilewright.models.base import Generator
+from tilewright.models.weights import Table
 from tilewright.progress import silent
 from tilewright.sizes import format_size
 
 WORKING_BYTES = 128 << 20  # compiling, converting a chunk of weights, one step's activations
+GPU_WORKING_BYTES = 1 << 30  # its steps are longer
 KV_SHARE = 0.8  # of the memory left over, by default; a page costs nothing until it is used
+GPU_KV_SHARE = 0.5  # there the pool is taken at once, and other programs may need room
 
 
 def count_pages(
-    precision: Precision, item_bytes: int, kv_bytes: int | None, max_context: int | None
+    precision: Precision, stored_type: str, kv_bytes: int | None, max_context: int | None
 ) -> int:
-    """The size of the KV pool, for a checkpoint whose values take `item_bytes` each."""
-    spare, family = _spare_bytes(precision, item_bytes), precision.family
+    """The size of the KV pool, for a checkpoint whose values have this type."""
+    family, own = precision.family, precision.device.own_memory()
+    spare = _spare_bytes(precision, stored_type, _in_main_memory, available_memory(), "memory")
+    if own is not None:
+        place = f"memory on {precision.device.name}"
+        spare = _spare_bytes(precision, stored_type, _on_device, own, place)
     if not isinstance(family, Generator):
         return 0
-    page, tokens = page_bytes(family, precision.cache_type), max_context or PAGE
+    page, tokens = page_bytes(family, precision.cache_type(stored_type)), max_context or PAGE
     wanted = -(-tokens // PAGE) * page
-    # The weights, the libraries and the threads' stacks need address space too.
-    default = min(spare * KV_SHARE, address_space_left() / 8)
+    if own is None:  # the weights, the libraries and the threads' stacks need address space too
+        default = min(spare * KV_SHARE, address_space_left() / 8)
+    else:  # an encoder-decoder's sequence has a source too
+        usable = 2 * MAX_RUNNING * -(-(max_context or family.context) // PAGE) * page
+        default = min(spare * GPU_KV_SHARE, usable)
     budget = max(int(default), min(wanted, spare)) if kv_bytes is None else kv_bytes
     if budget > spare:
         raise InputError(
@@ -39,23 +55,39 @@ def count_pages(
     return budget // page
 
 
-def _needed_bytes(precision: Precision, item_bytes: int) -> int:
+def _in_main_memory(precision: Precision, stored_type: str) -> int:
     """The embedding table is left out: it stays on disk, but for the rows that are looked up."""
-    family, pages = precision.family, 0
-    if isinstance(family, Generator):
-        pages = page_count(family) * page_bytes(family, precision.cache_type)
-    return precision.matrix_bytes(item_bytes) + pages + WORKING_BYTES
+    return precision.matrix_bytes(stored_type) + WORKING_BYTES
 
 
-def _spare_bytes(precision: Precision, item_bytes: int) -> int:
-    needed, available = _needed_bytes(precision, item_bytes), available_memory()
-    if needed <= available:
-        return available - precision.matrix_bytes(item_bytes) - WORKING_BYTES
-    least = _needed_bytes(Int8(precision.checkpoint, precision.family, None, silent), item_bytes)
+def _on_device(precision: Precision, stored_type: str) -> int:
+    tables = sum(math.prod(leaf.shape) for leaf in precision.leaves if isinstance(leaf, Table))
+    table_bytes = tables * np.dtype(stored_type).itemsize * (1 + precision.needs_exact_copy)
+    return precision.matrix_bytes(stored_type) + table_bytes + GPU_WORKING_BYTES
+
+
+def _spare_bytes(
+    precision: Precision,
+    stored_type: str,
+    taken: Callable[[Precision, str], int],
+    available: int,
+    place: str,
+) -> int:
+    family = precision.family
+
+    def needed_by(each: Precision) -> int:
+        if not isinstance(family, Generator):
+            return taken(each, stored_type)
+        pages = page_count(family) * page_bytes(family, each.cache_type(stored_type))
+        return taken(each, stored_type) + pages
+
+    if (needed := needed_by(precision)) <= available:
+        return available - taken(precision, stored_type)
+    least = needed_by(Int8(precision.checkpoint, family, None, precision.device, silent))
     verdict = "would fit" if least <= available else "is the smallest, and does not fit either"
     advice = f"precision int8 ({format_size(least)}) {verdict}"
     raise ModelError(
-        f"{precision.checkpoint.name} needs {format_size(needed)} of memory, "
+        f"{precision.checkpoint.name} needs {format_size(needed)} of {place}, "
         f"but {format_size(available)} is available; "
         + ("no precision is smaller" if least >= needed else advice)
     )

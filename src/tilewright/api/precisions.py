@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from tilewright import store
 from tilewright.api.calibration import calibrate
+from tilewright.api.devices import Device
 from tilewright.api.text import Tokenizer
-from tilewright.backends.cpu.isa import choose_isa
 from tilewright.errors import ModelError
-from tilewright.formats import FORMATS, INT8
+from tilewright.formats import FLOAT8
+from tilewright.formats.float8 import BLOCK, BlockScaled
 from tilewright.formats.int8 import DEPTH_MULTIPLE
 from tilewright.formats.packed import Layout, Packed
 from tilewright.hardware.memory import lazy_zeros
@@ -26,24 +26,28 @@ from tilewright.models.checkpoint import Checkpoint, Weights
 from tilewright.models.weights import ExactMatrix, Matrix, OutputMatrix, Table, Vector, Weight
 from tilewright.progress import Progress
 
+if TYPE_CHECKING:
+    from tilewright.api.on_gpu import Gpu
+
 Arrays = dict[str, np.ndarray]
 CHUNK_VALUES = 1 << 20  # converted at a time, which bounds the memory that preparing takes
 
 
-class Precision(ABC):
+class Precision:
     """Prepares one model's weights, or finds them in the cache."""
 
-    cache_type: str
+    dtype: str | None = None  # of the matrices that it rounds
 
     def __init__(
         self,
         checkpoint: Checkpoint,
         family: Family,
         tokenizer: Tokenizer | None,
+        device: Device,
         progress: Progress,
     ) -> None:
         self.checkpoint, self.family, self.progress = checkpoint, family, progress
-        self.tokenizer, self.isa = tokenizer, choose_isa()
+        self.tokenizer, self.device = tokenizer, device
         self.parameters = family.parameters()
         self.leaves: list[Weight] = []
         trees.flatten(self.parameters, lambda item: isinstance(item, Weight), self.leaves)
@@ -54,26 +58,49 @@ class Precision(ABC):
         """Whether the shortest texts need lossless weights too: see `ExactWhenShort`."""
         return False
 
-    @abstractmethod
-    def matrix_bytes(self, item_bytes: int) -> int:
-        """The size of the packed matrices, given the size of a value in the checkpoint."""
+    @property
+    def _rounded(self) -> list[Matrix]:
+        return [matrix for matrix in self.matrices if self._rounds(matrix)]
 
-    @abstractmethod
+    def _rounds(self, matrix: Matrix) -> bool:
+        return self.dtype is not None and not isinstance(matrix, ExactMatrix)
+
+    def cache_type(self, stored_type: str) -> str:
+        return self.device.cache_type(self.dtype or stored_type)
+
+    def matrix_bytes(self, stored_type: str) -> int:
+        """The size of the packed matrices, given the type of the checkpoint's values."""
+        exact = [m for m in self.matrices if self.needs_exact_copy or not self._rounds(m)]
+        rounded = sum(math.prod(self._shape(matrix)) for matrix in self._rounded)
+        exact_bytes = np.dtype(stored_type).itemsize * sum(math.prod(m.shape) for m in exact)
+        return rounded * np.dtype(self.dtype).itemsize + exact_bytes
+
+    def _shape(self, matrix: Matrix) -> tuple[int, ...]:
+        """Of a matrix that it rounds."""
+        return matrix.operand_shape
+
     def _prepare(self, weights: Weights, arrays: Arrays) -> None:
         """Add the arrays of all matrices."""
+        for matrix in self._each_matrix("Packing", self.matrices):
+            self._pack(matrix, weights, arrays)
 
-    def _pack(self, matrix: Matrix, weights: Weights) -> np.ndarray:
-        """A matrix's own values, only rearranged."""
-        layout = self.isa.layout(FORMATS[_common_type(matrix.tensors(weights)).name])
-        data = _allocate(layout, matrix.operand_shape)
+    def _pack(self, matrix: Matrix, weights: Weights, arrays: Arrays) -> None:
+        own = _common_type(matrix.tensors(weights)).name
+        dtype = self.dtype if self.dtype and self._rounds(matrix) else own
+        layout = self.device.layout(dtype)
+        arrays[matrix.name] = data = _allocate(layout, matrix.operand_shape)
         for start, columns in _chunks(matrix, weights, layout):
+            if dtype != own:
+                with np.errstate(over="ignore"):
+                    columns = columns.astype(dtype)
+                if not np.isfinite(columns).all():
+                    raise ModelError(f"{matrix.name} has values that {dtype} cannot hold")
             layout.arrange(columns, data, start)
-        return data
 
     def _matrix(self, matrix: Matrix, arrays: Arrays) -> Any:
         """What the model multiplies by."""
         data = arrays[matrix.name]
-        return Packed(self.isa.layout(FORMATS[data.dtype.name]), matrix.operand_shape, data)
+        return Packed(self.device.layout(data.dtype.name), matrix.operand_shape, data)
 
     def load(self, weights: Weights) -> tuple[Any, int]:
         """The parameter tree with values in place of names, and the bytes that they take."""
@@ -83,7 +110,7 @@ class Precision(ABC):
         key = store.key(
             type(self).__name__,
             store.source_digest(),
-            self.isa.name,
+            self.device.key,
             self.checkpoint.folder.resolve(),
             self.checkpoint.config.values,
             weights.fingerprint(),
@@ -129,10 +156,13 @@ def _common_type(parts: list[np.ndarray]) -> np.dtype:
     return parts[0].dtype if len({part.dtype for part in parts}) == 1 else np.dtype(np.float32)
 
 
-def _chunks(matrix: Matrix, weights: Weights, layout: Layout) -> Iterator[tuple[int, np.ndarray]]:
+def _chunks(
+    matrix: Matrix, weights: Weights, layout: Layout, multiple: int = 1
+) -> Iterator[tuple[int, np.ndarray]]:
     """The stacked tensors in runs of whole panels, each with its first column in the layout."""
     parts, (*stack, depth, count) = matrix.tensors(weights), matrix.operand_shape
-    step = max(CHUNK_VALUES // (depth * layout.panel), 1) * layout.panel
+    unit = multiple * layout.panel
+    step = max(CHUNK_VALUES // (depth * unit), 1) * unit
     dtype = _common_type(parts)
     for number, group in enumerate([[part] for part in parts] if stack else [parts]):
         offsets = np.cumsum([0, *map(len, group)])
@@ -156,14 +186,37 @@ def _allocate(layout: Layout, operand_shape: tuple[int, ...]) -> np.ndarray:
 class Lossless(Precision):
     """The checkpoint's own values, only rearranged."""
 
-    cache_type = "float32"
 
-    def matrix_bytes(self, item_bytes: int) -> int:
-        return item_bytes * sum(math.prod(matrix.shape) for matrix in self.matrices)
+class BFloat16(Precision):
+    dtype = "bfloat16"
 
-    def _prepare(self, weights: Weights, arrays: Arrays) -> None:
-        for matrix in self._each_matrix("Packing", self.matrices):
-            arrays[matrix.name] = self._pack(matrix, weights)
+
+class Float16(Precision):
+    dtype = "float16"
+
+
+class Float8(Precision):
+    """Weights and activations have a scale for each block, so it needs no calibration."""
+
+    dtype = FLOAT8.dtype
+
+    def _pack(self, matrix: Matrix, weights: Weights, arrays: Arrays) -> None:
+        if not self._rounds(matrix):
+            return super()._pack(matrix, weights, arrays)
+        layout, scales = self.device.layout(self.dtype), []
+        arrays[matrix.name] = data = _allocate(layout, matrix.operand_shape)
+        for start, columns in _chunks(matrix, weights, layout, BLOCK):
+            values, own_scales = cast("Gpu", self.device).to_float8(columns)
+            _check_finite(matrix, own_scales)
+            layout.arrange(values, data, start)
+            scales.append(own_scales)
+        shape = math.prod(matrix.operand_shape[:-2]), -1, scales[0].shape[1]
+        arrays[f"{matrix.name}.scales"] = np.concat(scales).reshape(shape)
+        return None
+
+    def _matrix(self, matrix: Matrix, arrays: Arrays) -> Any:
+        packed, scales = super()._matrix(matrix, arrays), arrays.get(f"{matrix.name}.scales")
+        return packed if scales is None else BlockScaled(**vars(packed), scales=scales)
 
 
 class Int8(Precision):
@@ -173,28 +226,23 @@ class Int8(Precision):
     statistics, so the model never has to fit in memory at the checkpoint's precision.
     """
 
-    cache_type = "int16"
+    dtype = "int8"
 
     @property
     def needs_exact_copy(self) -> bool:
         return isinstance(self.family, Encoder) and not self.family.label_count
 
-    @property
-    def _rounded(self) -> list[Matrix]:
-        return [matrix for matrix in self.matrices if not isinstance(matrix, ExactMatrix)]
-
-    def matrix_bytes(self, item_bytes: int) -> int:
-        exact = [m for m in self.matrices if self.needs_exact_copy or isinstance(m, ExactMatrix)]
-        rounded = sum(math.prod(_padded_shape(matrix)) for matrix in self._rounded)
-        return rounded + item_bytes * sum(math.prod(matrix.shape) for matrix in exact)
+    def _shape(self, matrix: Matrix) -> tuple[int, ...]:
+        *stack, depth, count = matrix.operand_shape
+        return *stack, depth + -depth % DEPTH_MULTIPLE, count
 
     def _prepare(self, weights: Weights, arrays: Arrays) -> None:
         for matrix in self.matrices:
             if isinstance(matrix, ExactMatrix):
-                arrays[matrix.name] = self._pack(matrix, weights)
+                self._pack(matrix, weights, arrays)
                 continue
             depth = matrix.shape[1]
-            arrays[matrix.name] = _allocate(self.isa.layout(INT8), _padded_shape(matrix))
+            arrays[matrix.name] = _allocate(self.device.layout(self.dtype), self._shape(matrix))
             self._share_input(arrays, [matrix], depth, np.ones(depth, np.float32))
         weight_squares = self._quantize(weights, arrays, "Measuring")
 
@@ -202,7 +250,7 @@ class Int8(Precision):
             self.family,
             self.parameters,
             self._values(arrays),
-            self.cache_type,
+            self.device,
             self.tokenizer,
             self.progress,
         )
@@ -231,7 +279,7 @@ class Int8(Precision):
 
     def _quantize(self, weights: Weights, arrays: Arrays, stage: str) -> dict[Matrix, np.ndarray]:
         """Quantise under the current conditioning. Returns each channel's sum of squares."""
-        layout, weight_squares = self.isa.layout(INT8), {}
+        layout, weight_squares = self.device.layout(self.dtype), {}
         for matrix in self._each_matrix(stage, self._rounded):
             scales, means = self._input(matrix, arrays)
             results = []
@@ -241,8 +289,7 @@ class Int8(Precision):
                 results.append(others)
             column_scales, biases, squares = zip(*results, strict=True)
             weight_squares[matrix] = np.sum(squares, axis=0)
-            if not np.isfinite(weight_squares[matrix]).all():
-                raise ModelError(f"{matrix.name} holds NaN or infinity: the checkpoint is damaged")
+            _check_finite(matrix, weight_squares[matrix])
             *stack, _, count = matrix.operand_shape
             arrays[f"{matrix.name}.scales"] = np.concat(column_scales).reshape(*stack, count)
             if means is not None:
@@ -253,7 +300,7 @@ class Int8(Precision):
         if isinstance(matrix, ExactMatrix):
             return super()._matrix(matrix, arrays)
         name = matrix.name
-        values = Packed(self.isa.layout(INT8), _padded_shape(matrix), arrays[name])
+        values = Packed(self.device.layout(self.dtype), self._shape(matrix), arrays[name])
         return Conditioned(
             values,
             arrays[f"{name}.scales"],
@@ -262,9 +309,15 @@ class Int8(Precision):
         )
 
 
-def _padded_shape(matrix: Matrix) -> tuple[int, ...]:
-    *stack, depth, count = matrix.operand_shape
-    return *stack, depth + -depth % DEPTH_MULTIPLE, count
+def _check_finite(matrix: Matrix, summary: np.ndarray) -> None:
+    if not np.isfinite(summary).all():
+        raise ModelError(f"{matrix.name} holds NaN or infinity: the checkpoint is damaged")
 
 
-PRECISIONS: dict[str | None, type[Precision]] = {None: Lossless, "int8": Int8}
+PRECISIONS: dict[str | None, type[Precision]] = {
+    None: Lossless,
+    "bfloat16": BFloat16,
+    "float16": Float16,
+    "float8": Float8,
+    "int8": Int8,
+}

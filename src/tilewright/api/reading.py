@@ -8,7 +8,6 @@ from tilewright.api.text import MAX_CHARACTERS, Excerpt, Tokenizer, check_unicod
 from tilewright.errors import InputError, TextError
 from tilewright.models.base import Encoder
 
-STEP_TOKENS = 1024
 _TOKENIZED_TOGETHER = 64
 _NOT_LISTS = (str, bytes, Mapping, Set)
 Item = tuple[object, ...]  # one text or a pair, not yet checked
@@ -20,7 +19,8 @@ class Step(NamedTuple):
 
 
 class Reader:
-    def __init__(self, tokenizer: Tokenizer, family: Encoder, limit: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, family: Encoder, limit: int, step_tokens: int) -> None:
+        self._step_tokens = step_tokens
         self._tokenizer, self._vocabulary, self._limit = tokenizer, family.vocabulary, limit
         self._frames = tokenizer.frames
         most_texts = 2 if family.label_count else 1
@@ -52,7 +52,7 @@ class Reader:
             if not tokens or max(tokens) >= self._vocabulary:
                 problem = f"token {max(tokens)}, which the model lacks" if tokens else "no tokens"
                 raise TextError(index, f"it has {problem}")
-            if ids and size + len(tokens) > STEP_TOKENS:
+            if ids and size + len(tokens) > self._step_tokens:
                 yield Step(ids, types or None)
                 ids, types, size = [], [], 0
             ids.append(tokens)

@@ -9,19 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.backends.cpu.executable import Executable
+from tilewright.api.devices import CPU, Device
 from tilewright.engine.engine import Engine
-from tilewright.errors import InputError
-from tilewright.hardware.memory import lazy_zeros
 from tilewright.ir.paged import PAGE, cache_shape, copy_slots
-from tilewright.lang import jit
 from tilewright.models.base import Decoder, Encoder, EncoderDecoder, Generator
 from tilewright.models.batch import Batch, Cross, Texts
-from tilewright.sizes import format_size
 
 Ids = Sequence[Sequence[int]]
 Compiler = Callable[..., Any]
-"""`jit`, or calibration's stand-in for it."""
+"""`Device.compile`, or calibration's stand-in for it."""
 
 _ROWS = ["rows"]
 _BATCH = Batch[list[str]](_ROWS, _ROWS, _ROWS, ["sequences", "pages"], ["outputs"])
@@ -36,7 +32,7 @@ class _Program:
         self,
         function: Callable[..., Any],
         shapes: dict[str, list[Any]],
-        cache: np.ndarray | None,
+        cache: Any,
         compiler: Compiler,
     ) -> None:
         self._shapes, self._cache = shapes, () if cache is None else (cache,)
@@ -44,15 +40,14 @@ class _Program:
         # `jit` matches shapes to parameters by name, and is quickest on a flat list of arrays.
         parameters = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in patterns]
         function.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
-        self._step = compiler(function, donate=["cache"] * len(self._cache), shapes=patterns)
+        self.compiled = compiler(function, donate=["cache"] * len(self._cache), shapes=patterns)
 
-    def compile(self) -> Executable:
+    def compile(self) -> Any:
         examples = [np.zeros([1] * len(shape), np.int32) for shape in self._shapes.values()]
-        executable: Executable = self._step.executable(*examples, *self._cache)
-        return executable
+        return self.compiled.executable(*examples, *self._cache)
 
     def __call__(self, *arrays: np.ndarray) -> Any:
-        return self._step(*arrays, *self._cache)
+        return self.compiled(*arrays, *self._cache)
 
 
 def page_bytes(family: Generator, cache_type: str) -> int:
@@ -64,22 +59,21 @@ class Runner:
     """What the engine calls. One program serves prompts and decoding; source texts have another."""
 
     def __init__(
-        self, family: Generator, w: Any, cache_type: str, page_count: int, compiler: Compiler = jit
+        self,
+        family: Generator,
+        w: Any,
+        cache_type: str,
+        page_count: int,
+        device: Device = CPU,
+        observer: Compiler | None = None,
     ) -> None:
-        self.family = family
+        self.family, self.device, self._is_observed = family, device, observer is not None
         shape = cache_shape(
             page_count, family.layers, family.kv_heads, family.head_size, cache_type
         )
-        size = page_count * page_bytes(family, cache_type)
-        try:
-            memory = lazy_zeros(size)
-        except OSError as error:  # a limit on address space, which memory in use does not show
-            raise InputError(
-                f"cannot reserve {format_size(size)}: set a smaller kv_memory"
-            ) from error
-        self.cache = memory.view(cache_type).reshape(shape)
+        self.cache = device.cache(shape, cache_type)
 
-        program = partial(_Program, cache=self.cache, compiler=compiler)
+        program = partial(_Program, cache=self.cache, compiler=observer or device.compile)
         batch, split = _BATCH._asdict(), len(_BATCH)
         if isinstance(family, EncoderDecoder):
             cross = {f"cross_{name}": shape for name, shape in _CROSS._asdict().items()}
@@ -97,7 +91,7 @@ class Runner:
             self.step = program(lambda *x: family.forward(w, Batch(*x[:-1]), x[-1]), batch)
             self._programs = [self.step]
 
-    def compile(self) -> list[Executable]:
+    def compile(self) -> list[Any]:
         """The step's program, and for an encoder-decoder also the encoder's."""
         return [program.compile() for program in self._programs]
 
@@ -113,25 +107,30 @@ class Runner:
         copy_slots(self.cache[source], self.cache[target], self.family.head_size, start, stop)
 
     def engine(self, max_context: int) -> Engine:
-        family = self.family
+        family, pages = self.family, min(len(self.cache), -(-max_context // PAGE))
+        chooser = None if self._is_observed else self.device.chooser
         return Engine(
             self,
             vocabulary=family.vocabulary,
             page_count=len(self.cache),
             page_size=PAGE,
             max_context=max_context,
+            max_step_tokens=self.device.step_tokens,
+            choose=chooser and chooser(self.step.compiled, family.vocabulary, pages),
             start_token=family.start_token if isinstance(family, EncoderDecoder) else None,
         )
 
 
 class EncoderRunner:
-    def __init__(self, family: Encoder, w: Any, compiler: Compiler = jit) -> None:
-        self.family = family
+    def __init__(
+        self, family: Encoder, w: Any, device: Device = CPU, observer: Compiler | None = None
+    ) -> None:
+        self.family, self.device, compiler = family, device, observer or device.compile
         self._program = _Program(
             lambda *x: family.forward(w, Texts(*x)), _TEXTS._asdict(), None, compiler
         )
 
-    def compile(self) -> list[Executable]:
+    def compile(self) -> list[Any]:
         return [self._program.compile()]
 
     def __call__(self, ids: Ids, types: Ids | None = None, first_only: bool = False) -> np.ndarray:
@@ -161,11 +160,11 @@ class ExactWhenShort(EncoderRunner):
 
     FEWEST_TOKENS = 10
 
-    def __init__(self, family: Encoder, w: Any, exact: Any) -> None:
-        super().__init__(family, w)
-        self._exact = EncoderRunner(family, exact)
+    def __init__(self, family: Encoder, w: Any, exact: Any, device: Device) -> None:
+        super().__init__(family, w, device)
+        self._exact = EncoderRunner(family, exact, device)
 
-    def compile(self) -> list[Executable]:
+    def compile(self) -> list[Any]:
         self._exact.compile()
         return super().compile()
 

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 from numbers import Real
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from tilewright.api.limits import plans_of
+from tilewright.api.limits import executables_of, plans_of
 from tilewright.api.load import load
 from tilewright.backends.cpu.gemm import weights_name
 from tilewright.backends.cpu.matmul.recipe import BYTES
+from tilewright.backends.devices import open_gpu
 from tilewright.blas import rules
 from tilewright.blas.tuned import Shape
 from tilewright.errors import InputError
@@ -24,8 +25,12 @@ from tilewright.sizes import format_size
 from tilewright.tuning import session
 from tilewright.tuning.fused import FusedProblem, Weights, weights_of
 from tilewright.tuning.library import LibraryProblem
+from tilewright.tuning.problem import Machine, this_processor
 from tilewright.tuning.results import Tuning
 from tilewright.tuning.sampler import require_optuna
+
+if TYPE_CHECKING:
+    from tilewright.backends.gpu.device import Device
 
 SECONDS_EACH = 15
 Target = str | os.PathLike[str] | Sequence[int]
@@ -39,8 +44,9 @@ def tune(
     seconds: float | None = None,
     predict: bool = False,
     progress: Progress | None = None,
+    device: str = "cpu",
 ) -> Tuning:
-    """Search for faster settings, and record them for all later products on this processor.
+    """Search for faster settings, and record them for all later products on this device.
 
     The targets are shapes for `matmul`, as (m, n, k), "MxNxK" or "MxNxK:NT", or else one model's
     name or folder. `dtype` is that of both operands, or a pair, and float32 by default. `seconds`
@@ -56,16 +62,20 @@ def tune(
 
     with closing(ProgressDisplay()) as display:
         progress, model = progress or display, _model(targets)
-        if model is None:
-            problems = _shape_problems(targets, dtype, precision, packed)
-        elif dtype is not None or packed:
+        if model is not None and (dtype is not None or packed):
             raise InputError("tune: dtype and packed are for shapes; a model has its own")
+        if gpu := open_gpu(device):
+            problems, machine = _gpu_problems(
+                gpu, targets, model, dtype, precision, packed, progress
+            )
+        elif model is None:
+            problems, machine = _shape_problems(targets, dtype, precision, packed), this_processor()
         else:
-            problems = _model_problems(model, precision, progress)
+            problems, machine = _model_problems(model, precision, progress), this_processor()
         if predict:
-            return session.predict(problems)
-        tuning = session.tune(problems, seconds or SECONDS_EACH * len(problems), progress)
-        if model is not None:  # compile now, so that the next start finds its code in the cache
+            return session.predict(problems, machine)
+        tuning = session.tune(problems, seconds or SECONDS_EACH * len(problems), progress, machine)
+        if model and not gpu:  # compile now, so that the next start finds its code in the cache
             load(model, precision, progress=progress)
         return tuning
 
@@ -87,6 +97,29 @@ def _model_problems(name: str, precision: str | None, progress: Progress) -> ses
         # An encoder-decoder's two programs have shapes in common.
         found |= {weights_name(each.type): each for each in weights_of(plan, prompt_rows="rows")}
     return {name: partial(FusedProblem, each) for name, each in found.items()}
+
+
+def _gpu_problems(
+    gpu: "Device",
+    targets: Sequence[Target],
+    model: str | None,
+    dtype: Any,
+    precision: str | None,
+    packed: bool,
+    progress: Progress,
+) -> tuple[session.Problems, Machine]:
+    from tilewright.blas.on_gpu import check_precision
+    from tilewright.tuning import on_gpu
+
+    if model is None:
+        check_precision("tune", precision)
+        dtypes, shapes = _dtypes(dtype), [_shape(target, packed) for target in targets]
+        products = [on_gpu.library_product(gpu, s, dtypes, precision, packed) for s in shapes]
+    else:
+        executables = executables_of(load(model, precision, gpu.name, progress=progress))
+        products = [product for each in executables for product in on_gpu.model_products(each)]
+    problems = {each.work.name: partial(on_gpu.GpuProblem, gpu, each) for each in products}
+    return problems, on_gpu.machine(gpu)
 
 
 def _shape_problems(

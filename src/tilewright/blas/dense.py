@@ -78,7 +78,7 @@ class Product:
             self._run_wide(out, bias, options)
             return
         if self.is_exact:
-            self._check_range(_magnitude(bias))
+            self._check_range(rules.magnitude(bias))
         self._call(self.a, self.b, out, bias, options)
 
     def _call(
@@ -94,18 +94,15 @@ class Product:
 
     def _check_range(self, addend: int) -> None:
         if (depth := self.a.shape[-1]) > deepest_exact(*self.types, addend):
-            terms = f"{depth:,} products of {' and '.join(self.types)}"
-            terms += " and the bias" if addend else ""
             can_widen = self.name == "matmul" and not self.is_packed
-            advice = "give an int64 `out`" if can_widen else "cut the operands along K"
-            raise InputError(f"{self.name}: a sum of {terms} could pass int32: {advice}")
+            raise rules.too_deep(self.name, depth, self.types, addend, can_widen)
 
     def _run_wide(self, out: np.ndarray, bias: np.ndarray | None, options: np.ndarray) -> None:
         """Sum in int64 the parts of K that are safe in int32."""
         depth, deepest = self.a.shape[-1], deepest_exact(*self.types)
         if self.is_packed:
             self._check_range(0)
-        if _magnitude(bias) > 2**62:
+        if rules.magnitude(bias) > 2**62:
             raise InputError(f"{self.name}: the bias is so large that sums could pass int64")
         part, linear = np.empty(out.shape, np.int32), copy.copy(self)
         linear.activation = None
@@ -117,7 +114,3 @@ class Product:
             out += part
         if self.activation:
             np.maximum(out, 0, out=out)
-
-
-def _magnitude(bias: np.ndarray | None) -> int:
-    return 0 if bias is None else max(int(bias.max(initial=0)), -int(bias.min(initial=0)))

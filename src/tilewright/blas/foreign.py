@@ -7,16 +7,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from tilewright.backends.devices import detached, is_tensor
 from tilewright.errors import InputError
 from tilewright.hardware.memory import aligned_zeros
 
 
 def _is(value: object, module: str, kind: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), kind, ()))
-
-
-def is_tensor(value: object) -> bool:
-    return _is(value, "torch", "Tensor")
 
 
 def unwrapped(where: str, value: Any) -> Any:
@@ -40,10 +37,7 @@ def to_numpy(where: str, value: Any, is_snapshot: bool = False) -> np.ndarray:
 
 def _from_torch(where: str, tensor: Any, is_snapshot: bool) -> np.ndarray:
     torch = sys.modules["torch"]
-    if tensor.requires_grad:
-        if torch.is_grad_enabled() and not is_snapshot:
-            raise InputError(f"{where} requires a gradient, which would be lost: detach it")
-        tensor = tensor.detach()
+    tensor = tensor.detach() if is_snapshot else detached(where, tensor)
     try:
         if tensor.dtype is torch.bfloat16:
             return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from tilewright import lang
-from tilewright.backends.cpu.activation import Activation
+from tilewright.backends.activation import Activation
 from tilewright.backends.cpu.matmul.loading import Builtin, load_multiply, load_pack
 from tilewright.backends.cpu.matmul.recipe import Recipe
 from tilewright.blas import tuned

@@ -13,6 +13,7 @@ from tilewright.backends.cpu.matmul import packing
 from tilewright.backends.cpu.matmul.arithmetic import Arithmetic
 from tilewright.backends.cpu.matmul.recipe import BYTES, choose_arithmetic
 from tilewright.backends.cpu.values import item_bytes
+from tilewright.backends.devices import gpu_for
 from tilewright.blas import foreign, kernels, rules
 from tilewright.blas.right_operand import RightOperand
 from tilewright.blas.sparse import is_sparse, pack_sparse
@@ -85,12 +86,20 @@ def pack(
     precision: str | Format | None = None,
     sparse: bool = False,
     layout: Callable[..., Layout] | None = None,
+    device: object = None,
 ) -> Any:
     """Lay out a snapshot of `b`, [..., K, N], to be the right operand of `matmul`.
 
     With `precision`, products with it are computed at that precision. With `sparse`, only values
     other than zero are kept. `layout` takes a `Layout`'s fields, and gives the one to use.
+    A GPU's tensor is packed there, and with `device="cuda"` so is an array in main memory.
     """
+    if gpu := gpu_for("pack", device, [("b", b)]):
+        from tilewright.blas import on_gpu
+
+        if layout is not None:
+            raise InputError("pack: layout is only for the CPU")
+        return on_gpu.pack(gpu, b, precision, sparse)
     if sparse or is_sparse(b):
         if precision is not None or layout is not None:
             raise InputError("pack: a sparse matrix takes neither a precision nor a layout")

@@ -5,21 +5,25 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilewright.backends.cpu.pool import address
+from tilewright.backends.devices import gpu_for, is_on_gpu, is_tensor
 from tilewright.blas import algorithms, foreign, kernels, rules
 from tilewright.blas.dense import Product
 from tilewright.blas.kernels import latest, shortcuts
 from tilewright.blas.options import options, options_for
 from tilewright.blas.packed import PackedMatrix
 from tilewright.blas.planning import plan_into
+from tilewright.blas.right_operand import RightOperand
 from tilewright.blas.sparse import is_sparse, sparse_matmul
-from tilewright.errors import InputError, ShapeError
+from tilewright.errors import InputError
+
+if TYPE_CHECKING:
+    from tilewright.blas.on_gpu import Call
 
 ActivationChoice = str | Callable[..., Any] | None
 
@@ -32,29 +36,55 @@ def matmul(
     activation: ActivationChoice = None,
     precision: str | None = None,
     algorithm: str | None = None,
+    device: object = None,
 ) -> Any:
     """`activation(a @ b + bias)`, by NumPy's rules, for NumPy, PyTorch, JAX and SciPy arrays.
 
     `b` may come from `pack`. `precision` ("bfloat16", "int16" or "int8") trades accuracy for speed,
-    and so does `algorithm="fast"`.
+    and so does `algorithm="fast"`. A GPU's tensors are multiplied there, and with `device="cuda"`
+    so are arrays in main memory; docs/gpu.md has its precisions.
     """
     # A call like an earlier one goes straight to its kernel, which checks the arrays itself.
     # Even finding that kernel takes as long as a small product, so plain calls try the latest.
-    is_plain = activation is precision is algorithm is None
+    is_plain = activation is precision is algorithm is device is None
     if is_plain and (result := latest[0](a, b, out, bias, None)) is not None:
         return result
     try:
         right, kind = (b.facade, b.token) if type(b) is PackedMatrix else (b, b.dtype)
         key: Any = a.dtype, kind, out is None or out.dtype, activation, precision
-        kernel = shortcuts.get(key) if algorithm is None else None
+        kernel = shortcuts.get(key) if algorithm is device is None else None
     except (AttributeError, TypeError):
         key = kernel = None
     if kernel is None or (result := kernel(a, right, out, bias, None)) is None:
+        if call := _on_gpu("matmul", device, a, b, precision, activation, out=out, bias=bias):
+            if algorithm is not None:
+                raise InputError("matmul: algorithm is only for the CPU")
+            return call.matmul(out, bias)
         return _matmul(key, a, b, out, bias, activation, precision, algorithm)
     # Without an `out`, a kernel makes one of its own type, which must then be the usual one.
     if is_plain and right is b and (out is None or out.dtype is a.dtype is kind):
         latest[0] = kernel
     return result
+
+
+def _on_gpu(
+    name: str, device: object, a: Any, b: Any, *options: Any, **others: Any
+) -> "Call | None":
+    if device is None and not any(map(is_on_gpu, (a, b, *others.values()))):
+        return None
+    names = ("x", "weights") if name == "grouped_matmul" else ("a", "b")
+    # A plain number goes wherever it is needed.
+    arrays = [(key, value) for key, value in others.items() if not isinstance(value, int | float)]
+    # Once the device is named, arrays in main memory may meet a matrix that was packed there.
+    is_placed = device is not None and isinstance(b, RightOperand) and is_on_gpu(b)
+    gpu = gpu_for(name, device, [(names[0], a), (names[1], None if is_placed else b), *arrays])
+    if is_placed and gpu is not b.gpu:
+        raise InputError(f"{name}: device is {str(device)!r}, but {names[1]} is on {b.device}")
+    if gpu is None:
+        return None
+    from tilewright.blas.on_gpu import Call
+
+    return Call(gpu, name, names, a, b, *options)
 
 
 def _matmul(
@@ -68,7 +98,7 @@ def _matmul(
     algorithm: str | None,
 ) -> Any:
     """Mend or refuse what a kernel would not take, and leave a shortcut for the next call."""
-    if foreign.is_tensor(a) or foreign.is_tensor(b):
+    if is_tensor(a) or is_tensor(b):
         left, right = foreign.unwrapped("matmul: a", a), foreign.unwrapped("matmul: b", b)
         target = None if out is None else foreign.writable("matmul: out", out)
         bias = foreign.unwrapped("matmul: bias", bias)
@@ -114,7 +144,9 @@ def _compete(
     product.run(out, bias, options_for(choice))
 
 
-def gemm(a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
+def gemm(
+    a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0, device: object = None
+) -> Any:
     """Set `c` to `alpha * a @ b + beta * c`, and return it.
 
     As in BLAS, a term whose factor is zero is left out, even if it holds NaN.
@@ -124,17 +156,21 @@ def gemm(a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
     except struct.error:
         raise InputError(f"gemm: alpha and beta must be real, not {alpha!r} and {beta!r}") from None
     key, right = None, b.facade if type(b) is PackedMatrix else b
-    if type(a) is type(right) is type(c) is np.ndarray:
+    if type(a) is type(right) is type(c) is np.ndarray and device is None:
         key = a.dtype, b.dtype if right is b else b.token, c.dtype
         if (kernel := shortcuts.get(key)) and kernel(a, right, c, None, factors) is not None:
             return c
-    if foreign.is_tensor(a) or foreign.is_tensor(b):
+    if call := _on_gpu("gemm", device, a, b, c=c):
+        _refuse_integers(call.is_exact)
+        if c is None:
+            raise InputError("gemm: c must be an array, not None")
+        return call.matmul(c, None, alpha, beta)
+    if is_tensor(a) or is_tensor(b):
         operands = foreign.unwrapped("gemm: a", a), foreign.unwrapped("gemm: b", b)
         gemm(*operands, foreign.writable("gemm: c", c), alpha, beta)
         return c
     product = Product("gemm", a, b)
-    if product.is_exact:
-        raise InputError("gemm: takes floats; matmul gives exact products of integers")
+    _refuse_integers(product.is_exact)
     shape = rules.result_shape("gemm", product.a.shape, product.b.shape)
     target = _checked_target("gemm: c", c, shape, product)
     with _apart(target, product.a, product.b) as own:
@@ -142,6 +178,11 @@ def gemm(a: Any, b: Any, c: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
     if key:
         kernels.remember(key, product.shortcut(rules.type_name(target)))
     return c
+
+
+def _refuse_integers(is_exact: bool) -> None:
+    if is_exact:
+        raise InputError("gemm: takes floats; matmul gives exact products of integers")
 
 
 def grouped_matmul(
@@ -152,20 +193,25 @@ def grouped_matmul(
     bias: Any = None,
     activation: ActivationChoice = None,
     precision: str | None = None,
+    device: object = None,
 ) -> Any:
     """Multiply each group of neighbouring rows of `x` by its own matrix, as experts do.
 
     `weights` is [groups, K, N], packed or not, and `bias` is [groups, N] or [N].
+
+    An `x` of [groups, rows, K] is masked: each group uses its first rows. The result's other rows
+    are zeros, or in `out` are left as they were.
     """
     name = "grouped_matmul"
     if isinstance(weights, list | tuple):
         raise InputError(f"{name}: weights is one array of [groups, K, N]: stack it, and pack that")
+    if call := _on_gpu(name, device, x, weights, precision, activation, out=out, bias=bias):
+        return call.grouped(group_sizes, out, bias)
     product = Product(name, x, weights, precision, activation, ("x", "weights"))
-    if product.a.ndim != 2 or product.b.ndim != 3 or product.a.shape[1] != product.b.shape[1]:
-        shapes = f"x is {product.a.shape}, weights is {product.b.shape}"
-        raise ShapeError(f"{name}: takes [rows, K] and [groups, K, N]: {shapes}")
-    (rows, _), (groups, _, columns) = product.a.shape, product.b.shape
-    bounds = _group_bounds(foreign.to_numpy(f"{name}: group_sizes", group_sizes), groups, rows)
+    shape = rules.grouped_shape(product.a.shape, product.b.shape)
+    (groups, _, columns), is_masked = product.b.shape, len(shape) == 3
+    sizes = foreign.to_numpy(f"{name}: group_sizes", group_sizes)
+    sizes = rules.group_sizes(sizes, groups, shape[-2], is_masked)
     if bias is not None:
         bias = foreign.to_numpy(f"{name}: bias", bias)
         bias = rules.checked_bias(name, bias, (groups, columns), product.result_type)
@@ -174,26 +220,22 @@ def grouped_matmul(
     def compute(target: np.ndarray, _: None) -> None:
         if target.dtype == np.int64:
             raise InputError(f"{name}: out has the type int64, but must be int32")
-        grouping, tallest = options(), (bounds[1:] - bounds[:-1]).max(initial=0)
-        grouping["job"]["groups"], grouping["job"]["m"] = address(bounds), tallest
+        grouping, bounds = options(), np.concat([[0], sizes.cumsum()])
+        grouping["job"]["groups"], grouping["job"]["m"] = address(bounds), sizes.max(initial=0)
         # Every group sees all of the result, and writes only its own rows.
         repeated = (groups, *target.shape), (0, *target.strides)
         own_bias = None if bias is None else bias.copy()  # it may overlap `out`
         product.run(np.lib.stride_tricks.as_strided(target, *repeated), own_bias, grouping)
 
-    return _into(product, (rows, columns), out, None, compute, (x, weights))
+    def compute_masked(target: np.ndarray, _: None) -> None:
+        used = np.arange(shape[1]) < sizes[:, None]
+        product.a, rows = product.a[used], np.empty((sizes.sum(), columns), target.dtype)
+        compute(rows, None)
+        if out is None:
+            target.fill(0)
+        target[used] = rows
 
-
-def _group_bounds(sizes: np.ndarray, groups: int, rows: int) -> np.ndarray:
-    where = "grouped_matmul: group_sizes"
-    if sizes.shape != (groups,) or (groups and sizes.dtype.kind not in "iu"):
-        raise ShapeError(f"{where} must be {groups} integers, not {sizes.shape} of {sizes.dtype}")
-    counts = sizes.tolist()
-    if min(counts, default=0) < 0:
-        raise InputError(f"{where} holds the negative size {min(counts)}")
-    if sum(counts) != rows:
-        raise ShapeError(f"{where} adds up to {sum(counts)}, but x has {rows} rows")
-    return np.array([*accumulate(counts, initial=0)], np.int64)
+    return _into(product, shape, out, None, compute_masked if is_masked else compute, (x, weights))
 
 
 def _into(
@@ -221,7 +263,7 @@ def _into(
 
 def _checked_target(where: str, out: Any, shape: rules.Shape, product: Product) -> np.ndarray:
     target = foreign.writable(where, out)
-    rules.check_out(where, target, shape, product.result_type)
+    rules.check_out(where, target.shape, rules.type_name(target), shape, product.result_type)
     return target
 
 

@@ -1,5 +1,6 @@
 """NumPy's rules for the shapes and types of a matrix product, with errors that name the cause."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,14 @@ def type_name(array: Any) -> str:
 def operand(where: str, array: np.ndarray) -> np.ndarray:
     """The same values with NumPy's own object for their type, by which kernels recognise it."""
     array = canonical(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
-    if type_name(array) not in (*FLOATS, *BYTES):
-        supported = ", ".join((*FLOATS, *BYTES))
-        raise InputError(f"{where} has the type {array.dtype}, which is not one of {supported}")
+    check_type(where, type_name(array))
     return array
+
+
+def check_type(where: str, dtype: str) -> None:
+    if dtype not in (*FLOATS, *BYTES):
+        supported = ", ".join((*FLOATS, *BYTES))
+        raise InputError(f"{where} has the type {dtype}, which is not one of {supported}")
 
 
 def canonical(array: np.ndarray) -> np.ndarray:
@@ -34,9 +39,9 @@ def canonical(array: np.ndarray) -> np.ndarray:
     return array if dtype is array.dtype else array.view(dtype)
 
 
-def check_precision(name: str, precision: object) -> None:
-    if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
-        choices = ", ".join(map(repr, PRECISIONS))
+def check_precision(name: str, precision: object, known: Collection[str] = PRECISIONS) -> None:
+    if precision is not None and not (isinstance(precision, str) and precision in known):
+        choices = ", ".join(map(repr, known))
         raise InputError(f"{name}: precision is {precision!r}, but must be None, {choices}")
 
 
@@ -62,21 +67,61 @@ def result_shape(name: str, a: Shape, b: Shape) -> Shape:
     return batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
 
 
-def check_out(where: str, out: np.ndarray, shape: Shape, result: str) -> None:
-    if out.shape != shape:
-        raise ShapeError(f"{where} is {out.shape}, but the result is {shape}")
+def grouped_shape(x: Shape, weights: Shape) -> Shape:
+    is_masked = len(x) == 3 and x[:1] == weights[:1]
+    if not (len(x) == 2 or is_masked) or len(weights) != 3 or x[-1] != weights[1]:
+        raise ShapeError(
+            "grouped_matmul: takes [rows, K] or [groups, rows, K], and [groups, K, N]: "
+            f"x is {x}, weights is {weights}"
+        )
+    return *x[:-1], weights[2]
+
+
+def group_sizes(sizes: np.ndarray, groups: int, rows: int, is_masked: bool) -> np.ndarray:
+    where = "grouped_matmul: group_sizes"
+    if sizes.shape != (groups,) or (groups and sizes.dtype.kind not in "iu"):
+        raise ShapeError(f"{where} must be {groups} integers, not {sizes.shape} of {sizes.dtype}")
+    counts = sizes.tolist()
+    if min(counts, default=0) < 0:
+        raise InputError(f"{where} holds the negative size {min(counts)}")
+    if is_masked and max(counts, default=0) > rows:
+        raise ShapeError(f"{where} holds {max(counts)}, but a group has {rows} rows")
+    if not is_masked and sum(counts) != rows:
+        raise ShapeError(f"{where} adds up to {sum(counts)}, but x has {rows} rows")
+    return np.array(counts, np.int64)
+
+
+def check_out(where: str, own: Shape, dtype: str, shape: Shape, result: str) -> None:
+    if own != shape:
+        raise ShapeError(f"{where} is {own}, but the result is {shape}")
     allowed = ("int32", "int64") if result == "int32" else FLOATS
-    if type_name(out) not in allowed:
-        raise InputError(f"{where} has the type {out.dtype}, but must be {' or '.join(allowed)}")
+    if dtype not in allowed:
+        raise InputError(f"{where} has the type {dtype}, but must be {' or '.join(allowed)}")
 
 
 def checked_bias(name: str, bias: np.ndarray, shape: Shape, result: str) -> np.ndarray:
-    trailing = zip(bias.shape[::-1], shape[::-1], strict=False)
-    if bias.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in trailing):
-        raise ShapeError(f"{name}: bias is {bias.shape}, which does not broadcast to {shape}")
-    if not np.can_cast(bias.dtype, "int64" if result == "int32" else "float64", "same_kind"):
-        raise InputError(f"{name}: a bias of the type {bias.dtype} does not suit sums in {result}")
+    check_bias(name, bias.shape, bias.dtype, shape, result)
     return bias
+
+
+def check_bias(name: str, own: Shape, dtype: Any, shape: Shape, result: str) -> None:
+    trailing = zip(own[::-1], shape[::-1], strict=False)
+    if len(own) > len(shape) or any(size not in (1, wanted) for size, wanted in trailing):
+        raise ShapeError(f"{name}: bias is {own}, which does not broadcast to {shape}")
+    if not np.can_cast(dtype, "int64" if result == "int32" else "float64", "same_kind"):
+        raise InputError(f"{name}: a bias of the type {dtype} does not suit sums in {result}")
+
+
+def magnitude(bias: np.ndarray | None) -> int:
+    return 0 if bias is None else max(int(bias.max(initial=0)), -int(bias.min(initial=0)))
+
+
+def too_deep(
+    name: str, depth: int, types: tuple[str, str], addend: int, can_widen: bool
+) -> InputError:
+    terms = f"{depth:,} products of {' and '.join(types)}" + " and the bias" * bool(addend)
+    advice = "give an int64 `out`" if can_widen else "cut the operands along K"
+    return InputError(f"{name}: a sum of {terms} could pass int32: {advice}")
 
 
 def overlaps(out: np.ndarray, *others: np.ndarray | None) -> bool:

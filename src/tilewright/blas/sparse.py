@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.backends.cpu.activation import Activation
+from tilewright.backends.activation import Activation
 from tilewright.backends.cpu.isa import choose_isa
 from tilewright.backends.cpu.sparse import storage
 from tilewright.backends.cpu.sparse.job import Variant
@@ -166,7 +166,7 @@ def _can_fill(
     out: np.ndarray, shape: Shape, dtype: np.dtype, inputs: tuple[np.ndarray | None, ...]
 ) -> bool:
     """Whether the kernels can write `out` themselves. Raises if nothing can."""
-    rules.check_out("matmul: out", out, shape, "float64")
+    rules.check_out("matmul: out", out.shape, rules.type_name(out), shape, "float64")
     if not out.flags.writeable:
         raise InputError("matmul: out is read-only")
     overlaps = any(np.may_share_memory(out, each) for each in inputs if each is not None)

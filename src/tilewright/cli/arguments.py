@@ -45,8 +45,13 @@ System = Annotated[str | None, typer.Option(help="A system message to open the c
 
 LOADING = _group(
     "Loading",
-    ("--precision", str, "NAME", "int8 is faster. The default is lossless."),
-    ("--device", str, "NAME", "Where to run the model. The default is cpu."),
+    (
+        "--precision",
+        str,
+        "NAME",
+        "int8; on a GPU also bfloat16, float16, float8. Default: lossless.",
+    ),
+    ("--device", str, "NAME", "cpu, cuda or cuda:N. The default is cpu."),
     ("--max-context", int, "TOKENS", "The most tokens in one sequence."),
 )
 KV_CACHE = _group("Loading", ("--kv-memory", str, "SIZE", "Memory for the KV cache, such as 2GiB."))

@@ -30,9 +30,10 @@ def tune(
     predict: Annotated[
         bool, typer.Option("--predict", help="Time nothing: predict from earlier records.")
     ] = False,
+    device: Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")] = "cpu",
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Search for faster GEMM settings on this processor, and keep them for later runs."""
+    """Search for faster GEMM settings on this device, and keep them for later runs."""
     from tilewright.api.tune import tune  # late, so that --help needs no compiler
 
     tuning = tune(
@@ -42,5 +43,6 @@ def tune(
         packed=packed,
         seconds=seconds,
         predict=predict,
+        device=device,
     )
     print(json.dumps(tuning.as_dict()) if as_json else tuning, flush=True)

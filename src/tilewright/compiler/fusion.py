@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tilewright.ir.graph import Node, dense_operands
 from tilewright.ir.ops import Kind
@@ -27,6 +28,21 @@ class Kernel:
         if self.products:
             return "routed_gemm" if self.products[0].operands[2:] else "gemm"
         return self.root.op if self.root.kind is Kind.TEMPLATE else "map"
+
+    @cached_property
+    def hint(self) -> dict[str, int]:
+        """Where its nodes' hints differ, the later node's counts."""
+        return {name: value for node in self.nodes for name, value in node.hint.items()}
+
+    @cached_property
+    def structure(self) -> str:
+        """All that its code depends on, apart from tuning."""
+        numbers = {node: number for number, node in enumerate(self.reads + self.nodes)}
+        steps = [
+            (node.op, [numbers[operand] for operand in node.operands], node.attributes)
+            for node in self.nodes
+        ]
+        return repr(([tuple(node.type) for node in self.reads], steps))
 
     def collect(self, stored: set[Node]) -> None:
         """Fill `nodes` and `reads`, in an order that depends only on the kernel's structure."""
@@ -60,6 +76,7 @@ def fuse(nodes: list[Node], outputs: set[Node]) -> list[Kernel]:
     places: dict[Node, tuple[Node, bool]] = {}
     depths: dict[Node, int] = {}
     bulk: Counter[Node] = Counter()
+    concatenating: set[Node] = set()
     stored = {node for node in nodes if node.kind is Kind.STORED}
     kernels: list[Kernel] = []
     for node in reversed(nodes):
@@ -75,14 +92,17 @@ def fuse(nodes: list[Node], outputs: set[Node]) -> list[Kernel]:
                 # An epilogue sees a part of each line, and a gather only finds where a line is.
                 sees_enough = (not in_epilogue or node.op == "take") and not reduces_rows(root)
                 fits = depth < MAX_DEPTH and (sees_enough or node.kind is not Kind.LINE)
+                # A GPU rotates a tile's own columns, which a concatenation would shift.
+                fits &= node.op != "hadamard" or root not in concatenating
             if fits and len(wanted) == 1 and (node.op not in BULKY or bulk[root] < MAX_BULKY):
-                bulk[root] += node.op in BULKY
                 places[node], depths[node] = (root, in_epilogue), depth
-                continue
-        places[node], depths[node] = (node, node in products), 0
-        bulk[node] += node.op in BULKY
-        stored.add(node)
-        kernels.append(Kernel(node))
+        if node not in places:
+            places[node], depths[node] = (node, node in products), 0
+            stored.add(node)
+            kernels.append(Kernel(node))
+        bulk[places[node][0]] += node.op in BULKY
+        if node.op == "concat":
+            concatenating.add(places[node][0])
 
     for kernel in kernels:
         kernel.collect(stored)

@@ -18,4 +18,5 @@ def merge_duplicates(graph: Graph) -> Graph:
         if key not in first:
             first[key] = Node(node.op, operands, node.type, node.attributes, node.serial)
         merged[node] = first[key]
+        merged[node].hint = merged[node].hint | node.hint
     return replace(graph, outputs=tuple(merged[node] for node in graph.outputs))

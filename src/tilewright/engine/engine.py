@@ -11,7 +11,7 @@ from tilewright.engine.logits import Floats
 from tilewright.engine.requests import Completion, Continuation, Request, Samples, Scoring
 from tilewright.engine.sampling import Sampling
 from tilewright.engine.scheduler import Scheduler
-from tilewright.engine.step import Forward, run_step
+from tilewright.engine.step import Choose, Forward, run_step
 from tilewright.errors import InputError, OutOfRangeError
 
 
@@ -36,6 +36,7 @@ class Engine:
         max_context: int,
         max_step_tokens: int = 256,
         start_token: int | None = None,
+        choose: Choose | None = None,
     ) -> None:
         self.forward, self.vocabulary, self.start_token = forward, vocabulary, start_token
         self._page_count, self._page_size = page_count, page_size
@@ -44,7 +45,7 @@ class Engine:
         self._limit = "the context" if self.max_context == max_context else "kv_memory"
         self._driver = Driver(
             partial(Scheduler, page_count, page_size, max_step_tokens),
-            partial(run_step, forward, page_size=page_size),
+            partial(run_step, forward, page_size=page_size, choose=choose),
         )
 
     @property

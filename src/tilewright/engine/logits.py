@@ -1,7 +1,7 @@
 """Log-probabilities and the best few tokens, without a pass over the vocabulary in NumPy."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
@@ -53,9 +53,18 @@ def _survey(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 class Logits:
     """The logits of one step. The first request to need a survey has it made for all rows."""
 
-    def __init__(self, values: Floats) -> None:
-        self.values = values
+    def __init__(
+        self, values: Floats | Callable[[], Floats], picks: Mapping[int, int] | None = None
+    ) -> None:
+        """A device gives a function that fetches them, and by row the tokens that it has chosen."""
+        self._values, self.picks = values, picks or {}
         self._survey: tuple[Floats, list[float]] | None = None
+
+    @property
+    def values(self) -> Floats:
+        if callable(self._values):
+            self._values = self._values()
+        return self._values
 
     def survey(self, rows: slice) -> tuple[Floats, list[float]]:
         """For each row: its `block_peaks`, and the logarithm of the sum of its exponentials."""

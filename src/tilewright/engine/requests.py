@@ -13,9 +13,10 @@ from typing import Literal
 
 import numpy as np
 
+from tilewright.backends.draws import Draw
 from tilewright.engine import rules
 from tilewright.engine.logits import Logits, Logprob
-from tilewright.engine.sampling import Sampling, choose
+from tilewright.engine.sampling import Sampling, choose, draw
 from tilewright.errors import TilewrightError
 
 FinishReason = Literal["stop", "length"]
@@ -54,6 +55,10 @@ class Request(ABC):
 
         The `draft` is a guess at the next tokens, which went through the model with the others.
         """
+
+    def draws(self, rows: int) -> Sequence[Draw | None]:
+        """For each row that `accept` will get: how to choose its token, if that is all it needs."""
+        return [None] * rows
 
     @property
     def length(self) -> int:
@@ -152,14 +157,28 @@ class Completion(Continuation):
                 break
             self.extend(logits, row)
 
+    def draws(self, rows: int) -> Sequence[Draw | None]:
+        # The rules for a draft's later rows depend on the tokens before them.
+        if self.sampling.logprobs is not None or (self._has_rules and rows > 1):
+            return super().draws(rows)
+        changes = []
+        if self._has_rules:
+            self._history = history = self._take_history()
+            changes = rules.changes(history)
+        positions = range(len(self.tokens), len(self.tokens) + rows)
+        return [draw(position, self.sampling, self._seed, changes) for position in positions]
+
     def extend(self, logits: Logits, row: int) -> None:
         """Choose the next token."""
-        sampling, scores, history = self.sampling, logits.values[row], None
-        if self._has_rules:
-            history, scores = self._take_history(), scores.copy()
-            rules.adjust(scores, history)
-            rules.ban(scores, history)
-        token = choose(scores, len(self.tokens), sampling, self._seed)
+        sampling, token = self.sampling, logits.picks.get(row)
+        history = self._take_history() if self._has_rules else None
+        if token is None:
+            scores = logits.values[row]
+            if history:
+                scores = scores.copy()
+                rules.adjust(scores, history)
+                rules.ban(scores, history)
+            token = choose(scores, len(self.tokens), sampling, self._seed)
         if sampling.logprobs is not None:
             entry = Logprob(
                 token, logits.logprob(row, token), logits.likeliest(row, sampling.logprobs)
@@ -213,6 +232,11 @@ class Samples(Continuation):
     @property
     def complete(self) -> bool:
         return all(completion.finished for completion in self._completions)
+
+    def draws(self, rows: int) -> Sequence[Draw | None]:
+        """At first, all the samples share one row."""
+        own = [branch.completion.draws(1)[0] for branch in self.branches]
+        return own or super().draws(rows)
 
     def accept(self, logits: Logits, rows: slice, draft: Sequence[int]) -> None:
         if self.branches:

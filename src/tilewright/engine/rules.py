@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from tilewright.backends.draws import Change
 from tilewright.engine.logits import Floats
 from tilewright.engine.sampling import Sampling
 
@@ -48,25 +49,27 @@ class History:
         self.recent = ngram
 
 
-def add_bias(scores: Floats, history: History) -> None:
-    for token, bias in history.sampling.logit_bias.items():
-        scores[token] += bias
+def add_bias(history: History) -> Change | None:
+    bias = history.sampling.logit_bias
+    if not bias:
+        return None
+    return Change(np.fromiter(bias, np.intp), np.fromiter(bias.values(), float))
 
 
-def penalize_repeats(scores: Floats, history: History) -> None:
+def penalize_repeats(history: History) -> Change | None:
     """Make every token of the prompt and the output less likely, once however often it occurs."""
-    if (penalty := history.sampling.repetition_penalty) != 1:
-        seen = np.fromiter(history.counts, np.intp)
-        values = scores[seen]
-        scores[seen] = np.where(values < 0, values * penalty, values / penalty)
+    penalty = history.sampling.repetition_penalty
+    return Change(np.fromiter(history.counts, np.intp), penalty=penalty) if penalty != 1 else None
 
 
-def penalize_output(scores: Floats, history: History) -> None:
+def penalize_output(history: History) -> Change | None:
     """Charge a token once for being in the output, and again for each time that it is there."""
     presence, frequency = history.sampling.presence_penalty, history.sampling.frequency_penalty
-    if presence or frequency:
-        counts = np.fromiter(history.counts.values(), np.intp)
-        scores[np.fromiter(history.counts, np.intp)] -= presence * (counts > 0) + frequency * counts
+    if not (presence or frequency):
+        return None
+    counts = np.fromiter(history.counts.values(), np.intp)
+    charges = presence * (counts > 0) + frequency * counts
+    return Change(np.fromiter(history.counts, np.intp), -charges)
 
 
 def repeated_ngrams(history: History) -> Collection[int]:
@@ -97,7 +100,17 @@ def has_rules(sampling: Sampling) -> bool:
 def adjust(scores: Floats, history: History) -> None:
     with np.errstate(over="ignore", invalid="ignore"):  # whoever chooses reports what is not finite
         for rule in ADJUSTMENTS:
-            rule(scores, history)
+            if change := rule(history):
+                values, penalty = scores[change.tokens], change.penalty
+                if penalty != 1:
+                    values = np.where(values < 0, values * penalty, values / penalty)
+                scores[change.tokens] = values + change.offsets
+
+
+def changes(history: History) -> list[Change]:
+    """What `adjust` and then `ban` do, for a device to do in their place."""
+    bans = (Change(list(rule(history)), -np.inf) for rule in BANS)
+    return [*filter(None, (rule(history) for rule in ADJUSTMENTS)), *bans]
 
 
 def ban(scores: Floats, history: History) -> None:

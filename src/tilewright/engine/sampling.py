@@ -2,13 +2,14 @@
 
 import hashlib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.backends.draws import Change, Draw
 from tilewright.engine.logits import Floats
 from tilewright.errors import ModelError
 
@@ -68,6 +69,13 @@ def choose(logits: Floats, position: int, sampling: Sampling, seed: int) -> int:
     bounds = weights.cumsum(dtype=np.float64)
     index = bounds.searchsorted(uniform(seed, position) * bounds[-1], side="right")
     return int(tokens[index])
+
+
+def draw(position: int, sampling: Sampling, seed: int, changes: Sequence[Change]) -> Draw:
+    """The same choice, for a device to make."""
+    temperature = 0.0 if sampling.greedy else sampling.temperature
+    filters = sampling.top_k, sampling.top_p, sampling.min_p
+    return Draw(temperature, *filters, uniform(seed, position), changes)
 
 
 def distribution(logits: Floats, sampling: Sampling) -> tuple[Ids, Floats]:

@@ -1,11 +1,12 @@
 """One step: pack the scheduled chunks, call the model once, and hand out the logits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.backends.draws import Draw
 from tilewright.engine.logits import Floats, Logits
 from tilewright.engine.scheduler import Chunk
 from tilewright.errors import TilewrightError
@@ -28,6 +29,10 @@ class Forward(Protocol):
 
     def copy(self, source: int, target: int, start: int, stop: int, /) -> None:
         """Copy the slots from `start` up to `stop` of one page to another, in every layer."""
+
+
+Choose: TypeAlias = Callable[[Batch[Indices], Cross[Indices] | None, Sequence[Draw | None]], Logits]
+"""Takes the place of calling a `Forward`, on a device that also makes the rows' draws."""
 
 
 class _Packer:
@@ -62,7 +67,7 @@ class _Packer:
         )
 
 
-def run_step(forward: Forward, chunks: list[Chunk], page_size: int) -> None:
+def run_step(forward: Forward, chunks: list[Chunk], page_size: int, choose: Choose | None) -> None:
     sources, packer, shares = _Packer(), _Packer(), []
     for chunk in chunks:
         request, first = chunk.request, len(packer.outputs)
@@ -78,7 +83,11 @@ def run_step(forward: Forward, chunks: list[Chunk], page_size: int) -> None:
     if sources.tokens:
         forward.encode(sources.batch(page_size))
     cross = [_cross(chunks)] if chunks[0].request.source else []
-    logits = Logits(forward(packer.batch(page_size), *cross))
+    if choose:
+        draws = [each for r, rows, _ in shares for each in r.draws(rows.stop - rows.start)]
+        logits = choose(packer.batch(page_size), cross[0] if cross else None, draws)
+    else:
+        logits = Logits(forward(packer.batch(page_size), *cross))
 
     for request, rows, draft in shares:
         try:

@@ -104,6 +104,11 @@ class Layout:
         return np.stack([self.depth_of(runs, i, depth) for i in range(self.run)], 1).ravel()
 
 
+def by_columns(dtype: str) -> Layout:
+    """Plain [N, K], as a GPU's matrix units take it."""
+    return Layout(Format(dtype), panel=1, lanes=1, streams=1)
+
+
 @dataclass(frozen=True, eq=False)
 class Packed:
     """A [K, N] matrix, or a stack of them, that can only be the right operand of a product."""

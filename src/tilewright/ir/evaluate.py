@@ -18,7 +18,8 @@ def evaluate(graph: Graph, *inputs: np.ndarray) -> list[np.ndarray]:
     with np.errstate(all="ignore"):
         for node in graph.nodes:
             if node not in values:
-                value = np.asarray(_value(node, values, sizes)).astype(node.type.dtype)
+                value = np.asarray(_value(node, values, sizes))
+                value = value if node.type.layout else value.astype(node.type.dtype)
                 values[node] = value.reshape(resolve(node.type.shape, sizes))
     return [values[node] for node in graph.outputs]
 

@@ -20,6 +20,7 @@ class Node:
     type: Type
     attributes: dict[str, Any] = field(default_factory=dict)
     serial: int = field(default_factory=itertools.count().__next__)  # operands come first
+    hint: dict[str, int] = field(default_factory=dict)  # for the kernel that computes it
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.type}>"
@@ -119,7 +120,8 @@ def _problem(node: Node, inputs: set[Node], names: list[str]) -> str | None:
         if layout := node.type.layout:
             expected = layout.stack_shape(*stored.shape), layout.format.dtype
             return None if (stored.data.shape, stored.data.dtype) == expected else "is mispacked"
-        return None if (stored.shape, stored.dtype) == node.type[:2] else "differs from its array"
+        dtype = str(stored.dtype).removeprefix("torch.")
+        return None if (stored.shape, dtype) == node.type[:2] else "differs from its array"
     if node.op == "reshape" and not can_view(node.operands[0], node.type.shape):
         return "merges the axes of a strided view, which needs a copy"
     if not all(map(is_contiguous, dense_operands(node))):

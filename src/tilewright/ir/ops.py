@@ -12,6 +12,7 @@ from tilewright.errors import InputError, OutOfRangeError, ShapeError
 from tilewright.formats.int8 import DEPTH_MULTIPLE, MAX_DEPTH
 from tilewright.ir import attention, paged
 from tilewright.ir.types import (
+    HALF_TYPES,
     INDEX_TYPES,
     ITEM_BYTES,
     Shape,
@@ -147,7 +148,7 @@ def _matmul(a: Type, b: Type, choices: Type | None = None) -> Type:
         raise ShapeError(f"{name}: inner sizes differ: {shapes}")
     _require(name, a, "float32")
     if not b.layout:
-        _require(name, b, "float32")
+        _require(name, b, "float32", *HALF_TYPES)
     rows = a.shape[:-1]
     if choices:
         _require(name, choices, *INDEX_TYPES)

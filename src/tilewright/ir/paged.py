@@ -9,15 +9,17 @@ Both operations end with the same four operands, which say where each row belong
 positions, the sequences and the page table.
 """
 
+from typing import Any
+
 import numpy as np
 
 from tilewright.errors import InputError, OutOfRangeError, ShapeError
 from tilewright.ir.attention import attend, check_queries
-from tilewright.ir.types import Type, known, same_shape, show
+from tilewright.ir.types import HALF_TYPES, Type, known, same_shape, show
 
 PAGE = 64
 VALUES, KEYS = 0, 1
-CACHE_TYPES = ("float32", "int16")
+CACHE_TYPES = ("float32", "int16", *HALF_TYPES)  # the last two only on a GPU
 INT16_NORM = 32000  # of each key and value; rounding leaves it within int16
 
 
@@ -33,7 +35,7 @@ def _check(name: str, cache: Type, heads: Type, *place: Type) -> tuple[int, int]
     dtypes = {operand.dtype for operand in place}
     if heads.dtype != "float32" or cache.dtype not in CACHE_TYPES or dtypes != {"int32"}:
         raise InputError(
-            f"{name}: takes float32 heads, a float32 or int16 cache, int32 indices, "
+            f"{name}: takes float32 heads, a float or int16 cache, int32 indices, "
             f"not {heads.dtype}, {cache.dtype} and {', '.join(sorted(dtypes))}"
         )
     if not (
@@ -134,13 +136,15 @@ def attention(
     return result
 
 
-def copy_slots(source: np.ndarray, target: np.ndarray, size: int, start: int, stop: int) -> None:
-    """From one page of a cache with heads of `size` to another, in every layer."""
+def copy_slots(source: Any, target: Any, size: int, start: int, stop: int) -> None:
+    """From one page of a cache with heads of `size` to another, in every layer.
+
+    A cache of floats may be a GPU's tensor.
+    """
     run = 2 if source.dtype == np.int16 else 1
-    # As 32-bit words: a key's channel or pair of them, and after the values and keys, a scale.
-    old, new = (
-        page.view(np.int32).reshape(-1, 2, size // run + run - 1, PAGE) for page in (source, target)
-    )
+    # As words: a key's channel or pair of them, and after the values and keys, a scale.
+    words = (page.view(np.int32) if run == 2 else page for page in (source, target))
+    old, new = (page.reshape(-1, 2, size // run + run - 1, PAGE) for page in words)
     new[:, KEYS, :, start:stop] = old[:, KEYS, :, start:stop]
     if run == 2:
         new[:, VALUES, -1, start:stop] = old[:, VALUES, -1, start:stop]

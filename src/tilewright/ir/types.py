@@ -21,6 +21,7 @@ ITEM_BYTES = {
     "int16": 2,
     "int8": 1,
 }
+HALF_TYPES = ("float16", "bfloat16")
 INDEX_TYPES = ("int32", "int64")
 
 
@@ -34,7 +35,8 @@ class Type(NamedTuple):
         return f"{packed}{self.dtype}[{', '.join(map(str, self.shape))}]"
 
     def byte_count(self, sizes: Mapping[str, int]) -> int:
-        return math.prod(resolve(self.shape, sizes)) * ITEM_BYTES[self.dtype]
+        item_bytes = self.layout.format.bits // 8 if self.layout else ITEM_BYTES[self.dtype]
+        return math.prod(resolve(self.shape, sizes)) * item_bytes
 
 
 class UnknownSizeError(ShapeError):

@@ -29,6 +29,7 @@ from tilewright.lang.functions import (
     tanh,
     top_k,
 )
+from tilewright.lang.hints import cuda
 from tilewright.lang.layers import (
     gelu,
     layer_norm,
@@ -49,6 +50,7 @@ __all__ = [
     "cached_attention",
     "concat",
     "cos",
+    "cuda",
     "erf",
     "exp",
     "gelu",

@@ -18,6 +18,7 @@ from tilewright.lang.tensor import (
     elementwise,
     permuted,
     reshaped,
+    right_operand,
     take_rows,
     to_node,
     widened,
@@ -151,7 +152,7 @@ def routed_matmul(x: Tensor, weights: Operand | Packed | Routable, choices: Tens
     """
     if isinstance(weights, Routable):
         return weights.routed(x, choices)
-    right = to_node(weights) if isinstance(weights, Packed) else widened(weights)
+    right = right_operand(weights)
     return Tensor(apply("matmul", widened(x), right, to_node(choices, "int64")))
 
 

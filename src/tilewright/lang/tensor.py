@@ -12,11 +12,21 @@ from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 
+from tilewright.backends.devices import is_tensor
 from tilewright.errors import InputError, OutOfRangeError, ShapeError
 from tilewright.formats.packed import Packed
 from tilewright.ir.graph import Node, apply, can_view
 from tilewright.ir.ops import Kind
-from tilewright.ir.types import INDEX_TYPES, ITEM_BYTES, Shape, Type, UnknownSizeError, known, show
+from tilewright.ir.types import (
+    HALF_TYPES,
+    INDEX_TYPES,
+    ITEM_BYTES,
+    Shape,
+    Type,
+    UnknownSizeError,
+    known,
+    show,
+)
 
 constants: ContextVar[dict[int, Node]] = ContextVar("constants")
 """While a function is being traced: the arrays that it has captured, by identity."""
@@ -28,8 +38,10 @@ _DTYPE_NAMES = {np.dtype(name): name for name in ITEM_BYTES}
 
 
 def dtype_name(dtype: Any) -> str:
+    """For NumPy's types and PyTorch's."""
     try:
-        return _DTYPE_NAMES[np.dtype(dtype)]
+        is_torch = type(dtype).__module__ == "torch"
+        return _DTYPE_NAMES[np.dtype(str(dtype).removeprefix("torch.") if is_torch else dtype)]
     except (KeyError, TypeError):
         raise InputError(f"the type {dtype} is not one of {', '.join(ITEM_BYTES)}") from None
 
@@ -139,7 +151,7 @@ class Tensor:
         return elementwise("abs", self)
 
     def __matmul__(self, other: Any) -> Tensor:
-        if not isinstance(other, Tensor | np.ndarray | Packed):
+        if not (isinstance(other, Tensor | np.ndarray | Packed) or is_tensor(other)):
             return NotImplemented
         return _matmul(self, other)
 
@@ -224,8 +236,8 @@ def to_node(value: Operand | Packed, number_type: str = "float32") -> Node:
     if id(value) not in captured:
         if isinstance(value, Packed):
             kind = Type(value.shape, value.layout.format.dtype, value.layout)
-        elif isinstance(value, np.ndarray):
-            kind = Type(value.shape, dtype_name(value.dtype))
+        elif isinstance(value, np.ndarray) or is_tensor(value):
+            kind = Type(tuple(value.shape), dtype_name(value.dtype))
         else:
             raise InputError(
                 f"expected a tensor, a NumPy array or a number, not {type(value).__name__}"
@@ -281,16 +293,22 @@ def take_rows(table: Operand, indices: Operand | int) -> Tensor:
     return Tensor(reshaped(apply("take", column, rows), rows.type.shape))
 
 
+def right_operand(b: Operand | Packed) -> Node:
+    """Products widen packed weights and 16-bit floats themselves, with no copy."""
+    node = to_node(b)
+    return node if node.type.layout or node.type.dtype in HALF_TYPES else widened(Tensor(node))
+
+
 def _matmul(a: Operand, b: Operand | Packed) -> Tensor:
     left = widened(a)
-    right = to_node(b) if isinstance(b, Packed) else widened(b)
+    right = right_operand(b)
     if (
         right.type.shape[1:] in ((), (1,))
         and not right.type.layout
         and left.type.shape[-1:] == right.type.shape[:1] != ()
     ):
         # One column would fill a whole panel with padding.
-        products = apply("multiply", left, reshaped(right, right.type.shape[:1]))
+        products = apply("multiply", left, reshaped(widened(Tensor(right)), right.type.shape[:1]))
         total = apply("sum", products, axis=len(left.type.shape) - 1)
         return Tensor(reshaped(total, left.type.shape[:-1] + right.type.shape[1:]))
     rows, columns = left.type.shape[:-1], right.type.shape[1:]

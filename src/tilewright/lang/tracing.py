@@ -6,20 +6,25 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from inspect import BoundArguments, Signature, signature, unwrap
 from types import EllipsisType
-from typing import Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
 from tilewright.backends.cpu.executable import Executable
 from tilewright.backends.cpu.isa import choose_isa
 from tilewright.backends.cpu.pool import shared_pool
+from tilewright.backends.devices import detached, gpu_for, is_tensor
 from tilewright.compiler.plan import make_plan
-from tilewright.compiler.report import Report, describe
+from tilewright.compiler.report import describe
 from tilewright.errors import InputError, ShapeError
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.types import Shape, Type, UnknownSizeError, same_shape, show
 from tilewright.lang import trees
+from tilewright.lang.inspection import Inspection
 from tilewright.lang.tensor import Annotation, NamedSize, Tensor, constants, dtype_name, to_node
+
+if TYPE_CHECKING:
+    from tilewright.backends.gpu.device import Device
 
 Pattern = Sequence[int | str | EllipsisType]
 KEPT_PROGRAMS = 128  # per function
@@ -32,6 +37,8 @@ def _is_array(value: Any) -> bool:
         return True
     if isinstance(value, (*_SETTINGS, tuple, list, dict)) or callable(value):
         return False
+    if is_tensor(value):
+        return True
     raise InputError(f"a jit function takes NumPy arrays, not {type(value).__name__}")
 
 
@@ -51,12 +58,13 @@ class Call(NamedTuple):
     skeleton: tuple[Any, ...]  # for each parameter
     types: tuple[Type, ...]
     parameters: list[str]  # for each array
-    arrays: list[np.ndarray]
+    arrays: list[Any]
     sizes: dict[str, int]
+    gpu: Device | None
 
 
 class Program(NamedTuple):
-    executable: Executable
+    executable: Any  # either back end's
     skeleton: Hashable  # of the results
 
 
@@ -66,7 +74,9 @@ class Jitted:
         function: Callable[..., Any],
         donate: str | Sequence[str],
         shapes: Mapping[str, Pattern],
+        device: object = None,
     ) -> None:
+        self._device = device
         functools.update_wrapper(self, function)
         self._function, self._signature = function, signature(function)
         self._name = getattr(function, "__name__", "function")
@@ -82,6 +92,11 @@ class Jitted:
         if instance is None:
             return self
         raise InputError(f"{self._name} is a method: apply tw.jit to the bound method instead")
+
+    def decorated(self, decorator: Callable[[Any], Any]) -> Jitted:
+        """The same, with its function wrapped."""
+        shapes = {name: each for name, each in self._patterns.items() if name != _RESULT}
+        return Jitted(decorator(self._function), [*self._donate], shapes, self._device)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if constants.get(None) is not None:
@@ -100,17 +115,21 @@ class Jitted:
                 self._seen_calls = _with_entry(self._seen_calls, key, (program, sizes))
         return trees.unflatten(program.skeleton, iter(program.executable(arrays, sizes)))
 
-    def executable(self, *args: Any, **kwargs: Any) -> Executable:
+    def executable(self, *args: Any, **kwargs: Any) -> Any:
         """Compile for these arguments without running."""
-        return self._prepare(args, kwargs)[1].executable
+        return self.program(*args, **kwargs).executable
 
-    def inspect(self, *args: Any, **kwargs: Any) -> Report:
-        """Print the plan for these arguments, and return it with its counts."""
+    def program(self, *args: Any, **kwargs: Any) -> Program:
+        return self._prepare(args, kwargs)[1]
+
+    def inspect(self, *args: Any, **kwargs: Any) -> Inspection:
+        """Print the plan for these arguments, and return it with its counts and its code."""
         call, (executable, _) = self._prepare(args, kwargs)
-        schedule = executable.schedule(call.sizes, shared_pool().threads)
-        report = describe(executable.plan, schedule.placement)
+        threads = () if call.gpu else (shared_pool().threads,)
+        report = describe(executable.plan, executable.schedule(call.sizes, *threads).placement)
         print(report)
-        return report
+        target = call.gpu.target if call.gpu else None
+        return Inspection(**vars(report), _plan=executable.plan, _sizes=call.sizes, _target=target)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Program]:
         bound = self._signature.bind(*args, **kwargs)
@@ -118,7 +137,7 @@ class Jitted:
         fixed = self._fixed
         while True:
             call = self._split(bound.arguments, fixed)
-            key = call.skeleton, call.types
+            key = call.skeleton, call.types, call.gpu
             if program := self._programs.get(key):
                 return call, program
             try:
@@ -140,8 +159,11 @@ class Jitted:
             leaves: list[Any] = []
             skeletons.append(trees.flatten(argument, _is_array, leaves))
             for leaf in leaves:
-                array = np.asarray(leaf, np.float32 if isinstance(leaf, float) else None)
-                shape = self._match(parameter, array.shape, sizes)
+                if is_tensor(leaf):
+                    array = detached(f"{self._name}: {parameter}", leaf)
+                else:
+                    array = np.asarray(leaf, np.float32 if isinstance(leaf, float) else None)
+                shape = self._match(parameter, tuple(array.shape), sizes)
                 shape = tuple(sizes[size] if size in fixed else size for size in shape)
                 types.append(Type(shape, dtype_name(array.dtype)))
                 parameters.append(parameter)
@@ -149,7 +171,21 @@ class Jitted:
         named = {
             size: sizes[size] for kind in types for size in kind.shape if isinstance(size, str)
         }
-        return Call(tuple(skeletons), tuple(types), parameters, arrays, named)
+        return Call(
+            tuple(skeletons), tuple(types), parameters, arrays, named, self._gpu(parameters, arrays)
+        )
+
+    def _gpu(self, parameters: list[str], arrays: list[Any]) -> Device | None:
+        if self._device is None and not any(map(is_tensor, arrays)):
+            return None
+        # Plain numbers go wherever they are needed.
+        operands = [
+            (p, x) for p, x in zip(parameters, arrays, strict=True) if x.ndim or is_tensor(x)
+        ]
+        gpu = gpu_for(self._name, self._device, operands)
+        if any(is_tensor(x) and not (gpu and x.device == gpu.place) for x in arrays):
+            raise InputError("a jit function takes NumPy arrays or a GPU's tensors, not a Tensor")
+        return gpu
 
     def _match(self, parameter: str, shape: Shape, sizes: dict[str, Any]) -> Shape:
         """Check a shape against its annotation, and give it the annotation's names."""
@@ -203,7 +239,18 @@ class Jitted:
             constants.reset(token)
         donated = frozenset(node for node in inputs if node.attributes["name"] in self._donate)
         plan = make_plan(Graph(tuple(inputs), outputs, donated))
-        return Program(Executable(plan, choose_isa()), skeleton)
+        held = [n.attributes["value"] for n in plan.graph.nodes if n.op == "constant"]
+        for tensor in filter(is_tensor, held):
+            if not call.gpu or tensor.device != call.gpu.place:
+                place = call.gpu.place if call.gpu else "the CPU, where it takes NumPy arrays"
+                raise InputError(
+                    f"{self._name} uses a tensor on {tensor.device}, but runs on {place}"
+                )
+        if call.gpu is None:
+            return Program(Executable(plan, choose_isa()), skeleton)
+        from tilewright.backends.gpu import executable
+
+        return Program(executable.Executable(plan, call.gpu), skeleton)
 
 
 def trace_elementwise(function: Callable[[Tensor], Any]) -> Node:
@@ -239,10 +286,14 @@ def jit(
     *,
     donate: str | Sequence[str] = (),
     shapes: Mapping[str, Pattern] | None = None,
+    device: object = None,
 ) -> Jitted: ...
 @overload
 def jit(
-    *, donate: str | Sequence[str] = (), shapes: Mapping[str, Pattern] | None = None
+    *,
+    donate: str | Sequence[str] = (),
+    shapes: Mapping[str, Pattern] | None = None,
+    device: object = None,
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
     function: Callable[..., Any] | None = None,
@@ -250,11 +301,15 @@ def jit(
     *,
     donate: str | Sequence[str] = (),
     shapes: Mapping[str, Pattern] | None = None,
+    device: object = None,
 ) -> Any:
     """Compile a function of tensors. The result takes and returns NumPy arrays.
 
     Sizes that have names, in annotations such as `x: Tensor["m", "n"]` or in `shapes`, may change
     from call to call with no compilation. The arguments named in `donate` may be overwritten.
+
+    Given a GPU's PyTorch tensors, it runs there and returns the same. With `device="cuda"`, NumPy
+    arrays are copied there and back.
     """
-    decorate = functools.partial(Jitted, donate=donate, shapes=shapes or {})
+    decorate = functools.partial(Jitted, donate=donate, shapes=shapes or {}, device=device)
     return decorate(function) if function else decorate

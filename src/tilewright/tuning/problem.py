@@ -4,14 +4,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tilewright.backends.cpu.isa import choose_isa
 from tilewright.backends.cpu.microkernel import Microkernel
 from tilewright.compiler.records import Records, Settings
+from tilewright.hardware import processor
+from tilewright.hardware.resources import thread_count
 
 Point = dict[str, int]
 """Departures from the default, which is {}. Being relative, they carry over to other shapes."""
 
 Knob = range | tuple[int, ...]
 """Steps up and down from the default, or choices in no order. Both include 0, the default."""
+
+
+Machine = tuple[str, str, int]
+"""Its name, its instruction set, and its threads or units."""
+
+
+def this_processor() -> Machine:
+    return processor.model_name(), choose_isa().name, thread_count()
 
 
 class Stage(NamedTuple):

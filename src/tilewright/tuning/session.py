@@ -4,15 +4,12 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tilewright.backends.cpu.isa import choose_isa
 from tilewright.compiler.records import Records
 from tilewright.errors import InputError
-from tilewright.hardware import processor
-from tilewright.hardware.resources import thread_count
 from tilewright.progress import Progress
 from tilewright.tuning import predictor
 from tilewright.tuning.predictor import FEWEST_SHAPES, KEPT_TRIALS, Observation
-from tilewright.tuning.problem import Point, Problem
+from tilewright.tuning.problem import Machine, Point, Problem
 from tilewright.tuning.results import Outcome, Tuning, shown
 from tilewright.tuning.sampler import quiet_optuna
 from tilewright.tuning.search import Search
@@ -22,7 +19,7 @@ Problems = Mapping[str, Callable[[], Problem]]
 """By name, all of one kind. Each is made in its turn, because its operands may be large."""
 
 
-def tune(problems: Problems, seconds: float, progress: Progress) -> Tuning:
+def tune(problems: Problems, seconds: float, progress: Progress, machine: Machine) -> Tuning:
     """Time that one problem does not use goes to the next."""
     watch, outcomes, history = Stopwatch(), [], None
     end, total = watch.now() + seconds, round(1000 * seconds)
@@ -42,10 +39,10 @@ def tune(problems: Problems, seconds: float, progress: Progress) -> Tuning:
             history = _history(problem)
             del problem  # before the next one's operands are made
     progress("Tuning", total, total)
-    return _report(outcomes, history)
+    return _report(outcomes, history, machine)
 
 
-def predict(problems: Problems) -> Tuning:
+def predict(problems: Problems, machine: Machine) -> Tuning:
     """Nothing is timed or recorded."""
     outcomes, history = [], None
     for make in problems.values():
@@ -56,7 +53,7 @@ def predict(problems: Problems) -> Tuning:
             raise InputError(f"tune: to predict, first tune {FEWEST_SHAPES} shapes of this kind")
         settings = shown(problem.settings({})), shown(problem.settings(point))
         outcomes.append(Outcome(problem.name, "predicted", *settings, predicted_seconds=seconds))
-    return _report(outcomes, history)
+    return _report(outcomes, history, machine)
 
 
 def _tune(search: Search) -> Outcome:
@@ -114,6 +111,6 @@ def _read(history: Records) -> dict[str, Observation]:
     return {name: Observation(*fields) for name, fields in history.read().items()}
 
 
-def _report(outcomes: list[Outcome], history: Records | None) -> Tuning:
+def _report(outcomes: list[Outcome], history: Records | None, machine: Machine) -> Tuning:
     errors = predictor.held_out(list(_read(history).values())) if history else None
-    return Tuning(processor.model_name(), choose_isa().name, thread_count(), outcomes, errors)
+    return Tuning(*machine, outcomes, errors)

@@ -15,7 +15,7 @@ GRID = np.concat([GRID, -GRID])
 @pytest.mark.parametrize(
     "name", ["exp", "tanh", "erf", "sqrt", "round", "abs", "sigmoid", "sin", "cos"]
 )
-def test_functions_are_within_a_few_units_in_the_last_place(isa, name):
+def test_functions_are_within_a_few_units_in_the_last_place(backend, name):
     expected = getattr(torch, name)(torch.tensor(GRID).double()).float()
     np.testing.assert_allclose(
         tw.jit(getattr(tw, name))(GRID),
@@ -26,18 +26,18 @@ def test_functions_are_within_a_few_units_in_the_last_place(isa, name):
 
 
 @pytest.mark.parametrize("name", ["gelu", "silu", "relu"])
-def test_activations_stay_finite_at_large_inputs(isa, name):
+def test_activations_stay_finite_at_large_inputs(backend, name):
     x = GRID[np.isfinite(GRID)]
     expected = getattr(functional, name)(torch.tensor(x).double())
     np.testing.assert_allclose(tw.jit(getattr(tw, name))(x), expected, rtol=1e-6, atol=1e-6)
 
 
-def test_sine_of_the_angles_of_a_long_context(isa):
+def test_sine_of_the_angles_of_a_long_context(backend):
     angles = np.geomspace(1, 1e7, 3000).astype("f")
     np.testing.assert_allclose(tw.jit(tw.sin)(angles), np.sin(angles.astype(float)), atol=1e-7)
 
 
-def test_maxima_keep_nan(isa):
+def test_maxima_keep_nan(backend):
     x = normal(3, 21)
     x[1, 4] = np.nan
     results = tw.jit(lambda x: (tw.max(x, -1), tw.max(x, 0), tw.maximum(x, 0), tw.minimum(0, x)))(x)
@@ -47,12 +47,12 @@ def test_maxima_keep_nan(isa):
         np.testing.assert_array_equal(actual, expected)
 
 
-def test_long_sums_do_not_drift():
+def test_long_sums_do_not_drift(device):
     x = np.full(20_000_000, 0.1, "f")
     assert tw.jit(tw.sum)(x) == pytest.approx(2e6, rel=1e-6)
 
 
-def test_wide_and_tall_arrays_are_shared_out_whole():
+def test_wide_and_tall_arrays_are_shared_out_whole(device):
     for x in normal(100_003), normal(3, 50_001), normal(50_001, 3):
         np.testing.assert_array_equal(tw.jit(lambda x: x + 1)(x), x + 1)
         np.testing.assert_allclose(tw.jit(lambda x: tw.sum(x, 0))(x), x.sum(0, float), atol=1e-4)
@@ -63,7 +63,7 @@ def convert(x, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_16_bit_floats_widen_exactly_and_narrow_to_nearest_even(isa, dtype):
+def test_16_bit_floats_widen_exactly_and_narrow_to_nearest_even(backend, dtype):
     every = np.arange(65536, dtype=np.uint16).view(dtype)
     with np.errstate(all="ignore"):
         wide = every.astype("f")
@@ -78,7 +78,7 @@ def test_16_bit_floats_widen_exactly_and_narrow_to_nearest_even(isa, dtype):
         np.testing.assert_array_equal(convert(x, dtype).astype("f"), x.astype(dtype).astype("f"))
 
 
-def test_float64_is_rounded_once(isa):
+def test_float64_is_rounded_once(backend):
     halves = np.arange(0x7BFF, dtype=np.uint16).view(np.float16).astype(float)
     ties = (halves[:-1] + halves[1:]) / 2
     x = np.concat([ties, np.nextafter(ties, 1e9), -np.nextafter(ties, 0), [1e300, 1e-300, np.nan]])
@@ -86,13 +86,13 @@ def test_float64_is_rounded_once(isa):
         np.testing.assert_array_equal(convert(x, np.float16), x.astype(np.float16))
 
 
-def test_floats_saturate_as_integers(isa):
+def test_floats_saturate_as_integers(backend):
     x = np.float32([-1e9, -128.9, -1.9, 1.9, 127.9, 1e9, np.nan])
     assert convert(x, np.int8).tolist() == [-128, -128, -1, 1, 127, 127, 0]
     assert_matches_evaluator(lambda x: (tw.astype(x, "int8"), tw.astype(x * 1e10, "int64")), x)
 
 
-def test_both_forms_of_gelu_keep_nan_and_vanish_far_below_zero(isa):
+def test_both_forms_of_gelu_keep_nan_and_vanish_far_below_zero(backend):
     x = np.concat([GRID[np.abs(GRID) < 1e30], np.array([-3e38, 3e38, np.nan], "f")])
     for form in ("none", "tanh"):
         expected = functional.gelu(torch.tensor(x).double(), approximate=form)

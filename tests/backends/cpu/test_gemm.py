@@ -33,7 +33,7 @@ def test_a_gated_epilogue_with_bias_and_residual(isa):
     assert layer.inspect(x).kernel_count == 1
 
 
-def test_run_time_sizes_never_read_what_an_earlier_call_left_behind(isa):
+def test_run_time_sizes_never_read_what_an_earlier_call_left_behind(backend):
     multiply = tw.jit(lambda x, w: x @ w, shapes={"x": ["m", "k"], "w": ["k", "n"]})
     multiply(np.full((40, 90), np.nan, "f"), np.full((90, 90), np.nan, "f"))
     x, w = normal(17, 5), normal(5, 33)

@@ -44,7 +44,7 @@ def test_a_gated_expert_layer_is_two_kernels_and_the_same_in_any_company(isa, dt
 
 
 @pytest.mark.parametrize(("rows", "depth"), [(7, 33), (250, 1100)])
-def test_plain_weights_with_a_bias_for_each_expert(isa, rows, depth):
+def test_plain_weights_with_a_bias_for_each_expert(backend, rows, depth):
     def layer(x, weights, biases, choices):
         return tw.routed_matmul(x, weights, choices) + tw.take(biases, choices)
 
@@ -54,7 +54,7 @@ def test_plain_weights_with_a_bias_for_each_expert(isa, rows, depth):
 
 
 @pytest.mark.parametrize("choice", [-1, 3])
-def test_a_choice_outside_the_stack_raises(choice):
+def test_a_choice_outside_the_stack_raises(device, choice):
     with pytest.raises(IndexError, match="past the end"):
         tw.jit(tw.routed_matmul)(normal(2, 4), normal(3, 4, 5), np.array([0, choice]))
 
@@ -67,7 +67,7 @@ def test_shapes_are_checked():
 
 
 @pytest.mark.parametrize(("width", "count"), [(1, 1), (8, 2), (131, 8), (40, 40)])
-def test_top_k(isa, width, count):
+def test_top_k(backend, width, count):
     x = normal(300, width)
     values, indices = tw.jit(lambda x: tw.top_k(x * 2, count))(x)
     expected = torch.topk(torch.tensor(x * 2), count)
@@ -75,7 +75,7 @@ def test_top_k(isa, width, count):
     np.testing.assert_array_equal(indices, expected.indices)
 
 
-def test_top_k_puts_earlier_ties_first_and_nan_last():
+def test_top_k_puts_earlier_ties_first_and_nan_last(device):
     x = np.array([[np.nan, 1, -np.inf, 1, np.nan], [np.nan] * 5], "f")
     _, indices = assert_matches_evaluator(lambda x: tw.top_k(x, 4), x)
     assert indices.tolist() == [[1, 3, 2, 0], [0, 1, 2, 3]]

@@ -42,6 +42,7 @@ def run(
         "command": task.name,
         "model": _fingerprint(model),
         "--precision": model.precision,
+        "--device": model.device.partition(":")[0],
         **source.identity,
         **options,
     }

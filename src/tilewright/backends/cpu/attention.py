@@ -11,13 +11,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tilewright.backends.cpu.builder import CACHE_LINE
-from tilewright.backends.cpu.frame import Frame, Sizes, Stage, Template, Tile, extents
+from tilewright.backends.cpu.frame import Frame, Sizes, Stage, Template, Tile
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.kv_cache import Cache
 from tilewright.backends.cpu.lines import Line, Lines
 from tilewright.backends.cpu.segments import SEGMENT, Int16Segment, Pages, Segment, Softmax
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum
 from tilewright.compiler.fusion import Kernel
+from tilewright.compiler.strides import extents
 from tilewright.ir.graph import Node
 from tilewright.ir.paged import KEYS, PAGE, cache_shape
 from tilewright.ir.types import ITEM_BYTES, known

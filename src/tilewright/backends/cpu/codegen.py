@@ -17,6 +17,8 @@ from tilewright.backends.cpu.walker import COUNT_PARAMETERS, TILE_PARAMETERS
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.plan import Plan
 from tilewright.compiler.records import Settings
+from tilewright.errors import InputError
+from tilewright.ir.types import HALF_TYPES
 
 TEMPLATES: dict[str, Callable[[Kernel, Isa], Template]] = {
     "map": MapKernel,
@@ -24,16 +26,6 @@ TEMPLATES: dict[str, Callable[[Kernel, Isa], Template]] = {
     "packed_attention": PackedAttention,
     "write_cache": WriteCache,
 }
-
-
-def structure(kernel: Kernel) -> str:
-    """All that a kernel's code depends on, apart from tuning."""
-    numbers = {node: number for number, node in enumerate(kernel.reads + kernel.nodes)}
-    steps = [
-        (node.op, [numbers[operand] for operand in node.operands], node.attributes)
-        for node in kernel.nodes
-    ]
-    return repr(([tuple(node.type) for node in kernel.reads], steps))
 
 
 class Code:
@@ -46,11 +38,16 @@ class Code:
             "gemm": partial(gemm.Gemm, tuned=tuned),
             "routed_gemm": partial(RoutedGemm, tuned=tuned),
         }
+        caches = (
+            k.root.operands[0] for k in plan.kernels if k.template in ("attention", "write_cache")
+        )
+        if any(cache.type.dtype in HALF_TYPES for cache in caches):
+            raise InputError("on the CPU, a KV cache is float32 or int16")
         self._sizes = plan.graph.sizes
         distinct: dict[str, Template] = {}
         self.templates: list[Template] = []
         for kernel in plan.kernels:
-            key = structure(kernel)
+            key = kernel.structure
             if key not in distinct:
                 distinct[key] = kinds[kernel.template](kernel, isa)
             self.templates.append(distinct[key])

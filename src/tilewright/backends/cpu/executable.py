@@ -6,32 +6,20 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from tilewright.backends.cpu.codegen import Code
-from tilewright.backends.cpu.frame import (
-    BAD_INDEX,
-    BAD_PAGE,
-    BAD_START,
-    FIRST_SIZE,
-    STATUS,
-    THREADS,
-)
+from tilewright.backends.cpu.frame import FIRST_SIZE, STATUS, THREADS
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.native import Library
 from tilewright.backends.cpu.pool import address, shared_pool
 from tilewright.backends.cpu.walker import BUFFERS, STEP_WORDS
+from tilewright.backends.faults import fault
 from tilewright.compiler.arena import Placement, bucket, place
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.plan import Plan
 from tilewright.compiler.records import Settings
-from tilewright.errors import InputError, OutOfRangeError
-from tilewright.ir.attention import BAD_STARTS
+from tilewright.errors import InputError
 from tilewright.ir.graph import Node
 from tilewright.ir.types import resolve
 
-_FAULTS = {
-    BAD_INDEX: "take: an index is negative or past the end of its table",
-    BAD_PAGE: "a layer, position, sequence or page is outside the KV cache or its page table",
-    BAD_START: BAD_STARTS,
-}
 _KEPT_SCHEDULES = 64
 _SMALL_SIZE, _SMALL_ARENA = 32, 32 << 20
 PAIR_BYTES = 16  # a frame slot and an offset
@@ -133,7 +121,7 @@ class Executable:
         arena = self._arena_slot, schedule.placement.byte_count
         pool.run(schedule.steps_address, len(schedule.steps), frame, *arena)
         if status := frame[STATUS]:
-            raise OutOfRangeError(_FAULTS[status])
+            raise fault(status)
         return [
             arrays[buffer]
             if buffer.type is output.type

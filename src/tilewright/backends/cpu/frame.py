@@ -13,33 +13,20 @@ from typing import TYPE_CHECKING, NamedTuple
 from tilewright.backends.cpu.builder import Argument, Builder
 from tilewright.backends.cpu.values import Int, Pointer, Value
 from tilewright.compiler.fusion import Kernel
-from tilewright.ir.graph import Node, is_contiguous
+from tilewright.compiler.strides import dense_strides, extents, view_of
+from tilewright.ir.graph import Node
 from tilewright.ir.ops import Kind
-from tilewright.ir.types import Shape, split_axes
 
 if TYPE_CHECKING:
     from tilewright.backends.cpu.isa import Isa
 
 STATUS, THREADS, FIRST_SIZE = range(3)
-BAD_INDEX, BAD_PAGE, BAD_START = 1, 2, 3  # values of the status
 
 Sizes = Mapping[str, Int]
 
 
-def extents(shape: Shape, sizes: Sizes) -> list[Int]:
-    return [sizes[size] if isinstance(size, str) else size for size in shape]
-
-
 def product(numbers: Sequence[Int]) -> Int:
     return math.prod(numbers)
-
-
-def unravel(flat: Int, shape: Sequence[Int]) -> tuple[Int, ...]:
-    index: list[Int] = []
-    for size in shape[:0:-1]:
-        index.append(flat % size)
-        flat = flat // size
-    return (flat, *index[::-1]) if shape else ()
 
 
 class Strided(NamedTuple):
@@ -92,8 +79,7 @@ class Frame:
         return index
 
     def contiguous(self, pointer: Pointer, node: Node) -> Strided:
-        shape = self.shape(node)
-        return Strided(pointer, [product(shape[axis + 1 :]) for axis in range(len(shape))])
+        return Strided(pointer, dense_strides(self.shape(node)))
 
     def literal(self, node: Node) -> Value:
         if node.op == "size":
@@ -102,31 +88,12 @@ class Frame:
 
     def memory(self, node: Node) -> Strided:
         """Where a stored value or a literal, or a view of one, lies."""
-        if node.kind is Kind.LITERAL:
-            slot = self.k.stack(node.type.dtype, 1)
-            slot.store(self.literal(node))
-            return Strided(slot, [])
-        if node.kind is not Kind.VIEW:
-            return self.contiguous(self.stored[node], node)
-        (source,) = node.operands
-        pointer, strides = self.memory(source)
-        if node.op == "permute":
-            return Strided(pointer, [strides[axis] for axis in node.attributes["axes"]])
-        if node.op == "slice":
-            axis, start, step = (node.attributes[name] for name in ("axis", "start", "step"))
-            stepped = [*strides[:axis], strides[axis] * step, *strides[axis + 1 :]]
-            return Strided(pointer + strides[axis] * start, stepped)
-        if is_contiguous(source):
-            return self.contiguous(pointer, node)
-        axes, shape = split_axes(source.type.shape, node.type.shape), self.shape(node)
-        assert axes is not None
-        inner = [
-            product([shape[later] for later in range(new + 1, len(axes)) if axes[later] == old])
-            for new, old in enumerate(axes)
-        ]
-        return Strided(
-            pointer, [strides[old] * size for old, size in zip(axes, inner, strict=True)]
-        )
+        base, offset, strides = view_of(node, self.sizes)
+        if base.kind is not Kind.LITERAL:
+            return Strided(self.stored[base] + offset, strides)
+        slot = self.k.stack(base.type.dtype, 1)
+        slot.store(self.literal(base))
+        return Strided(slot, strides)
 
 
 class Tile(NamedTuple):

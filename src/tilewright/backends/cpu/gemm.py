@@ -5,16 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.backends.cpu.builder import CACHE_LINE
-from tilewright.backends.cpu.frame import (
-    Frame,
-    Sizes,
-    Stage,
-    Template,
-    Tile,
-    extents,
-    product,
-    unravel,
-)
+from tilewright.backends.cpu.frame import Frame, Sizes, Stage, Template, Tile, product
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.lines import Column, Index, Line, Lines
 from tilewright.backends.cpu.microkernel import Microkernel, Panels, Rows, row_stride
@@ -22,6 +13,7 @@ from tilewright.backends.cpu.nest import Nest, Place, Span
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, choose, maximum, minimum
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.records import Records, Settings
+from tilewright.compiler.strides import extents, unravel
 from tilewright.formats import FLOAT32
 from tilewright.formats.packed import Strides
 from tilewright.ir.types import ITEM_BYTES, Type
@@ -135,7 +127,7 @@ class Gemm(Template):
                     return base + column // panel * panel * g.depth + column % panel
 
                 def store(at: Column, value: Value) -> None:
-                    place(at.position).store(value)
+                    place(at.position).store(value.astype("float32"))
 
                 for column in range(-panel, 0, k.lanes):
                     place(span + column).store(k.zeros("float32"))

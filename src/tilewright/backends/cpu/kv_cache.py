@@ -2,9 +2,10 @@
 
 from typing import cast
 
-from tilewright.backends.cpu.frame import BAD_PAGE, Frame, Stage, Template, Tile
+from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile
 from tilewright.backends.cpu.lines import Line, Lines, memory_line
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, minimum
+from tilewright.backends.faults import BAD_PAGE
 from tilewright.ir.paged import KEYS, PAGE, VALUES
 
 WRITE_TILE = 16  # tokens of one head: their keys fill whole cache lines

@@ -15,12 +15,14 @@ from functools import lru_cache
 
 from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.elementwise import ELEMENTWISE, nan_maximum
-from tilewright.backends.cpu.frame import BAD_INDEX, Frame
+from tilewright.backends.cpu.frame import Frame
 from tilewright.backends.cpu.hadamard import rotate_line
 from tilewright.backends.cpu.values import Int, Pointer, Value, minimum
+from tilewright.backends.faults import BAD_INDEX
+from tilewright.compiler.strides import broadcast_index
 from tilewright.ir.graph import Node
 from tilewright.ir.ops import Kind
-from tilewright.ir.types import Shape, known
+from tilewright.ir.types import known
 
 Index = tuple[Int, ...]
 
@@ -75,11 +77,6 @@ def memory_line(source: Pointer, width: Int, stride: Int = 1) -> Line:
     return Line(width, lambda at: (source + at.position * stride).gather(stride, lanes, at.count))
 
 
-def _broadcast(index: Index, shape: Shape) -> Index:
-    own = index[len(index) - len(shape) :]
-    return tuple(0 if size == 1 else i for size, i in zip(shape, own, strict=True))
-
-
 class Lines:
     """Emits each line once. Make a new one wherever earlier code might not have run."""
 
@@ -92,14 +89,14 @@ class Lines:
         """The line of `node` at an index into its other axes, under the rules of broadcasting."""
         if node in self._given:
             return self._given[node]
-        index = _broadcast(index, node.type.shape[:-1])
+        index = broadcast_index(index, node.type.shape[:-1])
         if (node, index) not in self._emitted:
             self._emitted[node, index] = self._emit(node, index)
         return self._emitted[node, index]
 
     def element(self, node: Node, index: Index) -> Value:
         """One element of a value in memory, under the same rules."""
-        return self.frame.memory(node).at(*_broadcast(index, node.type.shape)).load()
+        return self.frame.memory(node).at(*broadcast_index(index, node.type.shape)).load()
 
     def _emit(self, node: Node, index: Index) -> Line:
         width = (self.frame.shape(node) or [1])[-1]

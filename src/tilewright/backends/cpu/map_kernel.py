@@ -1,9 +1,10 @@
 """The kernel for whatever needs no template: element-wise chains, reductions and gathers."""
 
-from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile, product, unravel
+from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile, product
 from tilewright.backends.cpu.lines import Lines
 from tilewright.backends.cpu.values import Int, ceil_div, maximum, minimum
 from tilewright.compiler.fusion import reduces_rows
+from tilewright.compiler.strides import unravel
 from tilewright.ir.ops import Kind
 
 TILE_ELEMENTS = 8192  # a few microseconds of work: less is not worth a second thread

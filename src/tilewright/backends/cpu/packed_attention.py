@@ -8,12 +8,14 @@ from functools import partial
 
 from tilewright.backends.cpu.attention import Attending, Run
 from tilewright.backends.cpu.builder import CACHE_LINE
-from tilewright.backends.cpu.frame import BAD_START, Frame, Sizes, Stage, Tile, extents
+from tilewright.backends.cpu.frame import Frame, Sizes, Stage, Tile
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.kv_cache import store_head
 from tilewright.backends.cpu.lines import Lines
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum
+from tilewright.backends.faults import BAD_START
 from tilewright.compiler.fusion import Kernel
+from tilewright.compiler.strides import extents
 from tilewright.ir.ops import Kind
 from tilewright.ir.paged import KEYS, PAGE, VALUES
 from tilewright.ir.types import known

@@ -6,11 +6,12 @@ and a packed matrix that no row chose is never read.
 
 from typing import NamedTuple
 
-from tilewright.backends.cpu.frame import BAD_INDEX, Frame, Sizes, Stage, Tile
+from tilewright.backends.cpu.frame import Frame, Sizes, Stage, Tile
 from tilewright.backends.cpu.gemm import Gemm
 from tilewright.backends.cpu.lines import Lines
 from tilewright.backends.cpu.nest import Span
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div
+from tilewright.backends.faults import BAD_INDEX
 
 BLOCK_WORDS = 3  # a block is some sorted rows of one group: the group, the first row, the count
 

@@ -1,6 +1,7 @@
 """From a strip's sums to the result: scales, alpha and beta, bias, activation and type."""
 
-from tilewright.backends.cpu.activation import Activation
+from tilewright.backends.activation import Activation
+from tilewright.backends.cpu.activation import activate
 from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.matmul.arithmetic import Arithmetic
 from tilewright.backends.cpu.matmul.job import View
@@ -57,7 +58,7 @@ def finish(
                 total.value += _load(c.moved(row, at), lanes, mask).astype(dtype) * beta
             with k.when(has_bias):
                 total.value += _load(bias.moved(row, at), lanes, mask)
-            result = activation(total.value) if activation else total.value
+            result = activate(activation, total.value) if activation else total.value
             _store(c.moved(row, at), result.astype(c.start.dtype), mask)
 
         k.sweep(0, columns, lanes, store)

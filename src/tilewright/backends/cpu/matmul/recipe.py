@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from tilewright.backends.cpu.activation import Activation
+from tilewright.backends.activation import Activation
 from tilewright.backends.cpu.dots import FLOAT_DOT, DotStep, FloatDot
 from tilewright.backends.cpu.isa import STREAMS, Isa
 from tilewright.backends.cpu.matmul.arithmetic import (

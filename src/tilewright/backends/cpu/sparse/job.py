@@ -8,7 +8,7 @@ rows of `dense` over the sums. Either way a line *holds* a few rows and *indexes
 
 from typing import NamedTuple
 
-from tilewright.backends.cpu.activation import Activation
+from tilewright.backends.activation import Activation
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.job import View
 from tilewright.backends.cpu.record import Record

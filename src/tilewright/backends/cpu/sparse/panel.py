@@ -1,5 +1,6 @@
 """A tile of a sparse product: one panel of dense columns against one run of lines."""
 
+from tilewright.backends.cpu.activation import activate
 from tilewright.backends.cpu.builder import CACHE_LINE, Builder
 from tilewright.backends.cpu.matmul.job import View
 from tilewright.backends.cpu.matmul.staging import Target, stage
@@ -133,7 +134,7 @@ class PanelTile:
         if activation := self.variant.activation:
             lanes = self.variant.lanes
             with self.k.loop(0, rows * self.width, lanes) as at:
-                (sums + at).store(activation((sums + at).load(lanes)))
+                (sums + at).store(activate(activation, (sums + at).load(lanes)))
         self.k.outline(_copy, self._view(sums), self.out.moved(row, 0), rows, self.count)
 
     def _view(self, panel: Pointer) -> View:

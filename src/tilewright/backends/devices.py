@@ -1,0 +1,60 @@
+"""Which device a call runs on. PyTorch is imported only if that is a GPU."""
+
+import re
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from tilewright.backends.gpu import require_extra
+from tilewright.errors import InputError
+
+if TYPE_CHECKING:
+    from tilewright.backends.gpu.device import Device
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_on_gpu(value: object) -> bool:
+    """For a tensor, or a matrix that was packed on a device."""
+    return not getattr(value, "is_cpu", True)
+
+
+def open_gpu(name: object) -> "Device | None":
+    """For "cpu", "cuda" or "cuda:N", or PyTorch's objects for them. None is the CPU."""
+    found = re.fullmatch(r"(cpu)|cuda(?::(\d+))?", str(name).lower())
+    if not found:
+        raise InputError(f"the device {str(name)!r} is not supported: use cpu, cuda or cuda:N")
+    if found[1]:
+        return None
+    require_extra()
+    from tilewright.backends.gpu.device import open_device
+
+    return open_device(int(found[2]) if found[2] else None)
+
+
+def gpu_for(call: str, device: object, operands: Iterable[tuple[str, Any]]) -> "Device | None":
+    """The GPU that the operands are on, or else the one that is asked for. They must all agree."""
+    places = {
+        str(value.device) if is_on_gpu(value) else "cpu": name
+        for name, value in operands
+        if value is not None
+    }
+    if len(places) > 1:
+        listed = ", ".join(f"{name} is on {place}" for place, name in places.items())
+        raise InputError(f"{call}: the operands are on different devices: {listed}")
+    place = next(iter(places), "cpu")
+    is_vague = device is None or (str(device).lower() == "cuda" and place != "cpu")
+    gpu = open_gpu(place if is_vague else device)
+    if place not in ("cpu", str(gpu and gpu.place)):
+        raise InputError(f"{call}: device is {str(device)!r}, but the operands are on {place}")
+    return gpu
+
+
+def detached(where: str, tensor: Any) -> Any:
+    if tensor.requires_grad:
+        if sys.modules["torch"].is_grad_enabled():
+            raise InputError(f"{where} requires a gradient, which would be lost: detach it")
+        return tensor.detach()
+    return tensor

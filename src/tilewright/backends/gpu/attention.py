@@ -1,0 +1,137 @@
+"""Attention over the paged KV cache.
+
+The query heads that share a KV head, over neighbouring tokens, are the rows of a program's tile.
+Its tokens fall into runs of one sequence each, which it shares with a few other programs. When
+that leaves units idle, as in decoding, the context is split too, and a second kernel merges the
+parts. The parts are cut on the device, so one graph serves every length.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.backends.gpu import kv_cache, numbers, softmax
+from tilewright.backends.gpu.frame import Frame
+from tilewright.backends.gpu.kv_cache import PAGE, locator, pager
+from tilewright.backends.gpu.launch import Launch, ceil_div, power_of_two
+from tilewright.compiler.strides import view_of
+from tilewright.ir import paged
+from tilewright.ir.types import known
+
+MOST_LANES, MOST_PARTS = 8, 32
+
+
+@triton.jit(do_not_specialize=["step", "lanes"])
+def attention(
+    context, cache, partial, weights, bias, reach, scale, window, rows, step, lanes,
+    READ_QUERIES: tl.constexpr, LOCATE: tl.constexpr, FIND: tl.constexpr, DOT: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    """A program has `step` queries, and takes every `lanes`-th of their runs."""
+    lane, kv_head = tl.program_id(0) % lanes, tl.program_id(1)
+    part, parts = tl.program_id(2), tl.num_programs(2)
+    own = tl.arange(0, QUERIES)[:, None]
+    query = (tl.program_id(0) // lanes).to(tl.int64) * step + own
+    live = (own < step) & (query // GROUP < numbers.size(rows))
+    row, head = tl.where(live, query // GROUP, 0), kv_head * GROUP + query % GROUP
+    position, sequence, is_placed = LOCATE(context, row, live)
+    _, earlier, _ = LOCATE(context, tl.maximum(row - 1, 0), live)
+    opens = live & ((own == 0) | ((query % GROUP == 0) & (sequence != earlier)))
+    run_of = tl.cumsum(opens.to(tl.int32), 0) - 1
+    first = position * 0 if window is None else tl.maximum(position - window + 1, 0)
+
+    channel, line = tl.arange(0, CHANNELS), row * HEADS + head
+    inside = channel[None, :] < SIZE
+    queries = READ_QUERIES(context, line, live, channel[None, :].to(tl.int64), inside)
+    queries = numbers.convert(tl.where(live & inside, queries, 0), DOT)
+    sums, peak, total = softmax.begin(QUERIES, CHANNELS)
+    for run in range(lane, tl.max(run_of) + 1, lanes):
+        is_member = is_placed & (run_of == run)
+        table_row = tl.max(tl.where(is_member, sequence, 0))
+        end = tl.max(tl.where(is_member, position + 1, 0))
+        begin = tl.min(tl.where(is_member, first, end)) // KEYS * KEYS
+        share = tl.cdiv(end - begin, parts * KEYS) * KEYS
+        for start in range(begin + part * share, tl.minimum(begin + (part + 1) * share, end), KEYS):
+            offset, has_page = FIND(context, table_row, start // PAGE, start < end)
+            key = start + tl.arange(0, KEYS)
+            slot = tl.multiple_of(start - start // PAGE * PAGE, KEYS) + tl.arange(0, KEYS)
+            # A mask along the keys would narrow their loads, and `sees` hides the extra ones.
+            exists = slot[None, :] < tl.where(has_page, PAGE, 0)
+            keys = kv_cache.read(
+                cache + offset,
+                kv_head,
+                slot[None, :],
+                channel[:, None],
+                exists,
+                kv_cache.KEYS,
+                SIZE,
+            )
+            exists = key[:, None] < tl.where(has_page, end, 0)
+            values = kv_cache.read(
+                cache + offset, kv_head, slot[:, None], channel[None, :], exists, kv_cache.VALUES,
+                SIZE,
+            )  # fmt: skip
+            sees = is_member & (key[None, :] <= position) & (key[None, :] >= first)
+            sums, peak, total = softmax.attend(
+                sums, peak, total, queries, keys, values, sees, scale,
+                bias, reach, head, key[None, :] - position,
+            )  # fmt: skip
+
+    is_own = live & (run_of % lanes == lane)
+    if partial is None:
+        softmax.finish(context[1] + line * SIZE + channel[None, :], sums, total, is_own & inside)
+    else:
+        place = line * parts + part
+        tl.store(partial + place * SIZE + channel[None, :], sums, is_own & inside)
+        tl.store(weights + 2 * place, peak, is_own)
+        tl.store(weights + 2 * place + 1, total, is_own)
+
+
+@triton.jit
+def merge_parts(
+    out, partial, weights, lines, PARTS: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr
+):
+    line, channel = tl.program_id(0).to(tl.int64), tl.arange(0, CHANNELS)[None, :]
+    if line < numbers.size(lines):
+        place = line * PARTS + tl.arange(0, PARTS)[:, None]
+        peak, total = tl.load(weights + 2 * place), tl.load(weights + 2 * place + 1)
+        sums = tl.load(partial + place * SIZE + channel, channel < SIZE, 0)
+        decay = tl.exp(peak - tl.max(peak))
+        merged = tl.sum(sums * decay, 0, keep_dims=True)
+        softmax.finish(out + line * SIZE + channel, merged, tl.sum(total * decay), channel < SIZE)
+
+
+def launches(frame: Frame) -> list[Launch]:
+    root, sizes, target = frame.kernel.root, frame.sizes, frame.target
+    cache, queries, *bias, _, _, _, table = root.operands
+    heads, size, kv_heads = known(*queries.type.shape[1:], cache.type.shape[2])
+    rows, group = sizes.bound(queries.type.shape[:1]), heads // kv_heads
+    sequences, pages = (max(sizes.bound((size,)), 1) for size in table.type.shape)
+    dtype = "float32" if cache.type.dtype == "int16" else cache.type.dtype
+
+    # With a token for each sequence, no two tokens could share their keys.
+    wanted = group * (rows if rows > sequences else 1)
+    blocks = softmax.choose_blocks(target, wanted, size, dtype)
+    step = min(wanted, blocks.queries // group * group or blocks.queries)
+    lanes = min(ceil_div(step, group), sequences, MOST_LANES)
+    tiles = ceil_div(rows * group, step)
+    keys = min(pages * paged.PAGE, root.attributes["window"] or 2**31)
+    parts = min(2 * target.units // (tiles * kv_heads), keys // (2 * blocks.keys), MOST_PARTS)
+    parts = power_of_two(max(parts, 1) + 1) // 2
+
+    partial = frame.scratch((rows * heads, parts, size), "float32") if parts > 1 else None
+    weights = frame.scratch((rows * heads, parts, 2), "float32") if parts > 1 else None
+    launch = Launch(
+        attention, (tiles * lanes, kv_heads, parts), frame.context(),
+        frame.buffers[view_of(cache, sizes.bounds).base], partial, weights,
+        *softmax.bias_arguments(frame, *bias), root.attributes["scale"], root.attributes["window"],
+        sizes.exact(queries.type.shape[:1]), step, lanes,
+        READ_QUERIES=frame.generated(softmax.head_reader, 1, blocks.queries),
+        LOCATE=frame.generated(locator), FIND=frame.generated(pager), DOT=getattr(tl, dtype),
+        HEADS=heads, GROUP=group, SIZE=size, **blocks.named(),
+    )  # fmt: skip
+    if parts == 1:
+        return [launch]
+    arguments = frame.out, partial, weights, sizes.exact(queries.type.shape[:2])
+    named = {"PARTS": parts, "SIZE": size, "CHANNELS": blocks.channels}
+    return [launch, Launch(merge_parts, (rows * heads,), *arguments, **named)]

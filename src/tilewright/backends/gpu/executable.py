@@ -1,0 +1,123 @@
+"""A plan that can be called on a GPU's tensors."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+
+from tilewright.backends.faults import fault
+from tilewright.backends.gpu.device import Device, download, torch_type
+from tilewright.backends.gpu.frame import Sizes
+from tilewright.backends.gpu.schedule import Schedule, held_type
+from tilewright.compiler.plan import Plan
+from tilewright.errors import InputError
+from tilewright.formats.float8 import BlockScaled
+from tilewright.formats.packed import Packed
+from tilewright.ir.graph import Node
+from tilewright.ir.types import resolve
+
+_KEPT_SCHEDULES = 64
+
+_uploads: WeakValueDictionary[Hashable, torch.Tensor] = WeakValueDictionary()
+"""Programs that hold the same array share its copy. A copy keeps its array, and so its id."""
+
+
+class Executable:
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self.plan, self.device = plan, device
+        self.results = [plan.buffer(node) for node in plan.results]
+        self.constants: dict[Node, torch.Tensor] = {}
+        self.scales: dict[Node, torch.Tensor] = {}
+        self._changing: dict[Node, Any] = {}  # read on each call, so that changes are seen
+        for node in plan.graph.nodes:
+            value = node.attributes["value"] if node.op == "constant" else None
+            if isinstance(value, BlockScaled):
+                self.scales[node] = self._shared_copy(value.scales)
+            if isinstance(value, Packed):
+                self.constants[node] = (
+                    self._shared_copy(value.data).view(-1).view(torch_type(held_type(node)))
+                )
+            elif value is not None:
+                self._changing[node] = value
+        self._functions: dict[Hashable, Any] = {}
+        self._schedules: dict[Hashable, Schedule] = {}
+        self._can_fault = any(
+            kernel.template not in ("map", "gemm") or any(n.op == "take" for n in kernel.nodes)
+            for kernel in plan.kernels
+        )
+
+    def freeze(self) -> None:
+        """Copy the plan's arrays to the device once and for all."""
+        for node, array in self._changing.items():
+            self.constants[node] = self._shared_copy(array).view(-1)
+        self._changing = {}
+
+    def _shared_copy(self, array: np.ndarray) -> torch.Tensor:
+        key = self.device, id(array)
+        if (tensor := _uploads.get(key)) is None:
+            tensor = _uploads[key] = self.device.upload(array)
+            tensor.source = array  # type: ignore[attr-defined]
+        return tensor
+
+    def schedule(self, bounds: Mapping[str, int]) -> Schedule:
+        key = tuple(bounds.values())
+        if (schedule := self._schedules.get(key)) is None:
+            if len(self._schedules) >= _KEPT_SCHEDULES:
+                self._schedules = {}
+            schedule = Schedule(self.plan, self.device.target, dict(bounds), self._functions)
+            self._schedules[key] = schedule
+        return schedule
+
+    def __call__(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[Any]:
+        """Tensors give tensors, and NumPy arrays give NumPy arrays."""
+        results = self._run(inputs, sizes)
+        return results if any(map(torch.is_tensor, inputs)) else list(map(download, results))
+
+    def _run(self, inputs: Sequence[Any], sizes: dict[str, int]) -> list[torch.Tensor]:
+        """Launch on PyTorch's current stream. Only a plan that checks indices waits for the end."""
+        graph, device = self.plan.graph, self.device
+        given = {
+            node: device.upload(value) if isinstance(value, np.ndarray) else value.detach()
+            for node, value in (*zip(graph.inputs, inputs, strict=True), *self._changing.items())
+        }
+        self._check_donations(given)
+        schedule = self.schedule(sizes)
+        with device.active():
+            tensors = {node: tensor.contiguous().view(-1) for node, tensor in given.items()}
+            for node in self.results:
+                if node not in tensors:
+                    count = Sizes(sizes).bound(node.type.shape)
+                    tensors[node] = device.empty((count,), node.type.dtype)
+            arena = device.empty((schedule.placement.byte_count,), "uint8")
+            status = device.empty((1,), "int32")
+            if self._can_fault:
+                status.zero_()
+            outside = self.constants | tensors
+            for launch in schedule.launches(Sizes(sizes), arena, status, outside, self.scales):
+                launch.run()
+        if self._can_fault and (code := int(status.item())):
+            raise fault(code)
+        return [
+            tensors[buffer].view(resolve(output.type.shape, sizes))
+            for buffer, output in zip(self.results, graph.outputs, strict=True)
+        ]
+
+    def _check_donations(self, given: dict[Node, torch.Tensor]) -> None:
+        for node in self.plan.graph.donated:
+            tensor, name = given[node], node.attributes["name"]
+            if not tensor.is_contiguous():
+                raise InputError(f"{name} is donated, so it must be contiguous and writable")
+            if any(other is not node and may_overlap(tensor, given[other]) for other in given):
+                raise InputError(f"{name} is donated, so it cannot overlap another operand")
+
+
+def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the stretches of memory from their first to their last elements meet."""
+
+    def end(x: torch.Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr() + (last + 1) * x.itemsize
+
+    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)

@@ -1,0 +1,169 @@
+"""The arithmetic of kernels, where Triton's own differs from the language's or is missing.
+
+Triton's interpreter holds bfloat16 and float8 as bare integers. It computes wrongly with the first,
+and rounds wrongly to both, so there they are converted by their bits. Nor can it broadcast a scalar
+condition into a mask, so kernels compare whole tiles.
+"""
+
+import triton
+import triton.language as tl
+
+from tilewright.backends.gpu.device import IS_INTERPRETED
+from tilewright.ir.ops import HADAMARD_BLOCK
+
+INTERPRETED = tl.constexpr(IS_INTERPRETED)
+FLOAT8_MAX = tl.constexpr(448.0)
+ROTATED = tl.constexpr(HADAMARD_BLOCK)
+
+
+@triton.jit
+def size(given):
+    """A size is given as a number, or in a replayed graph by its address."""
+    number = given + tl.full((), 0, tl.int32)
+    if number.dtype.is_ptr():
+        number = tl.load(number)
+    return number
+
+
+@triton.jit
+def checked(index, limit, live, status, FAULT: tl.constexpr):
+    """The index as int64, or 0 if it is outside 0 to `limit`; and whether it is inside."""
+    zeros = tl.full(live.shape, 0, tl.int32)
+    inside = (index + zeros >= 0) & (index + zeros < limit)
+    tl.store(status + zeros, FAULT, live & ~inside)
+    return tl.where(inside, index, 0).to(tl.int64), inside
+
+
+@triton.jit
+def convert(x, dtype: tl.constexpr):
+    """The language's `astype`."""
+    if x.dtype != dtype:
+        if INTERPRETED and x.dtype == tl.bfloat16:
+            x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+        if INTERPRETED and dtype == tl.bfloat16:
+            bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
+            rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+            x = tl.where(x == x, rounded, 0x7FC0).to(tl.uint16).to(dtype, bitcast=True)
+        elif dtype.is_int() and x.dtype.is_floating():
+            if x.dtype != tl.float64:
+                x = x.to(tl.float32)
+            limit: tl.constexpr = 1 << (dtype.primitive_bitwidth - 1)
+            safe = tl.where(x < 1.0 * limit, tl.maximum(x, -1.0 * limit), 0).to(dtype)
+            x = tl.where(x >= 1.0 * limit, tl.full((), limit - 1, dtype), safe)
+        else:
+            x = x.to(dtype)
+    return x
+
+
+# Float8 is E4M3 with a largest value of 448. A GPU without it keeps the same bits in uint8, and
+# one that has the FNUZ variant reads them as half the value.
+
+
+@triton.jit
+def to_float8(x, dtype: tl.constexpr):
+    if INTERPRETED or dtype == tl.uint8:
+        # This moves the exponent to float8's bias, and float8's subnormals to float32's.
+        bits = (tl.minimum(tl.abs(x), FLOAT8_MAX) * 2.0**-120).to(tl.int32, bitcast=True)
+        code = (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20
+        return (
+            tl.where((x < 0) & (code > 0), code | 0x80, code).to(tl.uint8).to(dtype, bitcast=True)
+        )
+    else:
+        return (x * (0.5 if dtype == tl.float8e4b8 else 1.0)).to(dtype)
+
+
+@triton.jit
+def from_float8(x, dtype: tl.constexpr):
+    if INTERPRETED or x.dtype == tl.uint8:
+        code = x.to(tl.uint8, bitcast=True).to(tl.uint16)
+        half = ((code & 0x80) << 8 | (code & 0x7F) << 7).to(tl.float16, bitcast=True)
+        return convert(half * (128.0 if x.dtype == tl.float8e4b8 else 256.0), dtype)
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
+def dot(a, b, sums, PRECISION: tl.constexpr = "ieee"):
+    """Triton's default for float32 would be TF32."""
+    if INTERPRETED and a.dtype == tl.bfloat16:
+        a, b = convert(a, tl.float32), convert(b, tl.float32)
+    return tl.dot(a, b, sums, input_precision=PRECISION, out_dtype=sums.dtype)
+
+
+@triton.jit
+def largest(x, axis: tl.constexpr):
+    """NumPy's `max` with `keepdims`: NaN if any is."""
+    has_nan = tl.max((x != x).to(tl.int32), axis, keep_dims=True) > 0
+    return tl.where(has_nan, float("nan"), tl.max(x, axis, keep_dims=True))
+
+
+@triton.jit
+def no_total(ROWS: tl.constexpr, COLUMNS: tl.constexpr, IS_MAX: tl.constexpr):
+    """What `reduce` starts from."""
+    if IS_MAX:
+        return tl.full((ROWS, COLUMNS), float("-inf"), tl.float32)
+    else:
+        return tl.full((ROWS, COLUMNS), 0, tl.float64)
+
+
+@triton.jit
+def reduce(total, x, inside, axis: tl.constexpr, IS_MAX: tl.constexpr):
+    """Sums are kept in float64, so that their error does not grow with the length."""
+    if IS_MAX:
+        peak = largest(tl.where(inside, x, float("-inf")), axis)
+        return tl.maximum(total, peak, tl.PropagateNan.ALL)
+    else:
+        return total + tl.sum(tl.where(inside, x, 0).to(tl.float64), axis, keep_dims=True)
+
+
+@triton.jit
+def round_to_even(x):
+    shift = tl.full((), 2.0**52 if x.dtype == tl.float64 else 2.0**23, x.dtype)
+    rounded = (tl.abs(x) + shift) - shift
+    return tl.where(tl.abs(x) < shift, tl.where(x < 0, rounded * -1, rounded), x)
+
+
+@triton.jit
+def tanh(x):
+    """The vendors' libraries have one, but the interpreter cannot call them."""
+    decay, s = tl.exp(tl.abs(x) * -2), x * x
+    far = tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay)
+    # Lambert's continued fraction, where that difference would cancel.
+    near = x * ((21 * s + 1260) * s + 10395) / (((s + 210) * s + 4725) * s + 10395)
+    return tl.where(tl.abs(x) < (0.1 if x.dtype == tl.float64 else 0.6), near, far)
+
+
+@triton.jit
+def normal_cdf(x):
+    return 0.5 + 0.5 * tl.erf(x * tl.full((), 0.5**0.5, x.dtype))
+
+
+@triton.jit
+def sine(x, IS_COSINE: tl.constexpr):
+    value = tl.cos(x) if IS_COSINE else tl.sin(x)
+    if x.dtype != tl.float64:
+        value = tl.where(tl.abs(x) < 2.0**32, value, float("nan"))
+    return value
+
+
+@triton.jit
+def rotate(x):
+    """The Hadamard transform of each block of a tile's columns, in six equal steps."""
+    count: tl.constexpr = x.numel // ROTATED
+    blocks = tl.reshape(x, (count, ROTATED))
+    for _ in tl.static_range(6):
+        even, odd = tl.split(tl.reshape(blocks, (count, ROTATED // 2, 2)))
+        blocks = tl.reshape(tl.permute(tl.join(even + odd, even - odd), 0, 2, 1), (count, ROTATED))
+    return tl.reshape(blocks, x.shape) * 0.125
+
+
+@triton.jit
+def to_key(x):
+    """An int32 that sorts as the float does, with NaN below all."""
+    bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
+    return tl.where(x == x, bits ^ (bits >> 31 & 0x7FFFFFFF), -0x7FFFFFFF)
+
+
+@triton.jit
+def from_key(key):
+    return (key ^ (key >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)

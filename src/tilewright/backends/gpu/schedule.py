@@ -1,0 +1,148 @@
+"""From a plan to launches: which template each kernel takes, and where its buffers lie."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+
+from tilewright.backends.gpu import attention, fused_gemm, kv_cache, map_kernel, packed_attention
+from tilewright.backends.gpu.frame import Frame, Scratch, Sizes, carve
+from tilewright.backends.gpu.launch import Launch
+from tilewright.backends.gpu.targets import Target
+from tilewright.compiler.arena import place
+from tilewright.compiler.fusion import Kernel
+from tilewright.compiler.plan import Plan
+from tilewright.formats.float8 import FLOAT8, BlockScaled
+from tilewright.ir.graph import Node
+from tilewright.ir.ops import Kind
+
+Tensors = Mapping[Node, torch.Tensor]
+
+TEMPLATES: dict[str, Callable[[Frame], list[Launch]]] = {
+    "map": map_kernel.launches,
+    "gemm": fused_gemm.launches,
+    "routed_gemm": fused_gemm.launches,
+    "attention": attention.launches,
+    "packed_attention": packed_attention.launches,
+    "write_cache": kv_cache.launches,
+}
+
+
+def attention_type(weights_type: str) -> str:
+    """What a model's attention multiplies in. Beside 8-bit weights, float16 is the more exact."""
+    return weights_type if weights_type in ("float32", "bfloat16") else "float16"
+
+
+def held_type(node: Node) -> str:
+    """Float8 is held as bytes, since not every GPU can be given a pointer to it."""
+    return "uint8" if node.type.dtype == FLOAT8.dtype else node.type.dtype
+
+
+class Schedule:
+    """A plan's buffers, placed for sizes up to some bounds. Making one touches no device."""
+
+    def __init__(
+        self, plan: Plan, target: Target, bounds: Mapping[str, int], functions: dict[Hashable, Any]
+    ) -> None:
+        """`functions` keeps generated code from one schedule to the next."""
+        self.plan, self.target, self._functions = plan, target, functions
+        self._sizes = Sizes(bounds)
+        self._kernels = [k for k in plan.kernels if self._sizes.bound(k.root.type.shape)]
+        self._narrowed = self._narrowed_values()
+        weights = Counter[str]()
+        for node in plan.graph.nodes:
+            if node.type.layout:
+                weights[node.type.dtype] += node.type.byte_count({})
+        self._attention_type = attention_type(
+            max(weights, key=weights.__getitem__, default="float32")
+        )
+
+        # A kernel's workspace is whatever its template asks for, so each is given a dry run.
+        needs: dict[Kernel, int] = dict.fromkeys(plan.kernels, 0)
+        self.rehearsals: dict[Kernel, tuple[Frame, list[Launch]]] = {}
+        alike: dict[Hashable, Kernel] = {}
+        for kernel in self._kernels:
+            types = tuple(self._dtype(node) for node in (kernel.root, *kernel.reads))
+            first = alike.setdefault((kernel.structure, types, repr(kernel.hint)), kernel)
+            if first is kernel:
+                self.rehearsals[kernel] = self._rehearse(kernel)
+            needs[kernel] = self.rehearsals[first][0].scratch.byte_count
+        self.placement = place(plan, bounds, list(needs.values()))
+
+    def launches(
+        self,
+        sizes: Sizes,
+        arena: torch.Tensor,
+        status: torch.Tensor,
+        outside: Tensors,
+        scales: Tensors,
+    ) -> list[Launch]:
+        """`outside` has the inputs, constants and results, each flat."""
+        buffers, offsets, launches = dict(outside), self.placement.offsets, []
+        for kernel in self.plan.kernels:
+            owner = self.plan.buffer(kernel.root)
+            if owner not in buffers:
+                count = sizes.bound(owner.type.shape)
+                buffers[owner] = carve(arena, offsets[owner], self._dtype(owner), count)
+            buffers[kernel.root] = buffers[owner]
+        for kernel in self._kernels:
+            scratch = Scratch(arena[offsets[kernel] :])
+            launches += self._launches(self._frame(kernel, sizes, status, buffers, scales, scratch))
+        return launches
+
+    def _rehearse(self, kernel: Kernel) -> tuple[Frame, list[Launch]]:
+        imagine, bound = Scratch(), self._sizes.bound
+        buffers = {
+            node: imagine((bound(node.type.shape),), self._dtype(node))
+            for node in (kernel.root, *kernel.reads)
+        }
+        scales = {
+            node: imagine(value.scales.shape, "float32")
+            for node in kernel.reads
+            if isinstance(value := node.attributes.get("value"), BlockScaled)
+        }
+        frame = self._frame(kernel, self._sizes, imagine((1,), "int32"), buffers, scales, Scratch())
+        return frame, self._launches(frame)
+
+    def _frame(self, kernel: Kernel, *given: Any) -> Frame:
+        return Frame(kernel, self.target, *given, self._attention_type, self._functions)  # type: ignore[call-arg]
+
+    def _launches(self, frame: Frame) -> list[Launch]:
+        launches, hint = TEMPLATES[frame.kernel.template](frame), frame.kernel.hint
+        for launch in launches if hint else ():
+            if "block_size" in hint:
+                launch.named["num_warps"] = max(hint["block_size"] // self.target.warp_size, 1)
+            if "stages" in hint:
+                launch.named["num_stages"] = hint["stages"]
+        return launches
+
+    def _dtype(self, node: Node) -> str:
+        return self._narrowed.get(node) or held_type(node)
+
+    def _narrowed_values(self) -> dict[Node, str]:
+        """A value that would only be rounded to bfloat16 for a product is stored that way."""
+        readers = Counter(node for kernel in self.plan.kernels for node in kernel.reads)
+        narrowed = {}
+        for kernel in self._kernels:
+            left = fused_gemm.stored_left(kernel) if kernel.products else None
+            if (
+                left is not None
+                and left.type.dtype == "float32"
+                and left.kind is not Kind.STORED
+                and left.op not in ("sum", "max", "write_cache")
+                and left not in self.plan.results
+                and readers[left] == 1
+                and _has_one_use(left, kernel)
+                and fused_gemm.kind_of(kernel, self._sizes, self.target) == "bfloat16"
+            ):
+                narrowed[left] = "bfloat16"
+        return narrowed
+
+
+def _has_one_use(node: Node, kernel: Kernel) -> bool:
+    """Whether it reaches nothing in the kernel but the left of its products."""
+    users = [user for user in kernel.nodes if node in user.operands]
+    if len(users) == 1 and users[0].op == "reshape":
+        return _has_one_use(users[0], kernel)
+    return all(user in kernel.products and node not in user.operands[1:] for user in users)

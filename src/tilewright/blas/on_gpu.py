@@ -1,0 +1,284 @@
+"""`matmul` and its kin on a GPU. Operands that are not there yet are copied over and back."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from tilewright.backends.cpu.matmul.recipe import BYTES, deepest_exact
+from tilewright.backends.devices import detached, is_tensor
+from tilewright.backends.gpu import library
+from tilewright.backends.gpu.device import Device, download, type_name
+from tilewright.backends.gpu.encoding import Matrix, aligned
+from tilewright.backends.gpu.executable import may_overlap
+from tilewright.blas import foreign, kernels, rules
+from tilewright.blas.right_operand import RightOperand
+from tilewright.blas.sparse import is_sparse
+from tilewright.errors import DeviceError, InputError, ShapeError
+from tilewright.formats.int8 import MAX_DEPTH
+
+PRECISIONS = ("tf32", "bfloat16", "float16", "float8", "int8")
+MAX_SIZE = 2**31 - 2**10  # along one axis; offsets have 64 bits
+MAX_GROUPS = 4096  # whose sizes a program holds in registers
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DeviceMatrix(RightOperand):
+    """A snapshot of a matrix, or of a stack of them, on a GPU. It can only be a right operand."""
+
+    gpu: Device
+    shape: tuple[int, ...]
+    dtype: np.dtype  # of the matrix that was packed
+    precision: str | None
+    matrix: Matrix | None
+    sparse: Any = None  # in place of `matrix`: cuSPARSELt's form of the transpose
+
+    is_cpu = False
+
+    @property
+    def device(self) -> str:
+        return self.gpu.name
+
+    @cached_property
+    def nbytes(self) -> int:
+        parts = (self.matrix.values, self.matrix.scales) if self.matrix else [self.sparse.packed]
+        return sum(part.untyped_storage().nbytes() for part in parts if part is not None)
+
+    def __repr__(self) -> str:
+        return f"DeviceMatrix({self.shape}, {self.dtype}, precision={self.precision!r})"
+
+
+def pack(gpu: Device, b: Any, precision: Any, sparse: bool) -> DeviceMatrix:
+    check_precision("pack", precision)
+    with torch.no_grad(), gpu.active():
+        b = _operand(gpu, "pack: b", b)
+        if b.ndim < 2:
+            raise ShapeError(
+                f"pack: b is {tuple(b.shape)}, but must be a matrix or a stack of them"
+            )
+        described = gpu, tuple(b.shape), np.dtype(type_name(b))
+        if sparse:
+            return DeviceMatrix(*described, None, None, _compress(b, precision))
+        precision = None if type_name(b) in BYTES else precision  # bytes lose nothing
+        stack = b.reshape(math.prod(b.shape[:-2]), *b.shape[-2:])
+        matrix, launches = library.encode_weights(stack, precision, gpu.target, gpu.empty)
+        for launch in launches:
+            launch.run()
+        if not launches:
+            matrix = Matrix.of(aligned(gpu.empty, matrix.shape, type_name(b)).copy_(matrix.values))
+    return DeviceMatrix(*described, precision, matrix)
+
+
+def _compress(b: torch.Tensor, precision: str | None) -> Any:
+    if precision or b.ndim != 2 or type_name(b) not in ("float16", "bfloat16"):
+        raise InputError("pack: on a GPU, a sparse b is one float16 or bfloat16 matrix")
+    if b.shape[0] % 16 or b.shape[1] % 16 or not b.numel():
+        raise ShapeError(f"pack: a sparse b's sizes must be multiples of 16, not {tuple(b.shape)}")
+    if ((b != 0).unflatten(0, (-1, 4)).sum(1) > 2).any():
+        raise InputError("pack: on a GPU, a sparse b has two zeros in each four values along K")
+    if not torch.backends.cusparselt.is_available():
+        raise DeviceError("pack: 2:4 sparsity needs cuSPARSELt, which this PyTorch lacks")
+    return torch.sparse.SparseSemiStructuredTensorCUSPARSELT.from_dense(b.T.contiguous())
+
+
+class Call:
+    """One product's operands, checked and on the device."""
+
+    def __init__(
+        self,
+        gpu: Device,
+        name: str,
+        operand_names: tuple[str, str],
+        a: Any,
+        b: Any,
+        precision: str | None = None,
+        activation: str | Callable[..., Any] | None = None,
+    ) -> None:
+        check_precision(name, precision)
+        self.gpu, self.name, self.activation = gpu, name, kernels.traced(activation)
+        self._given, (left, right) = (a, b), (f"{name}: {each}" for each in operand_names)
+        self.a = _operand(gpu, left, a)
+        self.b = b if isinstance(b, DeviceMatrix) else _operand(gpu, right, b)
+        self.types = type_name(self.a), type_name(self.b)
+        self.result_type = rules.result_type(*self.types)
+        self.is_exact = self.result_type == "int32"
+        self.precision = None if self.is_exact else precision
+        if isinstance(b, DeviceMatrix):
+            if self.precision not in (None, b.precision):
+                raise InputError(
+                    f"{name}: precision is {precision!r}, but b was packed with {b.precision!r}"
+                )
+            self.precision = b.precision
+        if self.is_exact and self.activation not in (None, kernels.traced("relu")):
+            raise InputError(f"{name}: the only activation for integer operands is 'relu'")
+        if self.precision == "int8" and self.a.shape[-1:] > (MAX_DEPTH,):
+            raise ShapeError(f"{name}: in int8 on a GPU, K is at most {MAX_DEPTH:,}")
+
+    def matmul(self, out: Any, bias: Any, alpha: float = 1.0, beta: float = 0.0) -> Any:
+        a, b = self.a, self.b
+        shape = rules.result_shape(self.name, tuple(a.shape), tuple(b.shape))
+        bias = self._bias(bias, shape)
+        a, b = a if a.ndim > 1 else a[None], b if len(b.shape) > 1 else b[:, None]  # type: ignore[index]
+        (depth, columns), batch = b.shape[-2:], b.shape[:-2]
+        if math.prod(batch) == 1:  # a stack of matrices against one is one tall matrix
+            flat = 1, math.prod(a.shape[:-1]), columns
+            a = a.reshape(*flat[:2], depth)
+        else:
+            batch = torch.broadcast_shapes(a.shape[:-2], batch)
+            flat = math.prod(batch), a.shape[-2], columns
+            a = a.expand(*batch, -1, -1).reshape(*flat[:2], depth)
+        bias = None if bias is None else bias.expand(shape).reshape(flat)
+        with self._result(out, shape, flat, bias, keeps=beta != 0) as (result, target):
+            if isinstance(b, DeviceMatrix) and b.sparse is not None:
+                target.copy_(self._sparse(a[0], b, alpha, beta, target))
+                alpha, beta = 0.0, 1.0
+            if alpha == 0 or depth == 0:  # as in BLAS, the product is then left out
+                a, alpha, self.precision = a[..., :0], 1.0, None
+                weights = Matrix.of(a.new_empty((1, columns, 0)))
+            else:
+                weights = self._weights(b, batch)
+            self._run(a, weights, target, bias, alpha=alpha, beta=beta)
+        return self._returned(result, out)
+
+    def grouped(self, group_sizes: Any, out: Any, bias: Any) -> Any:
+        x, weights = self.a, self.b
+        shape = rules.grouped_shape(tuple(x.shape), tuple(weights.shape))
+        (groups, _, columns), is_masked = weights.shape, x.ndim == 3
+        if groups > MAX_GROUPS:
+            raise ShapeError(f"{self.name}: a GPU takes at most {MAX_GROUPS} groups, not {groups}")
+        sizes = self._group_sizes(group_sizes, groups, x.shape[-2], is_masked)
+        flat = (groups, *shape[-2:])
+        bias = self._bias(bias, (groups, columns))
+        bias = None if bias is None else bias.expand(groups, columns)[:, None].expand(flat)
+        viewed = shape if is_masked else (1, *shape)
+        with self._result(out, shape, viewed, bias, keeps=is_masked) as (result, target):
+            x, matrix = x if is_masked else x[None], self._weights(weights, (groups,))
+            self._run(x, matrix, target.expand(flat), bias, sizes, is_masked)
+        return self._returned(result, out)
+
+    def _group_sizes(self, sizes: Any, groups: int, rows: int, is_masked: bool) -> torch.Tensor:
+        """Those on the device stay there. If they are wrong, the kernel gives NaN."""
+        where = f"{self.name}: group_sizes"
+        if _is_resident(self.gpu, sizes) and groups and not self.is_exact:
+            if sizes.shape != (groups,) or sizes.dtype not in (torch.int32, torch.int64):
+                raise ShapeError(f"{where} must be {groups} integers, not {sizes!r:.60}")
+            return torch.as_tensor(sizes).contiguous()
+        sizes = foreign.to_numpy(where, sizes.cpu() if is_tensor(sizes) else sizes)
+        return self.gpu.upload(rules.group_sizes(sizes, groups, rows, is_masked))
+
+    def _bias(self, bias: Any, shape: rules.Shape) -> torch.Tensor | None:
+        if bias is not None:
+            bias = _moved(self.gpu, f"{self.name}: bias", bias)
+            rules.check_bias(self.name, tuple(bias.shape), type_name(bias), shape, self.result_type)
+        if self.is_exact:
+            addend = 0 if bias is None else rules.magnitude(download(bias))
+            if (depth := self.a.shape[-1]) > deepest_exact(*self.types, addend):
+                raise rules.too_deep(self.name, depth, self.types, addend, can_widen=False)
+        return bias  # type: ignore[no-any-return]
+
+    def _weights(self, b: torch.Tensor | DeviceMatrix, batch: tuple[int, ...]) -> Matrix:
+        """As one group, or as one for each of the batch."""
+        own = b.shape[:-2]
+        if isinstance(b, DeviceMatrix):
+            assert b.matrix
+            matrix = b.matrix
+        else:
+            stack, gpu = b.reshape(math.prod(own), *b.shape[-2:]), self.gpu
+            matrix, launches = library.encode_weights(stack, self.precision, gpu.target, gpu.empty)
+            for launch in launches:
+                launch.run()
+        if math.prod(own) in (1, math.prod(batch)):
+            return matrix
+
+        def repeated(part: torch.Tensor) -> Any:
+            return part.unflatten(0, own).expand(*batch, -1, -1).flatten(0, -3)
+
+        scales = None if matrix.scales is None else repeated(matrix.scales)
+        return Matrix.of(repeated(matrix.values), scales, matrix.is_float8)
+
+    def _sparse(self, a: torch.Tensor, b: DeviceMatrix, alpha: float, beta: float, c: Any) -> Any:
+        if type_name(a) != b.dtype or (alpha, beta) != (1, 0):
+            raise InputError(
+                f"{self.name}: only matmul takes a 2:4 sparse b, with an a of {b.dtype}"
+            )
+        return torch.nn.functional.linear(a.contiguous(), b.sparse) if len(a) else c
+
+    def _run(
+        self, a: torch.Tensor, b: Matrix, out: torch.Tensor, bias: Any, *groups: Any, **factors: Any
+    ) -> None:
+        if max(*out.shape, a.shape[-1]) > MAX_SIZE:
+            raise ShapeError(f"{self.name}: on a GPU, M, N and K are at most {MAX_SIZE:,}")
+        target = self.gpu.target
+        product, launches = library.prepare(
+            a, b, out, self.precision, target, self.gpu.empty, *groups
+        )
+        launches.append(library.launch(product, target, out, bias, self.activation, **factors))
+        for launch in launches:
+            launch.run()
+
+    @contextmanager
+    def _result(
+        self, out: Any, shape: rules.Shape, flat: rules.Shape, bias: Any, keeps: bool
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """The result, and memory of the shape `flat` that overlaps nothing and then fills it."""
+        where = f"{self.name}: {'c' if self.name == 'gemm' else 'out'}"
+        with self.gpu.active():
+            if out is None:
+                result = self.gpu.empty(shape, self.result_type)
+                yield result, (result.zero_() if keeps else result).view(flat)
+                return
+            if not _is_resident(self.gpu, out):
+                foreign.writable(where, out)
+            result = _moved(self.gpu, where, out)
+            rules.check_out(where, tuple(result.shape), type_name(result), shape, self.result_type)
+            if any(
+                size > 1 and not step for size, step in zip(shape, result.stride(), strict=True)
+            ):
+                raise InputError(f"{where} is broadcast, so its elements share memory")
+            target = result.reshape(flat)
+            if any(is_tensor(x) and may_overlap(target, x) for x in (self.a, self.b, bias)):  # type: ignore[arg-type]
+                target = target.clone()
+            yield result, target
+            if target.data_ptr() != result.data_ptr():
+                result.copy_(target.view(shape))
+            elif not result.is_inference():
+                torch.autograd.graph.increment_version(result)
+
+    def _returned(self, result: torch.Tensor, out: Any) -> Any:
+        if out is None:
+            is_resident = _is_resident(self.gpu, self._given[0])
+            return result if is_resident else foreign.like(download(result), *self._given)
+        if not _is_resident(self.gpu, out):
+            foreign.writable("out", out)[...] = download(result)
+        return out
+
+
+def check_precision(name: str, precision: object) -> None:
+    rules.check_precision(f"{name}, on a GPU", precision, PRECISIONS)
+
+
+def _is_resident(gpu: Device, value: Any) -> bool:
+    return is_tensor(value) and value.device == gpu.place
+
+
+def _moved(gpu: Device, where: str, value: Any) -> torch.Tensor:
+    if is_sparse(value) or (is_tensor(value) and value.layout != torch.strided):
+        raise InputError(f"{where} is sparse: a GPU takes 2:4 sparse weights, through pack")
+    if _is_resident(gpu, value):
+        tensor: torch.Tensor = detached(where, value).resolve_neg()
+        return tensor
+    array = foreign.to_numpy(where, value)
+    if not hasattr(torch, array.dtype.name) or array.dtype.kind in "OSU":
+        raise InputError(f"{where} has the type {array.dtype}, which is not a number")
+    return gpu.upload(array)
+
+
+def _operand(gpu: Device, where: str, value: Any) -> torch.Tensor:
+    tensor = _moved(gpu, where, value)
+    rules.check_type(where, type_name(tensor))
+    return tensor
