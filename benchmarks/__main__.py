@@ -11,6 +11,9 @@ from .gemm import command as gemm
 from .gemm import results as gemm_results
 from .gemm import tables as gemm_tables
 from .gemm import tuned
+from .gpu import command as gpu
+from .gpu import results as gpu_results
+from .gpu import tables as gpu_tables
 from .home import CHECKOUT, LARGE, MODELS, RANDOM, TITLES, TRAINED
 from .processes import limit_threads
 from .results import Figure, Results, Run
@@ -24,13 +27,16 @@ def parse() -> argparse.Namespace:
     scoring = commands.add_parser("quality", help="measure KL divergence from float32")
     gemm.add_options(commands.add_parser("gemm", help="measure matrix products"))
     tuned.add_options(commands.add_parser("tuned", help="compare default and tuned GEMM settings"))
+    on_gpu = commands.add_parser("gpu", help="measure products and models on a GPU")
+    gpu.add_options(on_gpu)
     report = commands.add_parser("report", help="rewrite the tables and the chart in the docs")
     writing = commands.add_parser("random", help="write a checkpoint with random weights")
     writing.add_argument("model", choices=RANDOM)
 
-    for command in timing, scoring, report:
+    for command in timing, scoring, on_gpu, report:
         command.add_argument("--results", type=Path, default=CHECKOUT / "benchmarks/results.json")
         command.add_argument("--gemm-results", type=Path, default=gemm_results.FILE)
+        command.add_argument("--gpu-results", type=Path, default=gpu_results.FILE)
         command.add_argument("--page", type=Path, default=CHECKOUT / "docs/performance.md")
         command.add_argument("--chart", type=Path, default=CHECKOUT / "docs/performance.svg")
     for command, models in (timing, TITLES), (scoring, TRAINED):
@@ -78,13 +84,26 @@ def measure(args: argparse.Namespace) -> None:
         report(args)
 
 
+def measure_gpu(args: argparse.Namespace) -> None:
+    is_right = gpu.measure(args)
+    if args.save:
+        rewrite_page(args)
+    if not is_right:
+        raise SystemExit("some contenders failed or gave wrong results")
+
+
+def rewrite_page(args: argparse.Namespace) -> None:
+    parts = tables.render(Results.read(args.results))
+    parts |= gemm_tables.render(gemm_results.read(args.gemm_results))
+    parts |= gpu_tables.render(gpu_results.read(args.gpu_results))
+    args.page.write_text(tables.rewrite(args.page.read_text(), parts))
+
+
 def report(args: argparse.Namespace) -> None:
     from . import chart
 
-    results = Results.read(args.results)
-    parts = tables.render(results) | gemm_tables.render(gemm_results.read(args.gemm_results))
-    args.page.write_text(tables.rewrite(args.page.read_text(), parts))
-    chart.draw(results, args.chart)
+    rewrite_page(args)
+    chart.draw(Results.read(args.results), args.chart)
 
 
 def main() -> None:
@@ -96,8 +115,10 @@ def main() -> None:
     else:
         # A stopped worker cannot notice that we have gone, so unwind and end it.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        limit_threads(args.threads)
-        {"gemm": gemm.measure, "tuned": tuned.measure}.get(args.command, measure)(args)
+        if "threads" in args:
+            limit_threads(args.threads)
+        commands = {"gemm": gemm.measure, "tuned": tuned.measure, "gpu": measure_gpu}
+        commands.get(args.command, measure)(args)
 
 
 if __name__ == "__main__":
