@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+GPU_SECONDS ?= 570
+GPU_TEST_SECONDS ?= 360
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/base
 	$(BIN)/tilewright generate $(MODEL) "Why is the sky blue?" --max-new-tokens 200
@@ -15,6 +17,21 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# Needs no network and installs nothing. The benchmarks run even if tests fail, in the time that the
+# tests leave. The ignored file has no GPU tests, and downloads a tokenizer when it is imported.
+gpu: export PYTHONPATH := $(CURDIR)/src
+gpu: export HF_HUB_OFFLINE := 1
+gpu:
+	@end=$$(($$(date +%s) + $(GPU_SECONDS))); \
+	OMP_NUM_THREADS=1 timeout --signal INT --kill-after 10 $(GPU_TEST_SECONDS) \
+		$(PYTHON) -m pytest -m gpu --quiet --tb short --numprocesses auto --dist worksteal \
+		--continue-on-collection-errors --ignore tests/api/test_decoding.py; \
+	tests=$$?; \
+	$(PYTHON) -m benchmarks gpu --budget $$((end - $$(date +%s))) $(GPU_OPTIONS); \
+	benchmarks=$$?; \
+	[ $$tests = 0 ] || echo "the tests failed, or did not end in $(GPU_TEST_SECONDS) seconds"; \
+	[ $$tests = 0 ] && [ $$benchmarks = 0 ]
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
