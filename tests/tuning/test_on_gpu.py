@@ -36,7 +36,8 @@ def test_a_shapes_record_reaches_matmul(gpu, clock, monkeypatch, dtype, precisio
     seen = []
     monkeypatch.setattr(library, "multiply", lambda *x: seen.append(gemm.multiply(*x)) or seen[-1])
     for depth in (32, 48):
-        tw.matmul(values((40, depth), dtype), values((24, depth), dtype).T, precision=precision)
+        a, b = (gpu.upload(values((lines, depth), dtype)) for lines in (40, 24))
+        tw.matmul(a, b.T, precision=precision)
     assert [each.named["num_warps"] for each in seen] == [8, 4]
 
 

@@ -156,7 +156,7 @@ CASES = {
 def spills(kernel):
     """Of registers, among an NVIDIA kernel's matrix instructions."""
     sass = kernel.asm["sass"] if TARGET.backend == "cuda" else ""
-    main_loop = re.search(r"MMA.*MMA", sass, re.DOTALL)
+    main_loop = re.search(r"\b[HIQD]G?MMA.*\b[HIQD]G?MMA", sass, re.DOTALL)
     return len(re.findall(r"\b(?:STL|LDL)", main_loop[0])) if main_loop else 0
 
 
@@ -168,6 +168,7 @@ def facts(launch):
         "shared_bytes": kernel.metadata.shared,
         "matrix": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|v_mfma)[\w.]*", text))),
         "has_tma": "cp.async.bulk.tensor" in text,
+        "rows": launch.named.get("ROWS") or launch.named.get("QUERIES"),
         "is_pipelined": "cp.async" in text,
         "spills": spills(kernel),
     }

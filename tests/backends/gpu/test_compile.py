@@ -65,7 +65,7 @@ def test_products_use_the_matrix_units(compiled):
 def test_inspect_shows_source_and_assembly_with_no_gpu():
     script = """
         import numpy as np, tilewright as tw
-        x = np.ones((256, 256), np.float16)
+        x = np.ones((2048, 2048), np.float16)
         report = tw.jit(lambda x: x @ x | tw.relu | tw.cuda(block_size=256)).inspect(x)
         assert "def gemm(" in report.triton() and "tl.maximum" in report.triton()
         assert ".reqntid 256" in report.assembly("sm_80") and "wgmma" in report.assembly()

@@ -1,7 +1,7 @@
 """Attention over the paged KV cache.
 
 The query heads that share a KV head, over neighbouring tokens, are the rows of a program's tile.
-Its tokens fall into runs of one sequence each, which it shares with a few other programs. When
+Where its tokens belong to several sequences, a few programs (lanes) share those out. When
 that leaves units idle, as in decoding, the context is split too, and a second kernel merges the
 parts. The parts are cut on the device, so one graph serves every length.
 """
@@ -18,16 +18,17 @@ from tilewright.ir import paged
 from tilewright.ir.types import known
 
 MOST_LANES, MOST_PARTS = 8, 32
+_NO_SEQUENCE = tl.constexpr(2**31 - 1)
 
 
-@triton.jit(do_not_specialize=["step", "lanes"])
+@triton.jit(do_not_specialize=["rows", "step", "lanes"])
 def attention(
     context, cache, partial, weights, bias, reach, scale, window, rows, step, lanes,
     READ_QUERIES: tl.constexpr, LOCATE: tl.constexpr, FIND: tl.constexpr, DOT: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    """A program has `step` queries, and takes every `lanes`-th of their runs."""
+    """A program has `step` queries, and takes every `lanes`-th of their sequences."""
     lane, kv_head = tl.program_id(0) % lanes, tl.program_id(1)
     part, parts = tl.program_id(2), tl.num_programs(2)
     own = tl.arange(0, QUERIES)[:, None]
@@ -35,9 +36,7 @@ def attention(
     live = (own < step) & (query // GROUP < numbers.size(rows))
     row, head = tl.where(live, query // GROUP, 0), kv_head * GROUP + query % GROUP
     position, sequence, is_placed = LOCATE(context, row, live)
-    _, earlier, _ = LOCATE(context, tl.maximum(row - 1, 0), live)
-    opens = live & ((own == 0) | ((query % GROUP == 0) & (sequence != earlier)))
-    run_of = tl.cumsum(opens.to(tl.int32), 0) - 1
+    is_own = live & (sequence % lanes == lane)
     first = position * 0 if window is None else tl.maximum(position - window + 1, 0)
 
     channel, line = tl.arange(0, CHANNELS), row * HEADS + head
@@ -45,9 +44,9 @@ def attention(
     queries = READ_QUERIES(context, line, live, channel[None, :].to(tl.int64), inside)
     queries = numbers.convert(tl.where(live & inside, queries, 0), DOT)
     sums, peak, total = softmax.begin(QUERIES, CHANNELS)
-    for run in range(lane, tl.max(run_of) + 1, lanes):
-        is_member = is_placed & (run_of == run)
-        table_row = tl.max(tl.where(is_member, sequence, 0))
+    table_row = tl.min(tl.where(is_own, sequence, _NO_SEQUENCE))
+    while table_row < _NO_SEQUENCE:
+        is_member = is_placed & (sequence == table_row)
         end = tl.max(tl.where(is_member, position + 1, 0))
         begin = tl.min(tl.where(is_member, first, end)) // KEYS * KEYS
         share = tl.cdiv(end - begin, parts * KEYS) * KEYS
@@ -76,8 +75,8 @@ def attention(
                 sums, peak, total, queries, keys, values, sees, scale,
                 bias, reach, head, key[None, :] - position,
             )  # fmt: skip
+        table_row = tl.min(tl.where(is_own & (sequence > table_row), sequence, _NO_SEQUENCE))
 
-    is_own = live & (run_of % lanes == lane)
     if partial is None:
         softmax.finish(context[1] + line * SIZE + channel[None, :], sums, total, is_own & inside)
     else:

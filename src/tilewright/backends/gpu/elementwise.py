@@ -12,8 +12,8 @@ ELEMENTWISE = {
     "negative": "{0} * -1",  # Triton's own is 0 - x, which loses the sign of zero
     "abs": "tl.abs({0})",
     "round": "numbers.round_to_even({0})",
-    "sqrt": "tl.sqrt({0})",
-    "exp": "tl.exp({0})",
+    "sqrt": "numbers.sqrt({0})",
+    "exp": "numbers.exp({0})",
     "tanh": "numbers.tanh({0})",
     "erf": "tl.erf({0})",
     "normal_cdf": "numbers.normal_cdf({0})",

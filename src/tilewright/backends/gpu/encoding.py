@@ -72,7 +72,7 @@ def _store_scaled(out, x, scale, mask):
     tl.store(out, numbers.convert(x, out.dtype.element_ty), mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def scale_lines(
     context, out, stride, scales, rows, width,
     START: tl.constexpr, READ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -99,7 +99,7 @@ def scale_lines(
     tl.store(scales + row, scale, live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def scale_blocks(
     context, out, stride, scales, block_stride, rows, width,
     START: tl.constexpr, READ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,

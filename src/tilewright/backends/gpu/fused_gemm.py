@@ -130,11 +130,11 @@ def _choice(kernel: Kernel) -> Any:
     return lines.function("choice", "row, live", choice)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def sort_rows(context, order, counts, rows, groups, CHOICE: tl.constexpr, ROWS: tl.constexpr):
     """A counting sort, with a program for each group."""
     group, rows = tl.program_id(0), numbers.size(rows)
-    first, slot = tl.zeros((), tl.int32), tl.arange(0, ROWS)[:, None].to(tl.int64)
+    first, slot = tl.zeros((), tl.int32), tl.arange(0, ROWS).to(tl.int64)
     for start in range(0, rows, ROWS):
         live = start + slot < rows
         choice = CHOICE(context, tl.where(live, start + slot, 0), live)
@@ -143,7 +143,7 @@ def sort_rows(context, order, counts, rows, groups, CHOICE: tl.constexpr, ROWS: 
     for start in range(0, rows, ROWS):
         live = start + slot < rows
         is_own = live & (CHOICE(context, tl.where(live, start + slot, 0), live) == group)
-        places = end + tl.cumsum(is_own.to(tl.int32), 0) - 1
+        places = end + tl.cumsum(is_own.to(tl.int32)) - 1
         tl.store(order + places, (start + slot).to(tl.int32), is_own)
         end += tl.sum(is_own.to(tl.int32))
     tl.store(counts + group, end - first, group < groups)

@@ -55,13 +55,13 @@ def _scales(scales, strides, group, line, stop, block):
 
 
 @triton.jit
-def _step(sums, x, y, scale, DOT: tl.constexpr, PRECISION: tl.constexpr):
+def _step(sums, x, y, scale, DOT: tl.constexpr, IS_TF32: tl.constexpr):
     """Add the product of [rows, depth] and [depth, columns]."""
     if scale is not None:
         if not DOT.is_fp8():
             x, y = numbers.convert(x, DOT), numbers.from_float8(y, DOT)
         # Hopper sums float8 products in about 14 bits, so each block starts from zero.
-        sums += numbers.dot(x, y, tl.full(sums.shape, 0, tl.float32)) * scale
+        sums += numbers.dot(x, y, tl.full(sums.shape, 0, tl.float32), False) * scale
     elif tl.int8 == DOT:
         # The units take signed bytes. Unsigned ones give up 128, and its products are added.
         if x.dtype == tl.uint8:
@@ -70,9 +70,9 @@ def _step(sums, x, y, scale, DOT: tl.constexpr, PRECISION: tl.constexpr):
         if y.dtype == tl.uint8:
             y = (y ^ 0x80).to(tl.int8, bitcast=True)
             sums += 128 * tl.sum(x.to(tl.int32), 1)[:, None]
-        sums = numbers.dot(x, y, sums)
+        sums = numbers.dot(x, y, sums, False)
     else:
-        sums = numbers.dot(numbers.convert(x, DOT), numbers.convert(y, DOT), sums, PRECISION)
+        sums = numbers.dot(numbers.convert(x, DOT), numbers.convert(y, DOT), sums, IS_TF32)
     return sums
 
 
@@ -93,7 +93,7 @@ def gemm(
     context, a, b, twin, a_strides, b_strides, twin_strides,
     a_scales, b_scales, twin_scales, a_scale_strides, b_scale_strides,
     group_sizes, groups, rows, columns, depth,
-    FINISH: tl.constexpr, DOT: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
+    FINISH: tl.constexpr, DOT: tl.constexpr, SUM: tl.constexpr, IS_TF32: tl.constexpr,
     FLOAT8_GAIN: tl.constexpr, SLOTS: tl.constexpr, IS_MASKED: tl.constexpr,
     FETCH_A: tl.constexpr, FETCH_B: tl.constexpr, OVERLAPS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
@@ -141,14 +141,14 @@ def gemm(
                 if a_scales is not None:
                     gain *= _scales(a_scales, a_scale_strides, group, row, bottom, step)
                 scale = _scales(b_scales, b_scale_strides, group, panel, columns, step)
-                sums = _step(sums, x, y, gain * scale, DOT, PRECISION)
+                sums = _step(sums, x, y, gain * scale, DOT, IS_TF32)
                 if twin is not None:
                     scale = _scales(twin_scales, b_scale_strides, group, panel, columns, step)
-                    twin_sums = _step(twin_sums, x, z, gain * scale, DOT, PRECISION)
+                    twin_sums = _step(twin_sums, x, z, gain * scale, DOT, IS_TF32)
             else:
-                sums = _step(sums, x, y, None, DOT, PRECISION)
+                sums = _step(sums, x, y, None, DOT, IS_TF32)
                 if twin is not None:
-                    twin_sums = _step(twin_sums, x, z, None, DOT, PRECISION)
+                    twin_sums = _step(twin_sums, x, z, None, DOT, IS_TF32)
 
         results, twin_results = sums, twin_sums
         if not FLOAT8_GAIN:
@@ -227,7 +227,7 @@ def multiply(
         FINISH=finish,
         DOT=_dot_type(kind, b),
         SUM={"float64": tl.float64, "int8": tl.int32}.get(kind, tl.float32),
-        PRECISION="tf32" if kind == "tf32" else "ieee",
+        IS_TF32=kind == "tf32",
         FLOAT8_GAIN=2 ** sum(is_fnuz) * b.is_float8,
         SLOTS=0 if group_sizes is None else power_of_two(max(groups, 16)),
         IS_MASKED=is_masked, FETCH_A=fetch_a, FETCH_B=fetch_b,

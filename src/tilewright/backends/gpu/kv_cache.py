@@ -78,7 +78,7 @@ def _write(cache, kv_head, slot, channel, heads, live, WHICH: tl.constexpr, SIZE
     tl.store(addresses, numbers.convert(heads, cache.dtype.element_ty), live & (channel < SIZE))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def write_cache(
     context, rows,
     READ_KEYS: tl.constexpr, READ_VALUES: tl.constexpr, LOCATE: tl.constexpr, FIND: tl.constexpr,

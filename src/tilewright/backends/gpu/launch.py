@@ -29,7 +29,7 @@ class Launch:
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
         self.kernel, self.grid, self.arguments = kernel, grid, arguments
-        self.named = named | {"enable_fp_fusion": True}  # Triton's default varies by version
+        self.named: dict[str, Any] = named | {"enable_fp_fusion": True}  # the default varies
 
     def run(self) -> None:
         while all(self.grid):

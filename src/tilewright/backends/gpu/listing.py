@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any
 
 from tilewright.backends.gpu.device import IS_INTERPRETED
 from tilewright.backends.gpu.launch import Launch
@@ -14,8 +13,8 @@ def source(schedule: Schedule) -> str:
     """For each launch: its settings, the template, and the functions generated for it."""
     sections = []
     for title, launch in _titled(schedule):
-        values = {name: value for name, value in launch.named.items() if not _is_function(value)}
-        functions = [launch.kernel, *filter(_is_function, launch.named.values())]
+        values = {name: value for name, value in launch.named.items() if not hasattr(value, "fn")}
+        functions = [launch.kernel, *(launch.named[n] for n in launch.named if n not in values)]
         sections.append(f"# {title}, on a grid of {launch.grid}\n# {values}")
         sections += [inspect.getsource(function.fn) for function in functions]
     return "\n".join(sections)
@@ -36,7 +35,3 @@ def _titled(schedule: Schedule) -> Iterator[tuple[str, Launch]]:
     for index, kernel in enumerate(schedule.plan.kernels):
         for launch in schedule.rehearsals[kernel][1] if kernel in schedule.rehearsals else ():
             yield f"t{index}: {launch.kernel.fn.__name__}", launch
-
-
-def _is_function(value: Any) -> bool:
-    return hasattr(value, "fn")

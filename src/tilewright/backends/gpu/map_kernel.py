@@ -46,7 +46,7 @@ def open_lines(context, START: tl.constexpr, rows, ROWS: tl.constexpr):
     return row, live, START(context, tl.where(live, row, 0), live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def store_lines(
     context, out, stride, rows, width,
     START: tl.constexpr, READ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -60,7 +60,7 @@ def store_lines(
         tl.store(out + column, values, live & inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def reduce_along(
     context, out, rows, width,
     START: tl.constexpr, READ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,

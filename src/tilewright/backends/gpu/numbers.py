@@ -7,6 +7,7 @@ condition into a mask, so kernels compare whole tiles.
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from tilewright.backends.gpu.device import IS_INTERPRETED
 from tilewright.ir.ops import HADAMARD_BLOCK
@@ -83,11 +84,11 @@ def from_float8(x, dtype: tl.constexpr):
 
 
 @triton.jit
-def dot(a, b, sums, PRECISION: tl.constexpr = "ieee"):
+def dot(a, b, sums, IS_TF32: tl.constexpr):
     """Triton's default for float32 would be TF32."""
     if INTERPRETED and a.dtype == tl.bfloat16:
         a, b = convert(a, tl.float32), convert(b, tl.float32)
-    return tl.dot(a, b, sums, input_precision=PRECISION, out_dtype=sums.dtype)
+    return tl.dot(a, b, sums, input_precision="tf32" if IS_TF32 else "ieee", out_dtype=sums.dtype)
 
 
 @triton.jit
@@ -123,14 +124,26 @@ def round_to_even(x):
     return tl.where(tl.abs(x) < shift, tl.where(x < 0, rounded * -1, rounded), x)
 
 
+# Triton's own `exp` and `sqrt` are approximate. The interpreter cannot call the vendors' libraries.
+
+
+@triton.jit
+def exp(x):
+    return tl.exp(x) if INTERPRETED else libdevice.exp(x)
+
+
+@triton.jit
+def sqrt(x):
+    return tl.sqrt(x) if x.dtype == tl.float64 else tl.sqrt_rn(x)
+
+
 @triton.jit
 def tanh(x):
-    """The vendors' libraries have one, but the interpreter cannot call them."""
-    decay, s = tl.exp(tl.abs(x) * -2), x * x
-    far = tl.where(x < 0, decay - 1, 1 - decay) / (1 + decay)
-    # Lambert's continued fraction, where that difference would cancel.
-    near = x * ((21 * s + 1260) * s + 10395) / (((s + 210) * s + 4725) * s + 10395)
-    return tl.where(tl.abs(x) < (0.1 if x.dtype == tl.float64 else 0.6), near, far)
+    if INTERPRETED:
+        exact = 2 / (1 + tl.exp(x.to(tl.float64) * -2)) - 1
+        return tl.where(tl.abs(x) < 1e-5, x, exact.to(x.dtype))
+    else:
+        return libdevice.tanh(x)
 
 
 @triton.jit

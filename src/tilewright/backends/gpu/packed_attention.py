@@ -39,7 +39,8 @@ def _check_starts(context, FIRST: tl.constexpr, texts, rows, COUNT: tl.constexpr
         tl.store(context[0] + text * 0, _BAD_START, is_bad)
 
 
-@triton.jit
+# Triton 3.6 crashes on a loop that it can prove dead, as the bisection would be with one text.
+@triton.jit(do_not_specialize=["rows", "texts"])
 def packed_attention(
     context, bias, reach, scale, rows, texts,
     READ_QUERIES: tl.constexpr, READ_KEYS: tl.constexpr, READ_VALUES: tl.constexpr,

@@ -71,14 +71,14 @@ def begin(QUERIES: tl.constexpr, CHANNELS: tl.constexpr):
 @triton.jit
 def attend(sums, peak, total, queries, keys, values, sees, scale, bias, reach, head, distance):
     """`keys` is [channels, keys] and `values` [keys, channels]. `sees` is [queries, keys]."""
-    scores = numbers.dot(queries, keys, tl.full(sees.shape, 0, tl.float32)) * scale
+    scores = numbers.dot(queries, keys, tl.full(sees.shape, 0, tl.float32), False) * scale
     if bias is not None:
         entry = tl.minimum(tl.maximum(distance, -reach), reach) + reach
         scores += tl.load(bias + head * (2 * reach + 1) + entry)
     scores = tl.where(sees, scores, float("-inf"))
     higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
     weights, decay = tl.exp(scores - higher), tl.exp(peak - higher)
-    sums = numbers.dot(numbers.convert(weights, values.dtype), values, sums * decay)
+    sums = numbers.dot(numbers.convert(weights, values.dtype), values, sums * decay, False)
     return sums, higher, total * decay + tl.sum(weights, 1, keep_dims=True)
 
 

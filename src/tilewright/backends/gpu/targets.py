@@ -14,6 +14,7 @@ class Target(NamedTuple):
     units: int  # multiprocessors, or compute units
     shared_bytes: int  # for one program
     stages: int  # the deepest pipeline of loads that pays
+    sums: int  # the most in a product's tile, beside what its operands take of the registers
     float8: str | None  # PyTorch's name for the 8-bit floats that its matrix units take
     has_tma: bool  # a copy engine for tiles, with which persistent programs overlap their tiles
     assembly: str
@@ -22,16 +23,16 @@ class Target(NamedTuple):
     name: str = ""  # of a real device, which has its own counts
 
 
-E4M3, E4M3_FNUZ = "float8_e4m3fn", "float8_e4m3fnuz"
+E4M3, FNUZ, K = "float8_e4m3fn", "float8_e4m3fnuz", 1024
 TARGETS = {
-    "sm_80": Target("cuda", 80, "8[0-8]", 32, 108, 163 << 10, 5, None, False, "ptx", "mma.sync"),
-    "sm_89": Target("cuda", 89, "89", 32, 58, 99 << 10, 4, E4M3, False, "ptx", "mma.sync"),
-    "sm_90": Target("cuda", 90, r"9\d|\d{3}", 32, 132, 227 << 10, 6, E4M3, True, "ptx", "wgmma"),
+    "sm_80": Target("cuda", 80, "8[0-8]", 32, 108, 163 * K, 5, 16 * K, None, False, "ptx", "mma"),
+    "sm_89": Target("cuda", 89, "89", 32, 58, 99 * K, 4, 16 * K, E4M3, False, "ptx", "mma"),
+    "sm_90": Target("cuda", 90, "9.|1..", 32, 132, 227 * K, 6, 32 * K, E4M3, True, "ptx", "wgmma"),
     "gfx942": Target(
-        "hip", "gfx942", "gfx942", 64, 304, 64 << 10, 2, E4M3_FNUZ, False, "amdgcn", "v_mfma"
+        "hip", "gfx942", "gfx942", 64, 304, 64 * K, 2, 32 * K, FNUZ, False, "amdgcn", "v_mfma"
     ),
     "gfx90a": Target(
-        "hip", "gfx90a", "gfx.*", 64, 104, 64 << 10, 2, None, False, "amdgcn", "v_mfma"
+        "hip", "gfx90a", "gfx.*", 64, 104, 64 * K, 2, 32 * K, None, False, "amdgcn", "v_mfma"
     ),
 }
 

@@ -111,14 +111,14 @@ def _depth(work: Work) -> int:
 
 
 def _words_per_sum(work: Work) -> int:
-    """Float8 sums each block apart from the total, and wide floats need their operands' room."""
-    return {"float64": 8, "float32": 4}.get(work.kind, 1 + work.is_float8)
+    """Float8 sums each block apart from the total. Wide or decoded operands need room too."""
+    return {"float64": 8, "float32": 4, "float8": 2}.get(work.kind, 4 if work.is_float8 else 1)
 
 
 def _fits(work: Work, target: Target, rows: int, columns: int) -> bool:
     stages = stages_that_fit(work, target, rows, columns, BLOCK if work.is_float8 else _depth(work))
     words = rows * columns * work.products * _words_per_sum(work)
-    return stages >= min(target.stages, 3) and words <= 128 * 256
+    return stages >= min(target.stages, 3) and words <= target.sums
 
 
 def _cost(work: Work, target: Target, rows: int, columns: int) -> float:
