@@ -19,14 +19,14 @@ lint: .venv/dev
 	$(BIN)/lint-imports --no-logo
 
 # Needs no network and installs nothing. The benchmarks run even if tests fail, in the time that the
-# tests leave. The ignored file has no GPU tests, and downloads a tokenizer when it is imported.
+# tests leave.
 gpu: export PYTHONPATH := $(CURDIR)/src
 gpu: export HF_HUB_OFFLINE := 1
 gpu:
 	@end=$$(($$(date +%s) + $(GPU_SECONDS))); \
 	OMP_NUM_THREADS=1 timeout --signal INT --kill-after 10 $(GPU_TEST_SECONDS) \
 		$(PYTHON) -m pytest -m gpu --quiet --tb short --numprocesses auto --dist worksteal \
-		--continue-on-collection-errors --ignore tests/api/test_decoding.py; \
+		--continue-on-collection-errors; \
 	tests=$$?; \
 	$(PYTHON) -m benchmarks gpu --budget $$((end - $$(date +%s))) $(GPU_OPTIONS); \
 	benchmarks=$$?; \

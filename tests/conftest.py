@@ -9,6 +9,7 @@ from tilewright.backends.cpu import isa as isas
 from tilewright.backends.gpu.device import open_device
 from tilewright.backends.gpu.targets import TARGETS
 from tilewright.blas import kernels
+from tilewright.blas.gpu import calls
 
 settings.register_profile(
     "seeded",
@@ -110,6 +111,7 @@ def library_isa(request, monkeypatch):
 @pytest.fixture
 def gpu(monkeypatch):
     devices.default_to_gpu(monkeypatch)
+    calls.recordings.clear()
     return open_device()
 
 

@@ -63,7 +63,9 @@ def require_tool(name):
 
 def run_python(source, *arguments, timeout=300, **environment):
     """Run a script in a new process, and return what it prints."""
-    search_path = os.path.dirname(__file__)
+    search_path = os.pathsep.join(
+        filter(None, [os.path.dirname(__file__), os.getenv("PYTHONPATH")])
+    )
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)],
         env=os.environ | {"PYTHONPATH": search_path} | {k: str(v) for k, v in environment.items()},

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from functools import cache
 
 import numpy as np
 import pytest
@@ -162,13 +163,15 @@ def test_int8_beams_read_the_keys_that_each_would_have_alone(tmp_path):
         assert sequence.score == pytest.approx(np.mean(actual))
 
 
-WORDS = smol_tokenizer().encode(" one two three four five six").ids
+@cache
+def words():
+    return smol_tokenizer().encode(" one two three four five six").ids
 
 
 def wordy(history):
     """Chooses among a few words and the end token."""
     logits = np.full(SMOL_VOCABULARY, -30, np.float32)
-    logits[[*WORDS, SMOL_END]] = scrambled(7)(history)
+    logits[[*words(), SMOL_END]] = scrambled(7)(history)
     return logits
 
 
@@ -214,7 +217,7 @@ def test_a_beam_that_ends_at_a_stop_string_is_scored_as_one_that_ends_at_a_token
     model, _ = smol_model(wordy)
     options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 12}
     by_text = model.generate("a", stop=" six", ignore_eos=True, **options)
-    assert by_text == model.generate("a", eos_token_id=WORDS[-1], **options)
+    assert by_text == model.generate("a", eos_token_id=words()[-1], **options)
     assert "stop" in [sequence.finish_reason for sequence in by_text.sequences]
 
 

@@ -1,5 +1,7 @@
 """What `matmul` and its kin do only on a GPU: its tensors, precisions, groups and sparsity."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -95,6 +97,36 @@ def test_group_sizes_stay_on_the_device(gpu, monkeypatch, precision, is_masked):
             x, packed, torch.tensor(wrong, device=TORCH_DEVICE), activation="relu"
         )
         assert result.isnan().all()
+
+
+@pytest.mark.parametrize("precision", [None, "float8"])
+def test_a_repeated_call_plans_nothing_and_keeps_no_tensor(gpu, monkeypatch, precision):
+    def multiply(scale):
+        a, b, bias = random(40, 32) * scale, random(2, 32, 48) + scale, random(48) - scale
+        sizes, c = (
+            torch.tensor([scale, 40 - scale], device=TORCH_DEVICE),
+            torch.zeros_like(a @ b[0]),
+        )
+        for result, expected in (
+            (tw.matmul(a, b[1], bias=bias, precision=precision), a @ b[1] + bias),
+            (tw.gemm(a, tw.pack(b[0], precision), c, 2), 2 * a @ b[0]),
+            (tw.grouped_matmul(a, b, sizes), torch.cat([a[:scale] @ b[0], a[scale:] @ b[1]])),
+        ):
+            assert relative_error(wide(result), wide(expected)) < ERRORS.get(precision, 1e-6)
+        return weakref.ref(a)
+
+    assert multiply(1)() is None
+    monkeypatch.setattr(library, "prepare", None)
+    multiply(3)
+
+
+def test_a_repeated_call_still_sees_overlaps_and_gradients(gpu):
+    a, b = random(40, 40), random(40, 40) + 1
+    tw.matmul(a, b, out=torch.empty_like(a))
+    expected = wide(a) @ wide(b)
+    assert relative_error(wide(tw.matmul(a, b, out=b)), expected) < 1e-6
+    with pytest.raises(tw.InputError, match="requires a gradient"):
+        tw.matmul(a.requires_grad_(), b, out=torch.empty_like(b))
 
 
 def test_an_out_is_written_in_place_whatever_it_overlaps(gpu):

@@ -21,12 +21,12 @@ def dense(x: tw.Tensor["m", "n"], w: tw.Tensor["n", "k"]) -> tw.Tensor["m", "k"]
     return x @ w | tw.relu
 
 
-def test_named_sizes_change_without_compiling(compilations):
+def test_named_sizes_change_without_compiling(device, compilations):
     layer = tw.jit(dense)
     for m, n, k in [(3, 4, 5), (1, 1, 1), (130, 77, 200), (0, 4, 3), (16, 0, 16), (5, 3, 0)]:
         x, w = normal(m, n), normal(n, k)
         np.testing.assert_allclose(layer(x, w), np.maximum(x @ w, 0), atol=1e-4, strict=True)
-    assert len(compilations) == 1
+    assert len(compilations) == (device == "cpu")
 
 
 def test_a_size_whose_value_is_used_is_compiled_in(compilations):

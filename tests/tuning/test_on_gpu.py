@@ -16,6 +16,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def small_search(monkeypatch):
+    pytest.importorskip("optuna")  # which `make gpu` does not install
     monkeypatch.setattr(on_gpu, "KNOBS", {"warps": range(2)})
     monkeypatch.setattr(on_gpu, "MOST_COPIES", 1)
     yield

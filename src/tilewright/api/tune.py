@@ -108,7 +108,7 @@ def _gpu_problems(
     packed: bool,
     progress: Progress,
 ) -> tuple[session.Problems, Machine]:
-    from tilewright.blas.on_gpu import check_precision
+    from tilewright.blas.gpu.operands import check_precision
     from tilewright.tuning import on_gpu
 
     if model is None:

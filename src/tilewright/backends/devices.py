@@ -1,6 +1,5 @@
 """Which device a call runs on. PyTorch is imported only if that is a GPU."""
 
-import re
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -23,15 +22,15 @@ def is_on_gpu(value: object) -> bool:
 
 def open_gpu(name: object) -> "Device | None":
     """For "cpu", "cuda" or "cuda:N", or PyTorch's objects for them. None is the CPU."""
-    found = re.fullmatch(r"(cpu)|cuda(?::(\d+))?", str(name).lower())
-    if not found:
-        raise InputError(f"the device {str(name)!r} is not supported: use cpu, cuda or cuda:N")
-    if found[1]:
+    kind, colon, number = str(name).lower().partition(":")
+    if (kind, colon) == ("cpu", ""):
         return None
+    if kind != "cuda" or (colon and not number.isdecimal()):
+        raise InputError(f"the device {str(name)!r} is not supported: use cpu, cuda or cuda:N")
     require_extra()
-    from tilewright.backends.gpu.device import open_device
+    import tilewright.backends.gpu.device as gpu
 
-    return open_device(int(found[2]) if found[2] else None)
+    return gpu.open_device(int(number) if number else None)
 
 
 def gpu_for(call: str, device: object, operands: Iterable[tuple[str, Any]]) -> "Device | None":

@@ -47,8 +47,8 @@ class Product:
                 self.isa, a_type, b_type, precision, is_packed=False
             )
         self.types, self.result_type = (a_type, b_type), rules.result_type(a_type, b_type)
-        if self.is_exact and self.activation not in (None, kernels.traced("relu")):
-            raise InputError(f"{name}: the only activation for integer operands is 'relu'")
+        if self.is_exact:
+            rules.check_exact(name, self.activation in (None, kernels.traced("relu")))
 
     @property
     def is_exact(self) -> bool:

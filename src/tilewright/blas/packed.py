@@ -95,11 +95,11 @@ def pack(
     A GPU's tensor is packed there, and with `device="cuda"` so is an array in main memory.
     """
     if gpu := gpu_for("pack", device, [("b", b)]):
-        from tilewright.blas import on_gpu
+        from tilewright.blas.gpu import packed
 
         if layout is not None:
             raise InputError("pack: layout is only for the CPU")
-        return on_gpu.pack(gpu, b, precision, sparse)
+        return packed.pack(gpu, b, precision, sparse)
     if sparse or is_sparse(b):
         if precision is not None or layout is not None:
             raise InputError("pack: a sparse matrix takes neither a precision nor a layout")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,9 +21,6 @@ from tilewright.blas.planning import plan_into
 from tilewright.blas.right_operand import RightOperand
 from tilewright.blas.sparse import is_sparse, sparse_matmul
 from tilewright.errors import InputError
-
-if TYPE_CHECKING:
-    from tilewright.blas.on_gpu import Call
 
 ActivationChoice = str | Callable[..., Any] | None
 
@@ -56,10 +53,10 @@ def matmul(
     except (AttributeError, TypeError):
         key = kernel = None
     if kernel is None or (result := kernel(a, right, out, bias, None)) is None:
-        if call := _on_gpu("matmul", device, a, b, precision, activation, out=out, bias=bias):
+        if run := _on_gpu("matmul", device, a, b, out=out, bias=bias):
             if algorithm is not None:
                 raise InputError("matmul: algorithm is only for the CPU")
-            return call.matmul(out, bias)
+            return run(out, a, b, precision, activation, bias)
         return _matmul(key, a, b, out, bias, activation, precision, algorithm)
     # Without an `out`, a kernel makes one of its own type, which must then be the usual one.
     if is_plain and right is b and (out is None or out.dtype is a.dtype is kind):
@@ -67,9 +64,8 @@ def matmul(
     return result
 
 
-def _on_gpu(
-    name: str, device: object, a: Any, b: Any, *options: Any, **others: Any
-) -> "Call | None":
+def _on_gpu(name: str, device: object, a: Any, b: Any, **others: Any) -> Callable[..., Any] | None:
+    """`gpu.calls.call` for this call's GPU, if it has one."""
     if device is None and not any(map(is_on_gpu, (a, b, *others.values()))):
         return None
     names = ("x", "weights") if name == "grouped_matmul" else ("a", "b")
@@ -82,9 +78,9 @@ def _on_gpu(
         raise InputError(f"{name}: device is {str(device)!r}, but {names[1]} is on {b.device}")
     if gpu is None:
         return None
-    from tilewright.blas.on_gpu import Call
+    import tilewright.blas.gpu.calls as calls
 
-    return Call(gpu, name, names, a, b, *options)
+    return partial(calls.call, gpu, name, names)
 
 
 def _matmul(
@@ -160,17 +156,15 @@ def gemm(
         key = a.dtype, b.dtype if right is b else b.token, c.dtype
         if (kernel := shortcuts.get(key)) and kernel(a, right, c, None, factors) is not None:
             return c
-    if call := _on_gpu("gemm", device, a, b, c=c):
-        _refuse_integers(call.is_exact)
+    if run := _on_gpu("gemm", device, a, b, c=c):
         if c is None:
             raise InputError("gemm: c must be an array, not None")
-        return call.matmul(c, None, alpha, beta)
+        return run(c, a, b, None, None, None, float(alpha), float(beta))
     if is_tensor(a) or is_tensor(b):
         operands = foreign.unwrapped("gemm: a", a), foreign.unwrapped("gemm: b", b)
         gemm(*operands, foreign.writable("gemm: c", c), alpha, beta)
         return c
     product = Product("gemm", a, b)
-    _refuse_integers(product.is_exact)
     shape = rules.result_shape("gemm", product.a.shape, product.b.shape)
     target = _checked_target("gemm: c", c, shape, product)
     with _apart(target, product.a, product.b) as own:
@@ -178,11 +172,6 @@ def gemm(
     if key:
         kernels.remember(key, product.shortcut(rules.type_name(target)))
     return c
-
-
-def _refuse_integers(is_exact: bool) -> None:
-    if is_exact:
-        raise InputError("gemm: takes floats; matmul gives exact products of integers")
 
 
 def grouped_matmul(
@@ -205,8 +194,8 @@ def grouped_matmul(
     name = "grouped_matmul"
     if isinstance(weights, list | tuple):
         raise InputError(f"{name}: weights is one array of [groups, K, N]: stack it, and pack that")
-    if call := _on_gpu(name, device, x, weights, precision, activation, out=out, bias=bias):
-        return call.grouped(group_sizes, out, bias)
+    if run := _on_gpu(name, device, x, weights, out=out, bias=bias):
+        return run(out, x, weights, precision, activation, bias, group_sizes)
     product = Product(name, x, weights, precision, activation, ("x", "weights"))
     shape = rules.grouped_shape(product.a.shape, product.b.shape)
     (groups, _, columns), is_masked = product.b.shape, len(shape) == 3

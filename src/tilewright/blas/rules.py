@@ -52,6 +52,14 @@ def result_type(a: str, b: str) -> str:
     return floats.pop() if floats else "int32"
 
 
+def check_exact(name: str, is_linear_or_relu: bool) -> None:
+    """What a product of integers cannot do."""
+    if name == "gemm":
+        raise InputError("gemm: takes floats; matmul gives exact products of integers")
+    if not is_linear_or_relu:
+        raise InputError(f"{name}: the only activation for integer operands is 'relu'")
+
+
 def result_shape(name: str, a: Shape, b: Shape) -> Shape:
     def fail(cause: str) -> ShapeError:
         return ShapeError(f"{name}: {cause}: a is {a}, b is {b}")

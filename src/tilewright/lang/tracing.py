@@ -103,15 +103,18 @@ class Jitted:
             return self._trace(self._signature.bind(*args, **kwargs))
         # Binding and checking take longer than a small program runs, so a call on plain arrays
         # remembers their outcome.
-        plain = not kwargs and all(type(argument) is np.ndarray for argument in args)
-        key = tuple([(array.shape, array.dtype) for array in args]) if plain else None
+        key: Hashable = None
+        if not kwargs and all(type(argument) is np.ndarray for argument in args):
+            key = tuple([(array.shape, array.dtype) for array in args])
+        elif not kwargs and all(is_tensor(each) and not each.requires_grad for each in args):
+            key = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in args])
         arrays: Sequence[np.ndarray] = args
         if seen := self._seen_calls.get(key):
             program, sizes = seen
         else:
             call, program = self._prepare(args, kwargs)
             arrays, sizes = call.arrays, call.sizes
-            if plain and len(args) == len(self._signature.parameters):
+            if key is not None and len(args) == len(self._signature.parameters):
                 self._seen_calls = _with_entry(self._seen_calls, key, (program, sizes))
         return trees.unflatten(program.skeleton, iter(program.executable(arrays, sizes)))
 

@@ -15,6 +15,7 @@ from tilewright.backends.gpu.gemm import Product
 from tilewright.backends.gpu.launch import Launch
 from tilewright.backends.gpu.tiles import Tiles
 from tilewright.blas import rules
+from tilewright.blas.gpu import calls
 from tilewright.blas.tuned import Shape
 from tilewright.compiler.records import Settings
 from tilewright.formats import FLOAT8
@@ -128,6 +129,7 @@ class GpuProblem(Problem):
     def save(self, settings: Settings) -> None:
         super().save(settings)
         tiles.reread_records()
+        calls.recordings.clear()
 
 
 def timed(gpu: Device, launches: list[Launch]) -> Callable[[], None]:

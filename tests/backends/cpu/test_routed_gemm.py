@@ -53,10 +53,10 @@ def test_plain_weights_with_a_bias_for_each_expert(backend, rows, depth):
     assert len(plan_of(layer, *arguments).kernels) == 1
 
 
-@pytest.mark.parametrize("choice", [-1, 3])
-def test_a_choice_outside_the_stack_raises(device, choice):
+@pytest.mark.parametrize(("count", "choice"), [(3, -1), (3, 3), (0, 0)])
+def test_a_choice_outside_the_stack_raises(device, count, choice):
     with pytest.raises(IndexError, match="past the end"):
-        tw.jit(tw.routed_matmul)(normal(2, 4), normal(3, 4, 5), np.array([0, choice]))
+        tw.jit(tw.routed_matmul)(normal(2, 4), normal(count, 4, 5), np.array([0, choice]))
 
 
 def test_shapes_are_checked():

@@ -3,11 +3,13 @@
 Every module here needs the `gpu` extra, so callers go through `require_extra` and import late.
 """
 
+from functools import cache
 from importlib.util import find_spec
 
 from tilewright.errors import DeviceError
 
 
+@cache
 def require_extra() -> None:
     if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
         raise DeviceError(

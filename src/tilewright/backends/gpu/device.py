@@ -1,8 +1,9 @@
 """A GPU: its memory, and graphs of launches. Under TRITON_INTERPRET=1, main memory stands in."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -58,20 +59,15 @@ class Device:
     def synchronize(self) -> None:
         pass
 
-    @contextmanager
-    def allocating(self, byte_count: int) -> Iterator[None]:
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            raise DeviceError(
-                f"{format_size(byte_count)} of memory is needed on {self}, "
-                f"but {format_size(self.free_bytes())} is free"
-            ) from None
-
     def empty(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
         kind = torch_type(dtype)
-        with self.allocating(torch.Size(shape).numel() * kind.itemsize):
+        try:
             return torch.empty(shape, dtype=kind, device=self.place)
+        except torch.OutOfMemoryError:
+            raise DeviceError(
+                f"{format_size(math.prod(shape) * kind.itemsize)} of memory is needed on {self}, "
+                f"but {format_size(self.free_bytes())} is free"
+            ) from None
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
         """As bytes, since PyTorch does not know NumPy's bfloat16 or float8."""

@@ -10,6 +10,7 @@ import torch
 from tilewright.backends.faults import fault
 from tilewright.backends.gpu.device import Device, download, torch_type
 from tilewright.backends.gpu.frame import Sizes
+from tilewright.backends.gpu.recording import Recorder, Recording
 from tilewright.backends.gpu.schedule import Schedule, held_type
 from tilewright.compiler.plan import Plan
 from tilewright.errors import InputError
@@ -21,7 +22,7 @@ from tilewright.ir.types import resolve
 _KEPT_SCHEDULES = 64
 
 _uploads: WeakValueDictionary[Hashable, torch.Tensor] = WeakValueDictionary()
-"""Programs that hold the same array share its copy. A copy keeps its array, and so its id."""
+"""Programs that hold the same array share its copy. Each keeps both alive, and so the id."""
 
 
 class Executable:
@@ -30,6 +31,7 @@ class Executable:
         self.results = [plan.buffer(node) for node in plan.results]
         self.constants: dict[Node, torch.Tensor] = {}
         self.scales: dict[Node, torch.Tensor] = {}
+        self._copies: list[torch.Tensor] = []
         self._changing: dict[Node, Any] = {}  # read on each call, so that changes are seen
         for node in plan.graph.nodes:
             value = node.attributes["value"] if node.op == "constant" else None
@@ -43,6 +45,7 @@ class Executable:
                 self._changing[node] = value
         self._functions: dict[Hashable, Any] = {}
         self._schedules: dict[Hashable, Schedule] = {}
+        self._recordings: dict[Hashable, Recording | None] = {}
         self._can_fault = any(
             kernel.template not in ("map", "gemm") or any(n.op == "take" for n in kernel.nodes)
             for kernel in plan.kernels
@@ -58,7 +61,7 @@ class Executable:
         key = self.device, id(array)
         if (tensor := _uploads.get(key)) is None:
             tensor = _uploads[key] = self.device.upload(array)
-            tensor.source = array  # type: ignore[attr-defined]
+        self._copies.append(tensor)
         return tensor
 
     def schedule(self, bounds: Mapping[str, int]) -> Schedule:
@@ -83,20 +86,24 @@ class Executable:
             for node, value in (*zip(graph.inputs, inputs, strict=True), *self._changing.items())
         }
         self._check_donations(given)
-        schedule = self.schedule(sizes)
         with device.active():
-            tensors = {node: tensor.contiguous().view(-1) for node, tensor in given.items()}
-            for node in self.results:
-                if node not in tensors:
-                    count = Sizes(sizes).bound(node.type.shape)
-                    tensors[node] = device.empty((count,), node.type.dtype)
-            arena = device.empty((schedule.placement.byte_count,), "uint8")
-            status = device.empty((1,), "int32")
-            if self._can_fault:
-                status.zero_()
-            outside = self.constants | tensors
-            for launch in schedule.launches(Sizes(sizes), arena, status, outside, self.scales):
-                launch.run()
+            tensors = self.constants | {n: each.contiguous().view(-1) for n, each in given.items()}
+            owners = [*tensors.values(), *self.scales.values()]
+            key = *sizes.values(), *[tensor.data_ptr() % 16 for tensor in owners]
+            fresh = [node for node in self.results if node not in tensors]
+            if recording := self._recordings.get(key):
+                status, _, *made = recording.run(device, owners)
+            else:
+                recorder, schedule = Recorder(device, owners), self.schedule(sizes)
+                status = recorder.allocate((1,), "int32", self._can_fault)
+                arena = recorder.allocate((schedule.placement.byte_count,), "uint8")
+                bound = Sizes(sizes).bound
+                made = [recorder.allocate((bound(n.type.shape),), n.type.dtype) for n in fresh]
+                outside = tensors | dict(zip(fresh, made, strict=True))
+                recorder.run(schedule.launches(Sizes(sizes), arena, status, outside, self.scales))
+                kept = self._recordings if len(self._recordings) < _KEPT_SCHEDULES else {}
+                self._recordings = kept | {key: recorder.recording()}
+        tensors.update(zip(fresh, made, strict=True))
         if self._can_fault and (code := int(status.item())):
             raise fault(code)
         return [

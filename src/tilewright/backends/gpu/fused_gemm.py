@@ -63,6 +63,8 @@ def _has_few_rows(kernel: Kernel, sizes: Sizes) -> bool:
 
 def launches(frame: Frame) -> list[Launch]:
     product, earlier, order = operands(frame)
+    if not product.bs[0].shape[0]:  # with no matrix to choose, sorting reports the fault
+        return earlier
     finish = frame.generated(_epilogue)
     return [*earlier, multiply(product, frame.target, finish, frame.context(*order))]
 

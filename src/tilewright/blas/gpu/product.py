@@ -1,97 +1,42 @@
-"""`matmul` and its kin on a GPU. Operands that are not there yet are copied over and back."""
+"""One product on a GPU. Operands that are not there yet are copied over and back."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 
-from tilewright.backends.cpu.matmul.recipe import BYTES, deepest_exact
-from tilewright.backends.devices import detached, is_tensor
+from tilewright.backends.cpu.matmul.recipe import deepest_exact
+from tilewright.backends.devices import is_tensor
 from tilewright.backends.gpu import library
-from tilewright.backends.gpu.device import Device, download, type_name
-from tilewright.backends.gpu.encoding import Matrix, aligned
+from tilewright.backends.gpu.device import download, type_name
+from tilewright.backends.gpu.encoding import Matrix
 from tilewright.backends.gpu.executable import may_overlap
+from tilewright.backends.gpu.recording import Recorder
 from tilewright.blas import foreign, kernels, rules
-from tilewright.blas.right_operand import RightOperand
-from tilewright.blas.sparse import is_sparse
-from tilewright.errors import DeviceError, InputError, ShapeError
+from tilewright.blas.gpu.operands import check_precision, is_resident, moved, operand
+from tilewright.blas.gpu.packed import DeviceMatrix
+from tilewright.errors import InputError, ShapeError
 from tilewright.formats.int8 import MAX_DEPTH
 
-PRECISIONS = ("tf32", "bfloat16", "float16", "float8", "int8")
 MAX_SIZE = 2**31 - 2**10  # along one axis; offsets have 64 bits
 MAX_GROUPS = 4096  # whose sizes a program holds in registers
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class DeviceMatrix(RightOperand):
-    """A snapshot of a matrix, or of a stack of them, on a GPU. It can only be a right operand."""
-
-    gpu: Device
-    shape: tuple[int, ...]
-    dtype: np.dtype  # of the matrix that was packed
-    precision: str | None
-    matrix: Matrix | None
-    sparse: Any = None  # in place of `matrix`: cuSPARSELt's form of the transpose
-
-    is_cpu = False
-
-    @property
-    def device(self) -> str:
-        return self.gpu.name
-
-    @cached_property
-    def nbytes(self) -> int:
-        parts = (self.matrix.values, self.matrix.scales) if self.matrix else [self.sparse.packed]
-        return sum(part.untyped_storage().nbytes() for part in parts if part is not None)
-
-    def __repr__(self) -> str:
-        return f"DeviceMatrix({self.shape}, {self.dtype}, precision={self.precision!r})"
+def mark_written(tensor: torch.Tensor) -> torch.Tensor:
+    """As PyTorch's own operations do, so that autograd notices."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+    return tensor
 
 
-def pack(gpu: Device, b: Any, precision: Any, sparse: bool) -> DeviceMatrix:
-    check_precision("pack", precision)
-    with torch.no_grad(), gpu.active():
-        b = _operand(gpu, "pack: b", b)
-        if b.ndim < 2:
-            raise ShapeError(
-                f"pack: b is {tuple(b.shape)}, but must be a matrix or a stack of them"
-            )
-        described = gpu, tuple(b.shape), np.dtype(type_name(b))
-        if sparse:
-            return DeviceMatrix(*described, None, None, _compress(b, precision))
-        precision = None if type_name(b) in BYTES else precision  # bytes lose nothing
-        stack = b.reshape(math.prod(b.shape[:-2]), *b.shape[-2:])
-        matrix, launches = library.encode_weights(stack, precision, gpu.target, gpu.empty)
-        for launch in launches:
-            launch.run()
-        if not launches:
-            matrix = Matrix.of(aligned(gpu.empty, matrix.shape, type_name(b)).copy_(matrix.values))
-    return DeviceMatrix(*described, precision, matrix)
-
-
-def _compress(b: torch.Tensor, precision: str | None) -> Any:
-    if precision or b.ndim != 2 or type_name(b) not in ("float16", "bfloat16"):
-        raise InputError("pack: on a GPU, a sparse b is one float16 or bfloat16 matrix")
-    if b.shape[0] % 16 or b.shape[1] % 16 or not b.numel():
-        raise ShapeError(f"pack: a sparse b's sizes must be multiples of 16, not {tuple(b.shape)}")
-    if ((b != 0).unflatten(0, (-1, 4)).sum(1) > 2).any():
-        raise InputError("pack: on a GPU, a sparse b has two zeros in each four values along K")
-    if not torch.backends.cusparselt.is_available():
-        raise DeviceError("pack: 2:4 sparsity needs cuSPARSELt, which this PyTorch lacks")
-    return torch.sparse.SparseSemiStructuredTensorCUSPARSELT.from_dense(b.T.contiguous())
-
-
-class Call:
+class Product:
     """One product's operands, checked and on the device."""
 
     def __init__(
         self,
-        gpu: Device,
+        recorder: Recorder,
         name: str,
         operand_names: tuple[str, str],
         a: Any,
@@ -100,10 +45,11 @@ class Call:
         activation: str | Callable[..., Any] | None = None,
     ) -> None:
         check_precision(name, precision)
+        gpu, self._recorder = recorder.device, recorder
         self.gpu, self.name, self.activation = gpu, name, kernels.traced(activation)
         self._given, (left, right) = (a, b), (f"{name}: {each}" for each in operand_names)
-        self.a = _operand(gpu, left, a)
-        self.b = b if isinstance(b, DeviceMatrix) else _operand(gpu, right, b)
+        self.a = operand(gpu, left, a)
+        self.b = b if isinstance(b, DeviceMatrix) else operand(gpu, right, b)
         self.types = type_name(self.a), type_name(self.b)
         self.result_type = rules.result_type(*self.types)
         self.is_exact = self.result_type == "int32"
@@ -114,8 +60,8 @@ class Call:
                     f"{name}: precision is {precision!r}, but b was packed with {b.precision!r}"
                 )
             self.precision = b.precision
-        if self.is_exact and self.activation not in (None, kernels.traced("relu")):
-            raise InputError(f"{name}: the only activation for integer operands is 'relu'")
+        if self.is_exact:
+            rules.check_exact(name, self.activation in (None, kernels.traced("relu")))
         if self.precision == "int8" and self.a.shape[-1:] > (MAX_DEPTH,):
             raise ShapeError(f"{name}: in int8 on a GPU, K is at most {MAX_DEPTH:,}")
 
@@ -145,7 +91,7 @@ class Call:
             self._run(a, weights, target, bias, alpha=alpha, beta=beta)
         return self._returned(result, out)
 
-    def grouped(self, group_sizes: Any, out: Any, bias: Any) -> Any:
+    def grouped(self, out: Any, bias: Any, group_sizes: Any) -> Any:
         x, weights = self.a, self.b
         shape = rules.grouped_shape(tuple(x.shape), tuple(weights.shape))
         (groups, _, columns), is_masked = weights.shape, x.ndim == 3
@@ -164,7 +110,7 @@ class Call:
     def _group_sizes(self, sizes: Any, groups: int, rows: int, is_masked: bool) -> torch.Tensor:
         """Those on the device stay there. If they are wrong, the kernel gives NaN."""
         where = f"{self.name}: group_sizes"
-        if _is_resident(self.gpu, sizes) and groups and not self.is_exact:
+        if is_resident(self.gpu, sizes) and groups and not self.is_exact:
             if sizes.shape != (groups,) or sizes.dtype not in (torch.int32, torch.int64):
                 raise ShapeError(f"{where} must be {groups} integers, not {sizes!r:.60}")
             return torch.as_tensor(sizes).contiguous()
@@ -173,7 +119,7 @@ class Call:
 
     def _bias(self, bias: Any, shape: rules.Shape) -> torch.Tensor | None:
         if bias is not None:
-            bias = _moved(self.gpu, f"{self.name}: bias", bias)
+            bias = moved(self.gpu, f"{self.name}: bias", bias)
             rules.check_bias(self.name, tuple(bias.shape), type_name(bias), shape, self.result_type)
         if self.is_exact:
             addend = 0 if bias is None else rules.magnitude(download(bias))
@@ -188,10 +134,10 @@ class Call:
             assert b.matrix
             matrix = b.matrix
         else:
-            stack, gpu = b.reshape(math.prod(own), *b.shape[-2:]), self.gpu
-            matrix, launches = library.encode_weights(stack, self.precision, gpu.target, gpu.empty)
-            for launch in launches:
-                launch.run()
+            stack, recorder = b.reshape(math.prod(own), *b.shape[-2:]), self._recorder
+            place = self.gpu.target, recorder.allocate
+            matrix, launches = library.encode_weights(stack, self.precision, *place)
+            recorder.run(launches)
         if math.prod(own) in (1, math.prod(batch)):
             return matrix
 
@@ -211,15 +157,16 @@ class Call:
     def _run(
         self, a: torch.Tensor, b: Matrix, out: torch.Tensor, bias: Any, *groups: Any, **factors: Any
     ) -> None:
+        if not out.numel():
+            return
         if max(*out.shape, a.shape[-1]) > MAX_SIZE:
             raise ShapeError(f"{self.name}: on a GPU, M, N and K are at most {MAX_SIZE:,}")
         target = self.gpu.target
         product, launches = library.prepare(
-            a, b, out, self.precision, target, self.gpu.empty, *groups
+            a, b, out, self.precision, target, self._recorder.allocate, *groups
         )
         launches.append(library.launch(product, target, out, bias, self.activation, **factors))
-        for launch in launches:
-            launch.run()
+        self._recorder.run(launches)
 
     @contextmanager
     def _result(
@@ -229,12 +176,12 @@ class Call:
         where = f"{self.name}: {'c' if self.name == 'gemm' else 'out'}"
         with self.gpu.active():
             if out is None:
-                result = self.gpu.empty(shape, self.result_type)
-                yield result, (result.zero_() if keeps else result).view(flat)
+                result = self._recorder.allocate(shape, self.result_type, is_zeroed=keeps)
+                yield result, result.view(flat)
                 return
-            if not _is_resident(self.gpu, out):
+            if not is_resident(self.gpu, out):
                 foreign.writable(where, out)
-            result = _moved(self.gpu, where, out)
+            result = moved(self.gpu, where, out)
             rules.check_out(where, tuple(result.shape), type_name(result), shape, self.result_type)
             if any(
                 size > 1 and not step for size, step in zip(shape, result.stride(), strict=True)
@@ -246,39 +193,12 @@ class Call:
             yield result, target
             if target.data_ptr() != result.data_ptr():
                 result.copy_(target.view(shape))
-            elif not result.is_inference():
-                torch.autograd.graph.increment_version(result)
+            mark_written(result)
 
     def _returned(self, result: torch.Tensor, out: Any) -> Any:
         if out is None:
-            is_resident = _is_resident(self.gpu, self._given[0])
-            return result if is_resident else foreign.like(download(result), *self._given)
-        if not _is_resident(self.gpu, out):
+            stays = is_resident(self.gpu, self._given[0])
+            return result if stays else foreign.like(download(result), *self._given)
+        if not is_resident(self.gpu, out):
             foreign.writable("out", out)[...] = download(result)
         return out
-
-
-def check_precision(name: str, precision: object) -> None:
-    rules.check_precision(f"{name}, on a GPU", precision, PRECISIONS)
-
-
-def _is_resident(gpu: Device, value: Any) -> bool:
-    return is_tensor(value) and value.device == gpu.place
-
-
-def _moved(gpu: Device, where: str, value: Any) -> torch.Tensor:
-    if is_sparse(value) or (is_tensor(value) and value.layout != torch.strided):
-        raise InputError(f"{where} is sparse: a GPU takes 2:4 sparse weights, through pack")
-    if _is_resident(gpu, value):
-        tensor: torch.Tensor = detached(where, value).resolve_neg()
-        return tensor
-    array = foreign.to_numpy(where, value)
-    if not hasattr(torch, array.dtype.name) or array.dtype.kind in "OSU":
-        raise InputError(f"{where} has the type {array.dtype}, which is not a number")
-    return gpu.upload(array)
-
-
-def _operand(gpu: Device, where: str, value: Any) -> torch.Tensor:
-    tensor = _moved(gpu, where, value)
-    rules.check_type(where, type_name(tensor))
-    return tensor
