@@ -173,6 +173,16 @@ def test_minus_infinity_hides_keys_and_a_row_that_sees_none_gives_zeros(device, 
     assert_matches_evaluator(lambda *x: with_options(*x, None)[0], q, k, v, cache, *place, bias.T)
 
 
+def test_what_is_not_finite_stays_within_its_sequence(device):
+    q, k, v, cache, *place = batch([2] * 10, 1, 1, 4, "float32")
+    v[2], starts = np.inf, np.arange(0, 20, 2, dtype="i")
+    for context in (
+        tw.jit(attend_packed)(q, k, v, starts, None),
+        tw.jit(attend)(q, k, v, cache, *place)[0],
+    ):
+        assert np.flatnonzero(~np.isfinite(context).all((1, 2))).tolist() == [2, 3]
+
+
 @pytest.mark.parametrize("starts", [[], [1], [-1], [0, 9], [0, 5, 3], [0, -2], [0, 2**31 - 1, 4]])
 def test_starts_that_do_not_cover_each_row_once_raise(device, starts):
     q = normal(8, 1, 4)

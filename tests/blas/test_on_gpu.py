@@ -60,6 +60,12 @@ def test_the_copy_engine_takes_aligned_operands_in_either_order(gpu, monkeypatch
         ]
 
 
+def test_groups_may_start_on_any_row_of_a_transposed_x(gpu):
+    x, weights = random(32, 80, dtype=torch.half).T, random(2, 32, 48, dtype=torch.half)
+    result = tw.grouped_matmul(x, weights, torch.tensor([37, 43], device=TORCH_DEVICE))
+    assert_product(result[37:].cpu().numpy(), wide(x[37:]), wide(weights[1]))
+
+
 @pytest.mark.parametrize(("a", "a_type"), [(255, torch.uint8), (-128, torch.int8)])
 @pytest.mark.parametrize(("b", "b_type"), [(-128, torch.int8), (255, torch.uint8)])
 def test_extreme_bytes_are_exact(gpu, a, a_type, b, b_type):

@@ -24,7 +24,10 @@ def test_tensors_in_tensors_out_and_captured_ones_are_read_where_they_lie(gpu):
         torch.testing.assert_close(y, x[:rows] @ w.T * 2)
         w += 1
     with pytest.raises(tw.InputError, match="x requires a gradient"):
-        layer(x.requires_grad_(), 2.0)
+        layer(x.clone().requires_grad_(), 2.0)
+    w.requires_grad_()
+    with pytest.raises(tw.InputError, match="uses requires a gradient"):
+        tw.jit(lambda x: w @ x.T)(x)
 
 
 def test_a_donated_cache_is_written_in_place(gpu):

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from tilewright.api.devices import Device
 from tilewright.backends.draws import Draw
@@ -47,7 +48,8 @@ class Gpu(Device):
         return self.gpu.free_bytes()
 
     def cache(self, shape: tuple[int, ...], dtype: str) -> Any:
-        return self.gpu.empty(shape, dtype)
+        with torch.inference_mode(False):  # or beams could only be copied in that mode
+            return self.gpu.empty(shape, dtype)
 
     def compile(self, function: Callable[..., Any], **options: Any) -> "Replayed":
         return Replayed(self.gpu, function, **options)
@@ -67,7 +69,7 @@ class Gpu(Device):
             for launch in launches:
                 launch.run()
         assert matrix.scales is not None
-        codes = backend.download(matrix.values[0].view(backend.torch_type("uint8")))
+        codes = backend.download(matrix.values[0].view(torch.uint8))
         return codes.view(FLOAT8.dtype), backend.download(matrix.scales[0])
 
 

@@ -4,7 +4,7 @@ There is no background thread. A caller with nothing to collect becomes the driv
 step for everybody, so a lone caller pays for no hand-off, and Ctrl-C lands in the caller's code.
 
 Nothing here repairs a step that was cut short, by an exception or by a fork. The scheduler is
-thrown away, and each caller that is still alive submits its requests to the new one. The model's
+thrown away, and each caller that is still alive submits its requests to the new one. On the CPU,
 results do not depend on batching, so recomputing gives the same tokens.
 """
 

@@ -61,6 +61,13 @@ def test_every_way_to_decode_agrees_with_the_cpu(gpu, folder, options):
         assert own.top == pytest.approx(other.top, abs=1e-4)
 
 
+def test_pytorchs_modes_leave_no_trace(gpu, folder):
+    with torch.inference_mode(), torch.device("meta"):
+        model = tw.load(folder)
+        first = model.generate([1, 2], max_new_tokens=2, num_beams=2)
+    assert model.generate([1, 2], max_new_tokens=2, num_beams=2).token_ids == first.token_ids
+
+
 def test_options_that_leave_no_token_fail_alone(gpu, folder):
     model = tw.load(folder)
     with pytest.raises(tw.ModelError, match="rule out every token"):

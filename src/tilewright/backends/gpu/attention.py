@@ -9,9 +9,9 @@ parts. The parts are cut on the device, so one graph serves every length.
 import triton
 import triton.language as tl
 
-from tilewright.backends.gpu import kv_cache, numbers, softmax
+from tilewright.backends.gpu import numbers, softmax
 from tilewright.backends.gpu.frame import Frame
-from tilewright.backends.gpu.kv_cache import PAGE, locator, pager
+from tilewright.backends.gpu.kv_cache import KEY_PART, PAGE, VALUE_PART, locator, pager, read
 from tilewright.backends.gpu.launch import Launch, ceil_div, power_of_two
 from tilewright.compiler.strides import view_of
 from tilewright.ir import paged
@@ -43,47 +43,38 @@ def attention(
     inside = channel[None, :] < SIZE
     queries = READ_QUERIES(context, line, live, channel[None, :].to(tl.int64), inside)
     queries = numbers.convert(tl.where(live & inside, queries, 0), DOT)
-    sums, peak, total = softmax.begin(QUERIES, CHANNELS)
     table_row = tl.min(tl.where(is_own, sequence, _NO_SEQUENCE))
     while table_row < _NO_SEQUENCE:
         is_member = is_placed & (sequence == table_row)
         end = tl.max(tl.where(is_member, position + 1, 0))
         begin = tl.min(tl.where(is_member, first, end)) // KEYS * KEYS
         share = tl.cdiv(end - begin, parts * KEYS) * KEYS
+        # Each sequence starts afresh, so that one's NaN reaches no other.
+        sums, peak, total = softmax.begin(QUERIES, CHANNELS)
         for start in range(begin + part * share, tl.minimum(begin + (part + 1) * share, end), KEYS):
             offset, has_page = FIND(context, table_row, start // PAGE, start < end)
-            key = start + tl.arange(0, KEYS)
+            page, key = cache + offset, start + tl.arange(0, KEYS)
             slot = tl.multiple_of(start - start // PAGE * PAGE, KEYS) + tl.arange(0, KEYS)
             # A mask along the keys would narrow their loads, and `sees` hides the extra ones.
             exists = slot[None, :] < tl.where(has_page, PAGE, 0)
-            keys = kv_cache.read(
-                cache + offset,
-                kv_head,
-                slot[None, :],
-                channel[:, None],
-                exists,
-                kv_cache.KEYS,
-                SIZE,
-            )
+            keys = read(page, kv_head, slot[None, :], channel[:, None], exists, KEY_PART, SIZE)
             exists = key[:, None] < tl.where(has_page, end, 0)
-            values = kv_cache.read(
-                cache + offset, kv_head, slot[:, None], channel[None, :], exists, kv_cache.VALUES,
-                SIZE,
-            )  # fmt: skip
+            values = read(page, kv_head, slot[:, None], channel[None, :], exists, VALUE_PART, SIZE)
             sees = is_member & (key[None, :] <= position) & (key[None, :] >= first)
             sums, peak, total = softmax.attend(
                 sums, peak, total, queries, keys, values, sees, scale,
                 bias, reach, head, key[None, :] - position,
             )  # fmt: skip
-        table_row = tl.min(tl.where(is_own & (sequence > table_row), sequence, _NO_SEQUENCE))
 
-    if partial is None:
-        softmax.finish(context[1] + line * SIZE + channel[None, :], sums, total, is_own & inside)
-    else:
-        place = line * parts + part
-        tl.store(partial + place * SIZE + channel[None, :], sums, is_own & inside)
-        tl.store(weights + 2 * place, peak, is_own)
-        tl.store(weights + 2 * place + 1, total, is_own)
+        if partial is None:
+            out = context[1] + line * SIZE + channel[None, :]
+            softmax.finish(out, sums, total, is_member & inside)
+        else:
+            place = line * parts + part
+            tl.store(partial + place * SIZE + channel[None, :], sums, is_member & inside)
+            tl.store(weights + 2 * place, peak, is_member)
+            tl.store(weights + 2 * place + 1, total, is_member)
+        table_row = tl.min(tl.where(is_own & (sequence > table_row), sequence, _NO_SEQUENCE))
 
 
 @triton.jit

@@ -1,9 +1,11 @@
 """A GPU: its memory, and graphs of launches. Under TRITON_INTERPRET=1, main memory stands in."""
 
+import gc
 import math
+import threading
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -54,7 +56,8 @@ class Device:
 
     def staging(self, byte_count: int) -> torch.Tensor:
         """Bytes on the host that the device can copy from while the host goes on."""
-        return torch.zeros(byte_count, dtype=torch.uint8)
+        pinned = self.place.type != "cpu"
+        return torch.zeros(byte_count, dtype=torch.uint8, device="cpu", pin_memory=pinned)
 
     def synchronize(self) -> None:
         pass
@@ -72,7 +75,9 @@ class Device:
     def upload(self, array: np.ndarray) -> torch.Tensor:
         """As bytes, since PyTorch does not know NumPy's bfloat16 or float8."""
         tensor = self.empty(array.shape, array.dtype.name)
-        if array.size:
+        if not array.ndim:  # unlike a copy, this does not wait, and can be captured
+            tensor.fill_(array.item())
+        elif array.size:
             native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
             source, target = native.reshape(-1).view(np.uint8), tensor.view(-1).view(torch.uint8)
             with warnings.catch_warnings(action="ignore", category=UserWarning):  # it is only read
@@ -93,6 +98,7 @@ def download(tensor: torch.Tensor) -> np.ndarray:
 class Accelerator(Device):
     def __init__(self, index: int, kind: str) -> None:
         self._module, self._index = torch.get_device_module(kind), index
+        self._thread = threading.local()
         with self.active():
             driver = triton.runtime.driver.active
             found, counts = driver.get_current_target(), driver.utils.get_device_properties(index)
@@ -105,9 +111,15 @@ class Accelerator(Device):
         )
         super().__init__(torch.device(kind, index), target)
 
-    def active(self) -> AbstractContextManager[Any]:
-        context: AbstractContextManager[Any] = self._module.device(self._index)
-        return context
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with self._module.device(self._index):
+            # Triton describes tiles to the driver before it gives a new thread a context.
+            if not hasattr(self._thread, "has_context"):
+                if not self._module.is_current_stream_capturing():
+                    self._module.mem_get_info(self._index)
+                self._thread.has_context = True
+            yield
 
     def free_bytes(self) -> int:
         gpu, index = self._module, self._index
@@ -118,16 +130,18 @@ class Accelerator(Device):
         graph, stream = self._module.CUDAGraph(), self._module.Stream()
         # Not `torch.cuda.graph`, which waits for every stream and empties PyTorch's cache.
         with self._module.stream(stream):
-            graph.capture_begin(capture_error_mode="thread_local")
+            collects = gc.isenabled()
             try:
+                gc.disable()  # freeing another graph would end the capture
+                graph.capture_begin(capture_error_mode="thread_local")
                 launch()
             finally:
-                graph.capture_end()
+                if collects:
+                    gc.enable()
+                if self._module.is_current_stream_capturing():
+                    graph.capture_end()
         replay: Callable[[], None] = graph.replay
         return replay
-
-    def staging(self, byte_count: int) -> torch.Tensor:
-        return torch.zeros(byte_count, dtype=torch.uint8, pin_memory=True)
 
     def synchronize(self) -> None:
         self._module.current_stream(self._index).synchronize()

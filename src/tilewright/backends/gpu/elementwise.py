@@ -6,7 +6,7 @@ ELEMENTWISE = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
     "multiply": "{0} * {1}",
-    "divide": "{0} / {1}",
+    "divide": "numbers.divide({0}, {1})",
     "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     "negative": "{0} * -1",  # Triton's own is 0 - x, which loses the sign of zero

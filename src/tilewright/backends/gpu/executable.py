@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
+from tilewright.backends.devices import detached
 from tilewright.backends.faults import fault
 from tilewright.backends.gpu.device import Device, download, torch_type
 from tilewright.backends.gpu.frame import Sizes
@@ -82,7 +83,9 @@ class Executable:
         """Launch on PyTorch's current stream. Only a plan that checks indices waits for the end."""
         graph, device = self.plan.graph, self.device
         given = {
-            node: device.upload(value) if isinstance(value, np.ndarray) else value.detach()
+            node: device.upload(value)
+            if isinstance(value, np.ndarray)
+            else detached("a tensor that the function uses", value)
             for node, value in (*zip(graph.inputs, inputs, strict=True), *self._changing.items())
         }
         self._check_donations(given)

@@ -209,6 +209,8 @@ def multiply(
     # A tile of few rows is mostly padding, which pointers leave out and the copy engine does not.
     uses_tma = target.has_tma and tiles.rows > FEW_ROWS and max(tiles[:3]) <= 256
     uses_tma = uses_tma and None not in orders and others in ([], [fetch_b])
+    # The copy engine starts on 16 bytes of the dense axis, and a group may start on any row.
+    uses_tma = uses_tma and not (product.is_ragged and fetch_a == BY_DEPTH.value)
     if uses_tma:
         resident = target.shared_bytes // (tiles.stages * work.stage_bytes(*tiles[:3]))
         programs = min(programs, target.units * min(max(resident, 1), 2))
@@ -227,7 +229,7 @@ def multiply(
         FINISH=finish,
         DOT=_dot_type(kind, b),
         SUM={"float64": tl.float64, "int8": tl.int32}.get(kind, tl.float32),
-        IS_TF32=kind == "tf32",
+        IS_TF32=kind == "tf32" and target.has_tf32,
         FLOAT8_GAIN=2 ** sum(is_fnuz) * b.is_float8,
         SLOTS=0 if group_sizes is None else power_of_two(max(groups, 16)),
         IS_MASKED=is_masked, FETCH_A=fetch_a, FETCH_B=fetch_b,

@@ -17,7 +17,7 @@ from tilewright.compiler.fusion import Kernel
 from tilewright.ir import paged
 from tilewright.ir.types import known
 
-PAGE, KEYS, VALUES = map(tl.constexpr, (paged.PAGE, paged.KEYS, paged.VALUES))
+PAGE, KEY_PART, VALUE_PART = map(tl.constexpr, (paged.PAGE, paged.KEYS, paged.VALUES))
 _INT16_NORM = tl.constexpr(paged.INT16_NORM)
 
 
@@ -49,7 +49,7 @@ def places(cache, kv_head, slot, channel, WHICH: tl.constexpr, SIZE: tl.constexp
     """In a page's layer: the addresses of a head's keys or values, and of int16's scales."""
     run: tl.constexpr = 2 if cache.dtype.element_ty == tl.int16 else 1
     part = cache + (2 * kv_head + WHICH) * (PAGE * (SIZE + 2 * (run - 1)))
-    if WHICH == KEYS:
+    if WHICH == KEY_PART:
         offset = (channel // run * PAGE + slot) * run + channel % run
     else:
         offset = (slot // run * SIZE + channel) * run + slot % run
@@ -92,8 +92,9 @@ def write_cache(
     values = READ_VALUES(context, line, live, channel.to(tl.int64), inside)
     position, sequence, is_placed = LOCATE(context, row, live)
     start, is_placed = FIND(context, sequence, position // PAGE, is_placed)
-    _write(context[1] + start, kv_head, position % PAGE, channel, keys, is_placed, KEYS, SIZE)
-    _write(context[1] + start, kv_head, position % PAGE, channel, values, is_placed, VALUES, SIZE)
+    page, slot = context[1] + start, position % PAGE
+    _write(page, kv_head, slot, channel, keys, is_placed, KEY_PART, SIZE)
+    _write(page, kv_head, slot, channel, values, is_placed, VALUE_PART, SIZE)
 
 
 def launches(frame: Frame) -> list[Launch]:

@@ -110,6 +110,8 @@ def prepare(
     if precision in (None, "tf32"):
         kind, is_ready = natural_kind(a_type, type_name(b.values)), True
         kind = "tf32" if precision and kind in ("float32", "float64") else kind
+        if kind == "float64":  # Triton 3.6 cannot widen anything narrower than float32 to it
+            a, b = a.double(), Matrix.of(b.values.double())
     else:
         assert precision
         kind = arithmetic(precision, has_few_rows, target)

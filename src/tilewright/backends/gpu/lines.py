@@ -26,7 +26,7 @@ from tilewright.backends.gpu.source import Expr, Int, Source, define
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.strides import broadcast_index, extents, unravel, view_of
 from tilewright.ir.graph import Node
-from tilewright.ir.ops import Kind
+from tilewright.ir.ops import HADAMARD_BLOCK, Kind
 from tilewright.ir.types import known
 
 Index = tuple[Int, ...]
@@ -208,8 +208,11 @@ class Lines:
 
     @contextmanager
     def _sweep(self, width: Int) -> Iterator[Columns]:
-        most = max(SWEEP_ELEMENTS // self.rows, 64)
-        count = min(power_of_two(width) if isinstance(width, int) else NAMED_SWEEP, most)
+        most = max(SWEEP_ELEMENTS // self.rows, 1)
+        if isinstance(width, int):  # a rotation needs a whole block
+            count = min(power_of_two(width), max(most, HADAMARD_BLOCK))
+        else:
+            count = min(NAMED_SWEEP, most)
         with self.source.loop(width, count) as start:
             position = self.source.let(f"{start} + tl.arange(0, {count})[None, :].to(tl.int64)")
             yield Columns(position, self.source.let(f"{position} < {width}", "inside"))

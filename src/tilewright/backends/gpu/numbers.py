@@ -124,7 +124,12 @@ def round_to_even(x):
     return tl.where(tl.abs(x) < shift, tl.where(x < 0, rounded * -1, rounded), x)
 
 
-# Triton's own `exp` and `sqrt` are approximate. The interpreter cannot call the vendors' libraries.
+# Triton's `/`, `exp` and `sqrt` are approximate. The interpreter cannot call vendors' libraries.
+
+
+@triton.jit
+def divide(a, b):
+    return a / b if a.dtype == tl.float64 else tl.div_rn(a, b)
 
 
 @triton.jit

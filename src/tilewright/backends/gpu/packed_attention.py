@@ -76,8 +76,12 @@ def packed_attention(
         key_line += head // (HEADS // KV_HEADS)
         keys = READ_KEYS(context, key_line, exists, channel, inside)
         values = READ_VALUES(context, key_line, exists, channel, inside)
-        keys = numbers.convert(tl.where(exists & inside, keys, 0), DOT)
-        values = numbers.convert(tl.where(exists & inside, values, 0), DOT)
+        # A weight of zero would still spread a NaN to other texts, so it moves to its key.
+        rounded = numbers.convert(numbers.convert(values, DOT), tl.float32)
+        is_finite = tl.abs(rounded) < float("inf")
+        keys = tl.where(exists & inside, tl.where(is_finite, keys, float("nan")), 0)
+        values = tl.where(exists & inside & is_finite, values, 0)
+        keys, values = numbers.convert(keys, DOT), numbers.convert(values, DOT)
         sees = (key[None, :] >= first) & (key[None, :] < stop)
         sums, peak, total = softmax.attend(
             sums, peak, total, queries, keys.T, values, sees, scale,

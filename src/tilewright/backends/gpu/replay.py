@@ -74,6 +74,7 @@ class Replay:
         self._steps: dict[tuple[int, ...], _Step] = {}
         device.synchronize()  # later calls may come on another stream
 
+    @torch.inference_mode()  # in which buffers can be written, whatever mode they were made in
     def __call__(
         self,
         arrays: Sequence[np.ndarray],
@@ -83,7 +84,7 @@ class Replay:
         """The results; and by row, the tokens that were drawn from the first result's logits."""
         device, outputs = self.executable.device, self.executable.plan.graph.outputs
         bounds = {
-            name: size and max(power_of_two(size), self._least.get(name, 0))
+            name: size and power_of_two(max(size, self._least.get(name, 0)))
             for name, size in sizes.items()
         }
         with device.active():

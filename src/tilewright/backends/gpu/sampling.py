@@ -33,7 +33,8 @@ def _edit(logits, bounds, edits, CHUNK: tl.constexpr):
             score = tl.load(logits + token, at < stop, 0)
             tl.debug_barrier()  # a compiler may give one element to several threads
             score = tl.where(score < 0, score * penalty, score / penalty)
-            tl.store(logits + token, score + offset, at < stop)
+            score = tl.where(offset == float("-inf"), offset, score + offset)
+            tl.store(logits + token, score, at < stop)
             tl.debug_barrier()
 
 

@@ -19,6 +19,7 @@ class Target(NamedTuple):
     has_tma: bool  # a copy engine for tiles, with which persistent programs overlap their tiles
     assembly: str
     matrix_instruction: str
+    has_tf32: bool = True
     torch_device: str = "cuda"
     name: str = ""  # of a real device, which has its own counts
 
@@ -32,7 +33,7 @@ TARGETS = {
         "hip", "gfx942", "gfx942", 64, 304, 64 * K, 2, 32 * K, FNUZ, False, "amdgcn", "v_mfma"
     ),
     "gfx90a": Target(
-        "hip", "gfx90a", "gfx.*", 64, 104, 64 * K, 2, 32 * K, None, False, "amdgcn", "v_mfma"
+        "hip", "gfx90a", "gfx.*", 64, 104, 64 * K, 2, 32 * K, None, False, "amdgcn", "v_mfma", False
     ),
 }
 
