@@ -9,8 +9,9 @@ GPU_TEST_SECONDS ?= 360
 demo: .venv/base
 	$(BIN)/tilewright generate $(MODEL) "Why is the sky blue?" --max-new-tokens 200
 
+# Two workers share two cores, so the references' own threads would only spin.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .

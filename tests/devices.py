@@ -13,6 +13,7 @@ import triton.language as tl  # noqa: E402
 from triton.runtime import interpreter  # noqa: E402
 
 import tilewright as tw  # noqa: E402
+from tilewright.backends.gpu.device import Device  # noqa: E402
 
 GPU = "cuda" if HAS_GPU else "cuda-interpreted"
 TORCH_DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -26,6 +27,15 @@ def examples(device, count):
 def default_to_gpu(monkeypatch):
     for name in ("jit", "load", "matmul", "gemm", "pack", "grouped_matmul"):
         monkeypatch.setattr(tw, name, partial(getattr(tw, name), device="cuda"))
+    # Whatever a kernel reads that none has written is then NaN, or -1.
+    empty = Device.empty
+
+    def poisoned(*arguments):
+        tensor = empty(*arguments)
+        tensor.view(-1).view(torch.uint8).fill_(0xFF)
+        return tensor
+
+    monkeypatch.setattr(Device, "empty", poisoned)
 
 
 def hasten_interpreter():

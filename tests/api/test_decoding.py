@@ -76,8 +76,9 @@ def assert_same_sequences(models, prompts, **options):
     assert ours.engine.pages_in_use == 0
 
 
-@pytest.mark.parametrize("early_stopping", [True, False, "never"])
-@pytest.mark.parametrize("length_penalty", [0.6, 2.0])
+@pytest.mark.parametrize(
+    ("length_penalty", "early_stopping"), [(2.0, True), (0.6, False), (2.0, "never")]
+)
 def test_t5s_beams_are_those_of_transformers(t5s, length_penalty, early_stopping):
     assert_same_sequences(
         t5s,

@@ -91,6 +91,10 @@ def test_each_family_ranks_and_classifies(family, tmp_path):
     assert_ranks_alike(save_encoder(tmp_path, family, labels=1))
     expected = pipeline("text-classification", str(tmp_path))(TEXTS, truncation=True)
     assert_same_predictions(tw.load(tmp_path).classify(TEXTS), expected)
+
+
+def test_a_head_in_int8(tmp_path):
+    save_encoder(tmp_path, labels=1)
     exact, quick = (tw.load(tmp_path, each).rerank("Where?", TEXTS) for each in (None, "int8"))
     assert 0 < relative_error(quick, exact) < 0.02
 

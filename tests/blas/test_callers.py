@@ -74,7 +74,7 @@ BYTES = A.astype("int8"), B.astype("int8")
         (lambda: tw.matmul(torch.ones(3, 4, requires_grad=True), B), "requires a gradient"),
         (
             lambda: tw.matmul(torch.ones(3, 4, device="meta"), B),
-            "not a dense tensor in main memory",
+            "different devices: a is on meta, b is on cpu",
         ),
         (lambda: tw.matmul(A, B, activation=np.tanh), "activation cannot be traced"),
         (lambda: tw.matmul(sp.csr_array(A), tw.pack(B)), "b must be a plain array"),
@@ -87,7 +87,7 @@ BYTES = A.astype("int8"), B.astype("int8")
         (lambda: tw.gemm(A, B, np.empty((3, 3), "f")), r"gemm: c is \(3, 3\)"),
         (lambda: tw.gemm(A, B, np.empty((3, 2), "f"), alpha=1j), "alpha and beta must be real"),
         (lambda: tw.gemm(A, B, np.empty((3, 2), "f"), alpha=None), "alpha and beta must be real"),
-        (lambda: tw.grouped_matmul(A, B, [3]), r"takes \[rows, K\] and \[groups, K, N\]"),
+        (lambda: tw.grouped_matmul(A, B, [3]), r"takes \[rows, K\] or .*, and \[groups, K, N\]"),
         (lambda: tw.grouped_matmul(A, B[None], [2]), "adds up to 2, but x has 3 rows"),
         (lambda: tw.grouped_matmul(A, np.stack([B, B]), [4, -1]), "the negative size -1"),
         (lambda: tw.grouped_matmul(A, B[None], [1.5, 1.5]), "must be 1 integers"),

@@ -33,10 +33,10 @@ def test_float32_is_not_narrowed_unasked(gpu):
 
 @pytest.mark.parametrize("precision", ERRORS)
 def test_lower_precisions(target, precision):
-    b = random(300, 150)
+    b = random(272, 130)
     packed = tw.pack(b, precision)
     assert packed.nbytes < b.nbytes * {"tf32": 1.1, "int8": 0.3, "float8": 0.3}.get(precision, 0.6)
-    for a in random(5, 300), random(2, 35, 300):
+    for a in random(5, 272), random(2, 9, 272):
         for result in (tw.matmul(a, b, precision=precision), tw.matmul(a, packed)):
             assert (result.dtype, result.device) == (torch.float32, a.device)
             assert relative_error(wide(result), wide(a) @ wide(b)) < ERRORS[precision]

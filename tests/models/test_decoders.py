@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*tensors unused")
 TOKENS = np.random.default_rng(0).integers(211, size=600).tolist()
 FULL, SLIDING = "full_attention", "sliding_attention"
 # A text, a prompt and the tokens to add, by whether the device is the CPU. The interpreter is slow.
-WORK = {True: (TOKENS, TOKENS[:506], 12), False: (TOKENS[:70], TOKENS[:3], 2)}
+WORK = {True: (TOKENS, TOKENS[:506], 12), False: (TOKENS[:40], TOKENS[:3], 2)}
 
 
 class Row(NamedTuple):

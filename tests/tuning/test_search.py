@@ -14,6 +14,8 @@ from tilewright.tuning import session
 from tilewright.tuning.problem import Candidate, Problem, Stage
 from tilewright.tuning.timing import Comparison, Stopwatch, compare
 
+MACHINE = "toy", "portable", 1
+
 
 class Toy(Problem):
     stages = (
@@ -38,7 +40,7 @@ class Toy(Problem):
 
 def tune(watch, seconds=30, sizes=(1,), progress=silent, **options):
     problems = {str(size): partial(Toy, watch, size, **options) for size in sizes}
-    return session.tune(problems, seconds, progress)
+    return session.tune(problems, seconds, progress, MACHINE)
 
 
 def bowl(settings):
@@ -133,7 +135,9 @@ def test_the_predictor_learns_what_the_cost_model_misses(clock):
     assert errors.settings_tried >= 4 and errors.median_speedup == pytest.approx(1.25, rel=0.02)
 
     before = watch.time
-    small, large = session.predict({str(s): partial(Toy, watch, s) for s in (8, 512)}).outcomes
+    small, large = session.predict(
+        {str(s): partial(Toy, watch, s) for s in (8, 512)}, MACHINE
+    ).outcomes
     assert (small.settings["route"], large.settings["route"]) == (1, 2)
     assert large.predicted_seconds == pytest.approx(0.8e-3 * 512**1.2, rel=0.15)
     assert watch.time == before and "8" not in Records("toy").read()
@@ -149,4 +153,4 @@ def test_a_shape_is_not_predicted_from_its_own_record(clock):
 
 def test_predicting_needs_records():
     with pytest.raises(InputError, match="first tune 3 shapes"):
-        session.predict({"1": partial(Toy, None)})
+        session.predict({"1": partial(Toy, None)}, MACHINE)

@@ -12,7 +12,7 @@ from tilewright.engine.scheduler import MAX_RUNNING
 from tilewright.errors import InputError, ModelError
 from tilewright.hardware.resources import address_space_left, available_memory
 from tilewright.ir.paged import PAGE
-from tilewright.models.base import Generator
+from tilewright.models.base import EncoderDecoder, Generator
 from tilewright.models.weights import Table
 from tilewright.progress import silent
 from tilewright.sizes import format_size
@@ -62,7 +62,8 @@ def _in_main_memory(precision: Precision, stored_type: str) -> int:
 
 def _on_device(precision: Precision, stored_type: str) -> int:
     tables = sum(math.prod(leaf.shape) for leaf in precision.leaves if isinstance(leaf, Table))
-    table_bytes = tables * np.dtype(stored_type).itemsize * (1 + precision.needs_exact_copy)
+    programs = 1 + (precision.needs_exact_copy or isinstance(precision.family, EncoderDecoder))
+    table_bytes = programs * tables * np.dtype(stored_type).itemsize  # each has its own copy
     return precision.matrix_bytes(stored_type) + table_bytes + GPU_WORKING_BYTES
 
 

@@ -48,7 +48,7 @@ class Job:
             output = FileOutput(
                 self.folder / out, source, allow_array=True, resume=resume, overwrite=overwrite
             )
-            model = SimpleNamespace(name=str(self.model), precision=self.precision)
+            model = SimpleNamespace(name=str(self.model), precision=self.precision, device="cpu")
             task = Task("embed", self.options, self.results, width=2)
             return run(model, task, source, output, silent, lambda line, problem: None)
 

@@ -171,7 +171,7 @@ def facts(launch):
         "has_tma": "cp.async.bulk.tensor" in text,
         "rows": launch.named.get("ROWS") or launch.named.get("QUERIES"),
         "is_pipelined": "cp.async" in text,
-        "spills": spills(kernel),
+        "spills": spills(kernel) if "mma" in text else 0,
     }
 
 

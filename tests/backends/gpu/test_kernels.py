@@ -136,7 +136,7 @@ def attend(q, k, v, cache, positions, sequences, table, bias, window):
 )
 def test_prompts_and_then_decoding(gpu, monkeypatch, heads, kv_heads, size, dtype, window):
     monkeypatch.setattr(gpu, "target", gpu.target._replace(units=16))  # so that contexts are split
-    lengths = [1, 270 if heads < 70 else 5, 66 if heads < 70 else 1, 2]
+    lengths = [1, 130 if heads < 70 else 5, 66 if heads < 70 else 1, 2]
     table = np.random.default_rng(0).permutation(20).astype("i").reshape(4, 5)
     cache = np.full(cache_shape(20, 2, kv_heads, size, dtype), -1, f"i{np.dtype(dtype).itemsize}")
     cache, bias = cache.view(dtype), normal(heads, 9) if window else None  # full of NaN

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 from llamas import save_llama
-from support import run_python
+from support import relative_error, run_python
 
 import tilewright as tw
-from tilewright.api import on_gpu
+from tilewright import store
+from tilewright.api import calibration, on_gpu
 from tilewright.backends.gpu.launch import Launch
 
 pytestmark = pytest.mark.gpu
@@ -66,6 +67,14 @@ def test_pytorchs_modes_leave_no_trace(gpu, folder):
         model = tw.load(folder)
         first = model.generate([1, 2], max_new_tokens=2, num_beams=2)
     assert model.generate([1, 2], max_new_tokens=2, num_beams=2).token_ids == first.token_ids
+
+
+def test_int8_without_a_cache_gets_the_final_weights(gpu, folder, monkeypatch):
+    """They are then written over those that calibration has copied to the device."""
+    monkeypatch.setattr(calibration, "LENGTH", 2)
+    monkeypatch.setattr(store, "write", lambda *_: False)
+    exact = tw.load(folder, device="cpu").logits([1, 2])
+    assert relative_error(tw.load(folder, "int8").logits([1, 2]), exact) < 0.05
 
 
 def test_options_that_leave_no_token_fail_alone(gpu, folder):

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -22,9 +21,6 @@ from tilewright.ir.types import resolve
 
 _KEPT_SCHEDULES = 64
 
-_uploads: WeakValueDictionary[Hashable, torch.Tensor] = WeakValueDictionary()
-"""Programs that hold the same array share its copy. Each keeps both alive, and so the id."""
-
 
 class Executable:
     def __init__(self, plan: Plan, device: Device) -> None:
@@ -32,15 +28,14 @@ class Executable:
         self.results = [plan.buffer(node) for node in plan.results]
         self.constants: dict[Node, torch.Tensor] = {}
         self.scales: dict[Node, torch.Tensor] = {}
-        self._copies: list[torch.Tensor] = []
         self._changing: dict[Node, Any] = {}  # read on each call, so that changes are seen
         for node in plan.graph.nodes:
             value = node.attributes["value"] if node.op == "constant" else None
             if isinstance(value, BlockScaled):
-                self.scales[node] = self._shared_copy(value.scales)
+                self.scales[node] = device.upload(value.scales)
             if isinstance(value, Packed):
                 self.constants[node] = (
-                    self._shared_copy(value.data).view(-1).view(torch_type(held_type(node)))
+                    device.upload(value.data).view(-1).view(torch_type(held_type(node)))
                 )
             elif value is not None:
                 self._changing[node] = value
@@ -55,15 +50,8 @@ class Executable:
     def freeze(self) -> None:
         """Copy the plan's arrays to the device once and for all."""
         for node, array in self._changing.items():
-            self.constants[node] = self._shared_copy(array).view(-1)
+            self.constants[node] = self.device.upload(array).view(-1)
         self._changing = {}
-
-    def _shared_copy(self, array: np.ndarray) -> torch.Tensor:
-        key = self.device, id(array)
-        if (tensor := _uploads.get(key)) is None:
-            tensor = _uploads[key] = self.device.upload(array)
-        self._copies.append(tensor)
-        return tensor
 
     def schedule(self, bounds: Mapping[str, int]) -> Schedule:
         key = tuple(bounds.values())
