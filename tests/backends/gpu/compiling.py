@@ -124,7 +124,7 @@ def product(dtype, precision=None, rows=WIDTH, groups=0, is_masked=False, **opti
 
 
 def sampler():
-    chooser = Sampler(Device(torch.device("meta"), TARGET), 151936)
+    chooser = Sampler(Device(torch.device("cpu"), TARGET), 151936)
     return [chooser.launch(imagine((151936,), "float32"), imagine((1,), "int32"))]
 
 

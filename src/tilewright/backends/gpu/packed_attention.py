@@ -94,9 +94,9 @@ def launches(frame: Frame) -> list[Launch]:
     root, sizes, dtype = frame.kernel.root, frame.sizes, frame.attention_type
     queries, keys, _, *bias, starts = root.operands
     (heads, size), rows = known(*queries.type.shape[1:]), sizes.bound(root.type.shape[:1])
-    # Keys and values come as float32, whatever they are multiplied in.
+    # Keys and values come as float32, whatever they are multiplied in, so they take more room.
     blocks = softmax.choose_blocks(frame.target, 64, size, dtype)
-    blocks = blocks._replace(stages=min(blocks.stages, 2))
+    blocks = blocks._replace(keys=min(blocks.keys, 32), stages=min(blocks.stages, 2))
     counts = sizes.exact(root.type.shape[:1]), sizes.exact(starts.type.shape)
     launch = Launch(
         packed_attention, (ceil_div(rows, blocks.queries), heads), frame.context(),
