@@ -11,6 +11,7 @@ demo: .venv/base
 
 # Two workers share two cores, so the references' own threads would only spin.
 test: lint
+	$(BIN)/python -m compileall -q src
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/dev

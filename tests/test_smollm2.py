@@ -37,10 +37,18 @@ def simulate_q8_0(model):
             layer.register_forward_pre_hook(lambda _, inputs: round_in_blocks(*inputs))
 
 
-@pytest.mark.parametrize("name", [SMOL_135M, SMOL_360M])
-def test_lossless_matches_transformers_and_int8_beats_blocks_of_32(name):
-    tokenizer, expected = AutoTokenizer.from_pretrained(name), reference(name)
-    lossless, int8 = tw.load(name), tw.load(name, "int8")
+def test_the_larger_size_matches_transformers():
+    """`python -m benchmarks quality` checks its int8, which is slow to calibrate and score."""
+    tokens = AutoTokenizer.from_pretrained(SMOL_360M)(TEXTS["prose"]).input_ids[:128]
+    model, expected = tw.load(SMOL_360M), reference(SMOL_360M)
+    assert relative_error(model.logits(tokens), reference_logits(expected, tokens)) < 1e-4
+    result = model.generate(tokens[:9], max_new_tokens=12)
+    assert list(result.token_ids) == reference_greedy(expected, tokens[:9], 12)
+
+
+def test_lossless_matches_transformers_and_int8_beats_blocks_of_32():
+    tokenizer, expected = AutoTokenizer.from_pretrained(SMOL_135M), reference(SMOL_135M)
+    lossless, int8 = tw.load(SMOL_135M), tw.load(SMOL_135M, "int8")
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
     assert list(lossless.chat(QUESTION, max_new_tokens=20).token_ids) == reference_greedy(
         expected, prompt, 20
