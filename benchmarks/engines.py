@@ -34,7 +34,8 @@ class Engine(Protocol):
 def load_tilewright(folder: Path, precision: Precision) -> "Model":
     import tilewright as tw
 
-    return tw.load(str(folder / "hf"), precision="int8" if precision == "int8" else None)
+    # Rounds repeat their prompts, which must be computed each time.
+    return tw.load(str(folder / "hf"), "int8" if precision == "int8" else None, prefix_memory=0)
 
 
 def load_tokenizer(folder: Path) -> "Tokenizer":

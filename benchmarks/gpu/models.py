@@ -72,7 +72,14 @@ def shortfall(reference: nn.Module, prompt: list[int], tokens: list[int]) -> flo
 
 
 def our_generator(folder: Path, precision: str | None, prompt: list[int], new: int) -> Generate:
-    model = tw.load(folder, precision, "cuda", max_context=len(prompt) + new, kv_memory="256MiB")
+    model = tw.load(
+        folder,
+        precision,
+        "cuda",
+        max_context=len(prompt) + new,
+        kv_memory="256MiB",
+        prefix_memory=0,
+    )
 
     def generate() -> tuple[list[int], float]:
         result = model.generate(prompt, max_new_tokens=new, ignore_eos=True, temperature=0)

@@ -1,6 +1,7 @@
 """The errors that Tilewright raises on purpose. Each message is one line that names the cause."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 
 class TilewrightError(Exception):
@@ -44,3 +45,13 @@ class TruncationWarning(UserWarning):
     def __init__(self, message: str, indices: Sequence[int] = ()) -> None:
         super().__init__(message)
         self.indices = list(indices)
+
+
+def require_extra(
+    extra: str, subject: str, *modules: str, error: type[TilewrightError] = TilewrightError
+) -> None:
+    if missing := [name for name in modules if not find_spec(name)]:
+        raise error(
+            f"{subject} needs {' and '.join(missing)}: install the {extra} extra, "
+            f'with pip install ".[{extra}]" in the checkout'
+        )

@@ -14,23 +14,39 @@ Message = Mapping[str, Any]
 class ChatTemplate:
     """A Jinja template, with the special tokens that it may name."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._source = source
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None
+    ) -> None:
+        self._source, self._tool_source = source, tool_source or source
         self._special_tokens = special_tokens
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
         """The conversation as text, ending where the assistant's answer begins."""
         from tilewright.api.sandbox import render  # late: plain generation needs no Jinja
 
-        _check_messages(messages)
-        return render(
-            self._source,
+        messages = _checked(messages)
+        has_calls = any(message.get("tool_calls") for message in messages)
+        source = self._tool_source if tools or has_calls else self._source
+        if has_calls and "tool_calls" not in source:
+            raise InputError("the messages have tool_calls, which this chat template would drop")
+        own = {
             **self._special_tokens,
-            messages=list(messages),
-            tools=None,
-            documents=None,
-            add_generation_prompt=True,
-        )
+            "messages": messages,
+            "tools": tools or None,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        if not isinstance(variables or {}, Mapping):
+            raise InputError("chat_template_kwargs must be a dict")
+        for name in variables or ():
+            if name in own or not isinstance(name, str):
+                raise InputError(f"chat_template_kwargs cannot set {name!r}")
+        return render(source, **{"documents": None, **(variables or {}), **own})
 
 
 def read_chat_template(folder: Path) -> ChatTemplate | None:
@@ -46,19 +62,20 @@ def read_chat_template(folder: Path) -> ChatTemplate | None:
         source = (config | read_json(folder / "chat_template.json", optional=True)).get(
             "chat_template"
         )
+    tool_source = None
     if isinstance(source, list):  # several templates, by name
-        named = [entry for entry in source if isinstance(entry, dict)]
-        source = {entry.get("name"): entry.get("template") for entry in named}.get("default")
+        named = {e.get("name"): e.get("template") for e in source if isinstance(e, dict)}
+        source, tool_source = named.get("default"), named.get("tool_use")
     if not source:
         return None
-    if not isinstance(source, str):
+    if not isinstance(source, str) or not isinstance(tool_source, str | None):
         raise ModelError(f"the chat template in {folder} is damaged: it is not a string")
 
     tokens = _special_tokens(config)
     legacy = _special_tokens(read_json(folder / "special_tokens_map.json", optional=True))
     # As in transformers, the older file wins only where the config is in the older format too.
     newer = "added_tokens_decoder" in config
-    return ChatTemplate(source, legacy | tokens if newer else tokens | legacy)
+    return ChatTemplate(source, legacy | tokens if newer else tokens | legacy, tool_source)
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
@@ -70,10 +87,15 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     return {name: text for name, text in tokens.items() if isinstance(text, str)}
 
 
-def _check_messages(messages: object) -> None:
+def _checked(messages: object) -> list[Message]:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
+    checked = []
     for index, message in enumerate(messages):
+        if isinstance(message, Mapping) and message.get("tool_calls"):
+            message = {**message, "content": message.get("content") or ""}
         for key in ("role", "content"):
             if not isinstance(message, Mapping) or not isinstance(message.get(key), str):
                 raise InputError(f"message {index} must be a dict with a string under {key!r}")
+        checked.append(message)
+    return checked

@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.api.loaded import Loaded
 from tilewright.api.options import is_integer
 from tilewright.api.pooling import Pooling, Rows, normalized
-from tilewright.api.reading import Item, Reader, ordered
+from tilewright.api.reading import Item, Reader, Step, ordered
 from tilewright.api.runner import EncoderRunner
 from tilewright.api.scoring import Labels, Prediction, ranking_function
 from tilewright.api.sentence_files import Prompts, SentenceFiles
@@ -56,6 +56,16 @@ class EncoderSettings(NamedTuple):
             ranking_function(config, files.model) if count == 1 else None,
             head[1] if head and not count else None,
         )
+
+
+class Work(NamedTuple):
+    """One call's texts, for whoever runs the `encoder`: alone, or joined with other calls'."""
+
+    steps: Iterator[Step]  # tokenised as they are taken
+    first_only: bool
+    finish: Callable[[Rows, Step], Rows]  # from the encoder's result to a row for each text
+    width: int
+    cut: list[int] | None  # the texts that have been cut; None refuses those instead
 
 
 class Encoding(Loaded):
@@ -103,26 +113,51 @@ class Encoding(Loaded):
         truncate_dim: int | None = None,
     ) -> Rows:
         """The embeddings of sentence-transformers, [texts, width]; or one vector for a str."""
+        is_lone = isinstance(texts, str)
+        work = self.embedding_work(
+            [texts] if is_lone else texts,
+            prompt_name,
+            prompt,
+            truncate,
+            normalize_embeddings=normalize_embeddings,
+            truncate_dim=truncate_dim,
+        )
+        result = self._run(work)
+        self._report(work.cut, len(result))
+        return result[0] if is_lone else result
+
+    def embedding_work(
+        self,
+        texts: Iterable[object],
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        truncate: bool = True,
+        *,
+        normalize_embeddings: bool = False,
+        truncate_dim: int | None = None,
+        are_ids: bool = False,
+    ) -> Work:
         reader = self._reader_for("embed")
         pooling = self._settings.pooling
         assert pooling is not None
         prompt = self._prompt(reader, prompt_name, prompt)
+        if are_ids and prompt:
+            raise InputError("a prompt cannot be put before token ids: send the text")
         skipped = reader.prompt_length(prompt) if prompt and not pooling.includes_prompt else 0
         first_only = pooling.needs_first_only(skipped)
         _check_count("truncate_dim", truncate_dim)
         width = min(pooling.width, truncate_dim or pooling.truncate_dim or pooling.width)
-        cut: list[int] | None = [] if truncate else None
 
-        def embeddings(items: Iterable[Item]) -> Iterator[Rows]:
-            for ids, types in reader.steps(items, prompt, cut):
-                lengths = [1 if first_only else len(text) for text in ids]
-                vectors = pooling(self.encoder(ids, types, first_only), lengths, skipped)[:, :width]
-                yield normalized(vectors) if normalize_embeddings else vectors
+        def finish(states: Rows, step: Step) -> Rows:
+            lengths = [1 if first_only else len(text) for text in step.ids]
+            vectors = pooling(states, lengths, skipped)[:, :width]
+            return normalized(vectors) if normalize_embeddings else vectors
 
-        is_lone = isinstance(texts, str)
-        result = _joined(embeddings(zip([texts] if is_lone else ordered(texts, "texts"))), width)
-        self._report(cut, len(result))
-        return result[0] if is_lone else result
+        texts, cut = ordered(texts, "texts"), list[int]() if truncate else None
+        steps = (
+            reader.steps_of_ids(texts, cut) if are_ids else reader.steps(zip(texts), prompt, cut)
+        )
+        return Work(steps, first_only, finish, width, cut)
 
     def rerank(
         self,
@@ -133,16 +168,27 @@ class Encoding(Loaded):
         truncate: bool = True,
     ) -> Rows:
         """CrossEncoder's score of each document, in the documents' order. Higher is better."""
-        reader = self._reader_for("rerank")
-        ranking = self._settings.ranking
+        work = self.ranking_work(query, documents, prompt_name, prompt, truncate)
+        logits, ranking = self._run(work), self._settings.ranking
         assert ranking is not None
+        self._report(work.cut, len(logits))
+        return ranking(logits).reshape(-1)
+
+    def ranking_work(
+        self,
+        query: str,
+        documents: Iterable[object],
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        truncate: bool = True,
+    ) -> Work:
+        """Its results are logits."""
+        reader = self._reader_for("rerank")
         query = reader.checked(query, "the query")
         pairs = ((query, document) for document in ordered(documents, "documents"))
         cut: list[int] | None = [] if truncate else None
         steps = reader.steps(pairs, self._prompt(reader, prompt_name, prompt), cut)
-        scores = _joined((ranking(self.encoder(*step, first_only=True)) for step in steps), 1)
-        self._report(cut, len(scores))
-        return scores.reshape(-1)
+        return Work(steps, True, lambda logits, _: logits, 1, cut)
 
     def classify(
         self,
@@ -172,6 +218,15 @@ class Encoding(Loaded):
         self._report(cut, len(results))
         return list(chain(*results)) if is_lone or top_k is ... else results
 
+    def describe_cuts(self, cut: list[int], total: int) -> str:
+        places = ", ".join(map(str, cut[:5])) + ", ..." * (len(cut) > 5)
+        return f"cut {len(cut)} of {total} texts to {self.max_context} tokens (index {places})"
+
+    def _run(self, work: Work) -> Rows:
+        """The rows grow in place: concatenating would hold them twice."""
+        blocks = (work.finish(self.encoder(*step, work.first_only), step) for step in work.steps)
+        return np.fromiter(chain.from_iterable(blocks), np.dtype((np.float32, (work.width,))))
+
     def _reader_for(self, ability: str) -> Reader:
         self.require(ability)
         if self._reader is None:
@@ -184,13 +239,11 @@ class Encoding(Loaded):
     def _report(self, cut: list[int] | None, total: int) -> None:
         if not cut:
             return
-        places = ", ".join(map(str, cut[:5])) + ", ..." * (len(cut) > 5)
-        message = f"cut {len(cut)} of {total} texts to {self.max_context} tokens (index {places})"
         # Unlike `warn`, this keeps no registry, which would hide a later call's equal message.
         caller = sys._getframe(1)
         caller = caller.f_back or caller
         warnings.warn_explicit(
-            TruncationWarning(message, cut),
+            TruncationWarning(self.describe_cuts(cut, total), cut),
             TruncationWarning,
             caller.f_code.co_filename,
             caller.f_lineno,
@@ -213,8 +266,3 @@ def _text_or_pair(entry: Any) -> Item:
         return (entry,)
     # The pipeline takes a pair whose second text is missing or empty as one text.
     return (entry[0],) if entry[1] is None or entry[1] == "" else tuple(entry)
-
-
-def _joined(blocks: Iterable[Rows], width: int) -> Rows:
-    """All the rows in one array, which grows in place: concatenating would hold them twice."""
-    return np.fromiter(chain.from_iterable(blocks), np.dtype((np.float32, (width,))))

@@ -43,6 +43,11 @@ class Frame:
     def ids(self, texts: Sequence[list[int]]) -> list[int]:
         return _interleave(self._special, texts)
 
+    def inner(self, ids: list[int]) -> list[int] | None:
+        """One text without its special tokens, or None if it lacks them."""
+        text = ids[len(self._special[0]) : len(ids) - len(self._special[-1])]
+        return text if self.ids([text]) == ids else None
+
     def types(self, texts: Sequence[list[int]]) -> list[int]:
         runs = [[type] * len(ids) for type, ids in zip(self._text_types, texts, strict=True)]
         return _interleave(self._special_types, runs)

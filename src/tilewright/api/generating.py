@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, Unpack, overload
 
@@ -11,8 +13,10 @@ from numpy.typing import NDArray
 from tilewright.api.chat import ChatTemplate, Message, read_chat_template
 from tilewright.api.generation import Generation, Reader, Stream, Transcript, transcribe
 from tilewright.api.loaded import Loaded
-from tilewright.api.options import Options, is_integer, read_defaults, resolve
+from tilewright.api.options import ChatOptions, Options, is_integer, read_defaults, resolve
+from tilewright.api.structure import Structure, Structures
 from tilewright.api.text import Detokenizer, StopFilter, Tokenizer
+from tilewright.api.tools import Tool, Toolbox
 from tilewright.engine.engine import Engine
 from tilewright.engine.sampling import Sampling
 from tilewright.errors import InputError
@@ -34,6 +38,14 @@ class TextSettings(NamedTuple):
     @classmethod
     def read(cls, folder: Path) -> Self:
         return cls(Tokenizer.find(folder), read_chat_template(folder), read_defaults(folder))
+
+
+class _Settings(NamedTuple):
+    """What one call's options come to."""
+
+    sampling: Sampling
+    stops: Sequence[str]
+    structure: Structure | None  # None without a tokenizer
 
 
 class Generating(Loaded):
@@ -74,49 +86,43 @@ class Generating(Loaded):
     ) -> list[Generation]: ...
     def generate(self, prompt: Any, **options: Unpack[Options]) -> Generation | list[Generation]:
         """Continue a prompt, or each of a list of prompts. No chat template is applied."""
-        self.require("generate")
-        settings = self._resolve(options)
-        if not _is_batch(prompt):
-            return self._finish([self._transcript(self._ids(prompt), *settings)])[0]
-        transcripts = []
-        for index, one in enumerate(prompt):
-            try:
-                transcripts.append(self._transcript(self._ids(one), *settings))
-            except InputError as error:
-                raise type(error)(f"prompt {index}: {error}") from None
-        return self._finish(transcripts)
+        if _is_batch(prompt):
+            return self._finish(self.transcripts(prompt, options, are_numbered=True))
+        return self._finish(self.transcripts([prompt], options))[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Continue one prompt, yielding the text as it comes."""
         self.require("stream")
-        settings = self._resolve(options)
-        return Stream(self.engine, self._transcript(self._ids(prompt), *settings))
+        return Stream(self.engine, self.transcripts([prompt], options)[0])
 
     @overload
     def chat(
         self,
         messages: Sequence[Message],
         stream: Literal[False] = False,
-        **options: Unpack[Options],
+        **options: Unpack[ChatOptions],
     ) -> Generation: ...
     @overload
     def chat(
-        self, messages: Sequence[Message], stream: Literal[True], **options: Unpack[Options]
+        self, messages: Sequence[Message], stream: Literal[True], **options: Unpack[ChatOptions]
     ) -> Stream: ...
     def chat(
-        self, messages: Sequence[Message], stream: bool = False, **options: Unpack[Options]
+        self, messages: Sequence[Message], stream: bool = False, **options: Unpack[ChatOptions]
     ) -> Generation | Stream:
         """Write the assistant's next message."""
-        self._require_template()
-        settings = self._resolve(options)
-        transcript = self._transcript(self.chat_prompt(messages), *settings, new_text=True)
+        transcript = self.chat_transcript(messages, options)
         return Stream(self.engine, transcript) if stream else self._finish([transcript])[0]
 
-    def chat_prompt(self, messages: Sequence[Message]) -> list[int]:
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """The token ids that `chat` continues."""
-        template = self._require_template()
+        text = self._require_template().render(messages, tools, chat_template_kwargs)
         # The template writes its own special tokens; the tokenizer's would be a second BOS.
-        return self._encode(template.render(messages), add_special_tokens=False)
+        return self._encode(text, add_special_tokens=False)
 
     def logits(self, token_ids: Prompt, decoder_ids: Prompt | None = None) -> NDArray[np.float32]:
         """The logits after each token, [tokens, vocabulary].
@@ -130,13 +136,43 @@ class Generating(Loaded):
         decoded = None if decoder_ids is None else self._ids(decoder_ids)
         return self.engine.logits(self._ids(token_ids), decoded)
 
-    def transcript(
-        self, prompt: Prompt, messages: Sequence[Message] | None, options: Options
-    ) -> Transcript:
-        """For callers that run `engine` themselves: the request of `chat`, or else `generate`."""
+    def transcripts(
+        self, prompts: Sequence[Prompt], options: Mapping[str, Any], are_numbered: bool = False
+    ) -> list[Transcript]:
+        """The requests of `generate`, for callers that run `engine` themselves."""
         self.require("generate")
-        ids = self._ids(prompt) if messages is None else self.chat_prompt(messages)
-        return self._transcript(ids, *self._resolve(options), new_text=messages is not None)
+        settings, transcripts = self._resolve(options), []
+        for index, prompt in enumerate(prompts):
+            try:
+                transcripts.append(self._transcript(self._ids(prompt), settings))
+            except InputError as error:
+                if not are_numbered:
+                    raise
+                raise type(error)(f"prompt {index}: {error}") from None
+        return transcripts
+
+    def chat_transcript(
+        self, messages: Sequence[Message], options: Mapping[str, Any]
+    ) -> Transcript:
+        """Likewise, the request of `chat`."""
+        self._require_template()
+        rest = dict(options)
+        tools, choice = rest.pop("tools", None), rest.pop("tool_choice", None)
+        variables = rest.pop("chat_template_kwargs", None)
+        toolbox = Toolbox(tools or [], choice, rest.pop("parallel_tool_calls", None) is not False)
+        settings = self._resolve(rest, toolbox if tools else None)
+        ids = self.chat_prompt(messages, tools, variables)
+        return self._transcript(ids, settings, new_text=True)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise self._no_tokenizer("so it takes only token ids")
+        return self._tokenizer
+
+    @cached_property
+    def _structures(self) -> Structures:
+        return Structures(self.tokenizer, self._template, self.engine.vocabulary)
 
     def _require_template(self) -> ChatTemplate:
         if self._template is None and "generate" in self.abilities:
@@ -145,13 +181,17 @@ class Generating(Loaded):
         assert self._template is not None
         return self._template
 
-    def _resolve(self, options: Mapping[str, Any]) -> tuple[Sampling, Sequence[str]]:
+    def _resolve(self, options: Mapping[str, Any], toolbox: Toolbox | None = None) -> _Settings:
         sampling, stops = resolve(options, self._defaults)
         if options.get("eos_token_id") is not None:
             self.engine.check_ids(list(sampling.end_tokens), "eos_token_id")
         if stops and self._tokenizer is None:
             raise self._no_tokenizer("which stop strings need")
-        return sampling, stops
+        response_format = options.get("response_format")
+        if self._tokenizer is None and response_format is None:
+            return _Settings(sampling, stops, None)
+        structure = self._structures.of(response_format, toolbox, sampling.end_tokens)
+        return _Settings(replace(sampling, grammar=structure.grammar), stops, structure)
 
     def _ids(self, prompt: object) -> list[int]:
         if isinstance(prompt, str):
@@ -168,22 +208,19 @@ class Generating(Loaded):
         return list(map(int, ids))
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if self._tokenizer is None:
-            raise self._no_tokenizer("so it takes only token ids")
-        return self._tokenizer.encode(
+        return self.tokenizer.encode(
             text, max_context=self.max_context, add_special_tokens=add_special_tokens
         )
 
     def _transcript(
-        self, ids: list[int], sampling: Sampling, stops: Sequence[str], new_text: bool = False
+        self, ids: list[int], settings: _Settings, new_text: bool = False
     ) -> Transcript:
         """With `new_text`, the output is decoded as a text of its own, not the prompt's sequel."""
-        reader = None
-        if self._tokenizer is not None:
+        (sampling, stops, structure), reader = settings, None
+        if structure is not None:
             is_sequel = not new_text and self.engine.start_token is None
-            reader = Reader(
-                Detokenizer(self._tokenizer, ids if is_sequel else []), StopFilter(stops)
-            )
+            detokenizer = Detokenizer(structure.tokenizer, ids if is_sequel else [])
+            reader = Reader(detokenizer, StopFilter(stops), structure.calls)
         return Transcript(self.engine.completion(ids, sampling, reader if stops else None), reader)
 
     def _finish(self, transcripts: Sequence[Transcript]) -> list[Generation]:

@@ -5,12 +5,13 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from tilewright.api.text import Detokenizer, StopFilter
+from tilewright.api.tools import CallFilter, ToolCall
 from tilewright.engine.engine import Engine
 from tilewright.engine.logits import Logprob
-from tilewright.engine.requests import Completion, Continuation, FinishReason
+from tilewright.engine.requests import Continuation, FinishReason
 from tilewright.errors import InputError
 
 
@@ -27,6 +28,9 @@ class Generation:
     logprobs: list[Logprob] | None = field(default=None, repr=False)  # one for each new token
     score: float | None = None  # from beam search
     alternatives: list["Generation"] = field(default_factory=list, repr=False)
+    prompt_logprobs: list[Logprob] | None = field(default=None, repr=False)  # from its second on
+    tool_calls: list[ToolCall] = field(default_factory=list, repr=False)
+    cached_tokens: int = field(default=0, compare=False, repr=False)  # of the prompt
 
     @property
     def sequences(self) -> list["Generation"]:
@@ -40,11 +44,27 @@ class Generation:
         return (len(self.token_ids) - 1) / decoding if decoding > 0 else None
 
 
-class Reader:
-    """Turns one sequence's new tokens into text, up to the first stop string."""
+class Update(NamedTuple):
+    """What one of a request's sequences has gained."""
 
-    def __init__(self, detokenizer: Detokenizer, stops: StopFilter) -> None:
-        self._detokenizer, self._filter = detokenizer, stops
+    sequence: int
+    pieces: list[str]  # of text that has become final
+    tokens: int
+    logprobs: Sequence[Logprob]
+    generation: Generation | None  # if it ended here
+
+
+class Reader:
+    """Turns one sequence's new tokens into text, up to the first stop string or tool call."""
+
+    def __init__(
+        self, detokenizer: Detokenizer, stops: StopFilter, calls: CallFilter | None = None
+    ) -> None:
+        self._detokenizer, self._filter, self._calls = detokenizer, stops, calls
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self._calls.calls if self._calls and not self.stopped else []
 
     @property
     def stopped(self) -> bool:
@@ -53,12 +73,16 @@ class Reader:
     def push(self, token: int, reason: FinishReason | None = None) -> str:
         """The text that `token` makes final. With a `reason`, the sequence ends there."""
         text = "" if reason == "stop" else self._detokenizer.push(token)
-        if reason is None:
-            return self._filter.push(text)
-        return self._filter.push(text + self._detokenizer.rest()) + self._filter.held
+        if reason:
+            text += self._detokenizer.rest()
+        if self._calls:
+            text = self._calls.push(text, is_last=reason is not None)
+        text = self._filter.push(text)
+        return text + self._filter.held if reason else text
 
     def fork(self) -> Self:
-        return type(self)(copy(self._detokenizer), copy(self._filter))
+        calls = self._calls and self._calls.fork()
+        return type(self)(copy(self._detokenizer), copy(self._filter), calls)
 
     def after(self, token: int) -> Self | None:
         """For beam search: a reader that has read `token` too, or None if it stopped there."""
@@ -74,15 +98,17 @@ class _Sequence:
     read one at a time and those extra ones are left out, so the result is always the same.
     """
 
-    def __init__(self, completion: Completion, reader: Reader | None) -> None:
+    def __init__(self, request: Continuation, index: int, reader: Reader | None) -> None:
         self.generation: Generation | None = None
-        self._completion, self._reader = completion, reader
+        self._request, self._index, self._reader = request, index, reader
+        self._completion = completion = request.completions[index]
         self._length = completion.prompt_length
         self._pieces: list[str] = []
         self._first_token_seconds = 0.0
 
-    def read(self, seconds: float) -> list[str]:
+    def read(self, seconds: float) -> Update:
         completion, reader, already_read = self._completion, self._reader, len(self._pieces)
+        start = self._length - completion.prompt_length
         while self.generation is None and self._length < len(completion.tokens):
             if self._length == completion.prompt_length:
                 self._first_token_seconds = seconds
@@ -93,20 +119,26 @@ class _Sequence:
             if reason := "stop" if reader and reader.stopped else reason:
                 completion.cancel()
                 self.generation = self._result(reason, seconds)
-        return self._pieces[already_read:]
+        end, pieces = self._length - completion.prompt_length, self._pieces[already_read:]
+        logprobs = completion.logprobs[start:end]
+        return Update(self._index, pieces, end - start, logprobs, self.generation)
 
     def _result(self, reason: FinishReason, seconds: float) -> Generation:
-        completion = self._completion
+        request, completion = self._request, self._completion
+        is_scored = request.sampling.prompt_logprobs is not None
         tokens = completion.tokens[completion.prompt_length : self._length]
         return Generation(
             "".join(self._pieces),
             tokens,
             reason,
-            len(completion.source) or completion.prompt_length,
+            request.input_length,
             self._first_token_seconds,
             seconds,
             None if completion.sampling.logprobs is None else completion.logprobs[: len(tokens)],
             completion.score,
+            prompt_logprobs=request.prompt_logprobs if is_scored else None,
+            tool_calls=self._reader.tool_calls if self._reader else [],
+            cached_tokens=request.reused or 0,
         )
 
 
@@ -119,23 +151,20 @@ class Transcript:
         self._reader = reader
         self._sequences: list[_Sequence] = []
 
-    def read(self, seconds: float) -> list[str]:
-        """The first sequence's pieces of text that have become final since the last call.
-
-        `seconds` is the time so far.
-        """
+    def read(self, seconds: float) -> list[Update]:
+        """What has happened since the last call. `seconds` is the time so far."""
         sequences = self._sequences = self._sequences or [
-            _Sequence(completion, self._reader and self._reader.fork())
-            for completion in self.request.completions
+            _Sequence(self.request, index, self._reader and self._reader.fork())
+            for index in range(len(self.request.completions))
         ]
         if self.generation or not sequences:
             return []
-        pieces = [sequence.read(seconds) for sequence in sequences]
+        updates = [sequence.read(seconds) for sequence in sequences]
         generations = [sequence.generation for sequence in sequences if sequence.generation]
         if len(generations) == len(sequences):
             self.request.cancel()
             self.generation = replace(generations[0], alternatives=generations[1:])
-        return pieces[0]
+        return [update for update in updates if update.tokens]
 
     def result(self) -> Generation:
         assert self.generation is not None, "the request has not finished"
@@ -143,16 +172,17 @@ class Transcript:
 
 
 def transcribe(engine: Engine, transcripts: Sequence[Transcript]) -> Generator[str, None, None]:
-    """Run the transcripts' requests to their end, yielding their text as it becomes final."""
+    """Run the transcripts' requests to their end, yielding their first sequences' text."""
     started = time.perf_counter()
     with closing(engine.run([transcript.request for transcript in transcripts])) as changes:
         for index in changes:
             transcript = transcripts[index]
             error = transcript.request.error  # taken first, so all tokens before it get read
-            pieces = transcript.read(time.perf_counter() - started)
+            updates = transcript.read(time.perf_counter() - started)
             if transcript.generation and len(transcripts) == 1:
                 changes.close()  # frees the pages now, whether or not the reader asks again
-            yield from pieces
+            if updates and updates[0].sequence == 0:
+                yield from updates[0].pieces
             if error and transcript.generation is None:
                 raise error
 

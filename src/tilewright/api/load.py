@@ -28,12 +28,18 @@ def load(
     max_context: int | None = None,
     kv_memory: int | str | None = None,
     progress: Progress | None = None,
+    prefix_memory: int | str = "512MiB",
+    company: int = 1,
 ) -> Model:
     """Open a model by its name on the Hugging Face Hub, or from a folder.
 
     `precision` is None, which loses nothing, or "int8". On `device="cuda"` it may also be
     "bfloat16", "float16" or "float8". `max_context` (tokens per sequence) and `kv_memory` (bytes,
-    or a size such as "2GiB") default to what the model allows and what fits.
+    or a size such as "2GiB") default to what the model allows and what fits. Up to
+    `prefix_memory` of that keeps finished texts, for later prompts that begin as they do.
+
+    `company` is how many models the process will hold. With several, each takes its share of the
+    default `kv_memory`, and one whose context is under `max_context` keeps its own.
     """
     precision = precision.lower() if isinstance(precision, str) else precision
     place = open_device(device)
@@ -43,6 +49,7 @@ def load(
             f"use {', '.join(place.precisions)}, or leave it out for lossless"
         )
     kv_bytes = None if kv_memory is None else parse_size(kv_memory)
+    prefix_bytes = parse_size(prefix_memory)
 
     progress = progress or silent
     # A bad environment variable should fail now, not after a download.
@@ -57,6 +64,10 @@ def load(
         else TextSettings.read(checkpoint.folder)
     )
     limit = family.context
+    if not (is_integer(company) and company > 0):
+        raise InputError(f"company is {company!r}, but must be a positive integer")
+    if company > 1 and is_integer(max_context) and max_context and max_context >= limit:
+        max_context = None
     if max_context is not None and not (is_integer(max_context) and 0 < max_context <= limit):
         raise InputError(
             f"max_context is {max_context!r}, but this model takes 1 to {limit} tokens"
@@ -66,10 +77,10 @@ def load(
     chosen = PRECISIONS[precision](checkpoint, family, text.tokenizer, place, progress)
     stated_type = checkpoint.config.get("dtype", checkpoint.config.get("torch_dtype"))
     expected_type = stated_type if stated_type in ("float32", *HALF_TYPES) else "bfloat16"
-    count_pages(chosen, str(expected_type), kv_bytes, max_context)
+    count_pages(chosen, str(expected_type), kv_bytes, max_context, company)
     weights = checkpoint.weights(family.rename)
     stored_type = chosen.matrices[0].tensors(weights)[0].dtype.name
-    page_count = count_pages(chosen, stored_type, kv_bytes, max_context)
+    page_count = count_pages(chosen, stored_type, kv_bytes, max_context, company)
 
     parameters, weight_bytes = chosen.load(weights)
     if isinstance(family, Encoder):
@@ -85,9 +96,9 @@ def load(
         assert isinstance(family, Generator) and isinstance(text, TextSettings)
         runner = Runner(family, parameters, chosen.cache_type(stored_type), page_count, place)
         runner.compile()
-        engine = runner.engine(int(max_context or limit))
+        page_bytes = runner.cache[0].nbytes
+        engine = runner.engine(int(max_context or limit), prefix_bytes // page_bytes)
         text = text._replace(defaults={**text.defaults, **place.generation_defaults})
-        sizes = weight_bytes, runner.cache[0].nbytes
-        model = Model.generating(checkpoint.name, text, engine, precision, *sizes)
+        model = Model.generating(checkpoint.name, text, engine, precision, weight_bytes, page_bytes)
     model.device = place.name
     return model

@@ -24,7 +24,11 @@ GPU_KV_SHARE = 0.5  # there the pool is taken at once, and other programs may ne
 
 
 def count_pages(
-    precision: Precision, stored_type: str, kv_bytes: int | None, max_context: int | None
+    precision: Precision,
+    stored_type: str,
+    kv_bytes: int | None,
+    max_context: int | None,
+    company: int = 1,
 ) -> int:
     """The size of the KV pool, for a checkpoint whose values have this type."""
     family, own = precision.family, precision.device.own_memory()
@@ -41,7 +45,7 @@ def count_pages(
     else:  # an encoder-decoder's sequence has a source too
         usable = 2 * MAX_RUNNING * -(-(max_context or family.context) // PAGE) * page
         default = min(spare * GPU_KV_SHARE, usable)
-    budget = max(int(default), min(wanted, spare)) if kv_bytes is None else kv_bytes
+    budget = max(int(default / company), min(wanted, spare)) if kv_bytes is None else kv_bytes
     if budget > spare:
         raise InputError(
             f"kv_memory is {format_size(budget)}, "

@@ -40,11 +40,22 @@ class Options(TypedDict, total=False):
     min_new_tokens: int | None
     min_length: int | None
     logprobs: int | None
+    prompt_logprobs: int | None
+    response_format: Mapping[str, Any] | None
     num_beams: int | None
     length_penalty: float | None
     early_stopping: bool | Literal["never"] | None
     num_return_sequences: int | None
     prompt_lookup_num_tokens: int | None
+
+
+class ChatOptions(Options, total=False):
+    """The keywords of `chat`. These have the names and the meanings of OpenAI's API."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 def is_integer(value: object) -> bool:
@@ -99,6 +110,8 @@ _RULES: dict[str, _Rule] = {
     "min_new_tokens": _integers(0),
     "min_length": _integers(0),
     "logprobs": _integers(0, MAX_LOGPROBS),
+    "prompt_logprobs": _integers(0, MAX_LOGPROBS),
+    "response_format": ("a dict, as in OpenAI's API", lambda v: isinstance(v, Mapping)),
     "num_beams": _integers(1, MAX_SEQUENCES),
     "length_penalty": (
         f"a number from -{MAX_LENGTH_PENALTY} to {MAX_LENGTH_PENALTY}",
@@ -210,6 +223,7 @@ def resolve(
         min_new_tokens=int(chosen.get("min_new_tokens", 0)),
         min_length=0 if "min_new_tokens" in chosen else int(chosen.get("min_length", 0)),
         logprobs=int(chosen["logprobs"]) if "logprobs" in chosen else None,
+        prompt_logprobs=int(chosen["prompt_logprobs"]) if "prompt_logprobs" in chosen else None,
         num_beams=int(chosen.get("num_beams", 1)),
         length_penalty=float(chosen.get("length_penalty", 1)),
         early_stopping=chosen.get("early_stopping", False),

@@ -1,7 +1,7 @@
 """From a caller's texts to steps of token ids, without holding more than a few at once."""
 
-from collections.abc import Iterable, Iterator, Mapping, Set
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from itertools import chain, islice, starmap
 from typing import Any, NamedTuple
 
 from tilewright.api.text import MAX_CHARACTERS, Excerpt, Tokenizer, check_unicode
@@ -16,6 +16,15 @@ Item = tuple[object, ...]  # one text or a pair, not yet checked
 class Step(NamedTuple):
     ids: list[list[int]]
     types: list[list[int]] | None
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.ids))
+
+    @classmethod
+    def joined(cls, steps: Sequence["Step"]) -> "Step":
+        types = [each for step in steps for each in step.types or [[0] * len(t) for t in step.ids]]
+        return cls([ids for step in steps for ids in step.ids], types)
 
 
 class Reader:
@@ -35,10 +44,42 @@ class Reader:
 
     def steps(self, items: Iterable[Item], prompt: str, cut: list[int] | None) -> Iterator[Step]:
         """Whole texts, in order. One too long is cut and noted in `cut`, or refused without it."""
+        return self._packed(self._framed(self._excerpts(items, prompt), cut))
+
+    def steps_of_ids(self, texts: Iterable[object], cut: list[int] | None) -> Iterator[Step]:
+        """The same, for texts that the caller has tokenised, special tokens included."""
+        return self._packed(self._framed(starmap(self._unframed, enumerate(texts)), cut))
+
+    def _unframed(self, index: int, ids: object) -> list[Excerpt]:
+        if not isinstance(ids, list) or not all(type(id) is int and id >= 0 for id in ids):
+            raise TextError(index, "it is not a list of token ids")
+        frame = self._frames[1]
+        if (inner := frame.inner(ids)) is None:  # another tokenizer's would give a wrong vector
+            raise TextError(
+                index,
+                f"its ids are not this model's, which lie within {frame.ids([[]])}: send the text",
+            )
+        return [Excerpt(inner, True)]
+
+    def _packed(self, texts: Iterable[tuple[list[int], list[int] | None]]) -> Iterator[Step]:
         ids: list[list[int]] = []
         types: list[list[int]] = []
         size = 0
-        for index, excerpts in enumerate(self._excerpts(items, prompt)):
+        for tokens, own_types in texts:
+            if ids and size + len(tokens) > self._step_tokens:
+                yield Step(ids, types or None)
+                ids, types, size = [], [], 0
+            ids.append(tokens)
+            if own_types:
+                types.append(own_types)
+            size += len(tokens)
+        if ids:
+            yield Step(ids, types or None)
+
+    def _framed(
+        self, items: Iterable[list[Excerpt]], cut: list[int] | None
+    ) -> Iterator[tuple[list[int], list[int] | None]]:
+        for index, excerpts in enumerate(items):
             frame = self._frames[len(excerpts)]
             texts = [excerpt.ids for excerpt in excerpts]
             length = frame.size + sum(map(len, texts))
@@ -52,15 +93,7 @@ class Reader:
             if not tokens or max(tokens) >= self._vocabulary:
                 problem = f"token {max(tokens)}, which the model lacks" if tokens else "no tokens"
                 raise TextError(index, f"it has {problem}")
-            if ids and size + len(tokens) > self._step_tokens:
-                yield Step(ids, types or None)
-                ids, types, size = [], [], 0
-            ids.append(tokens)
-            if self._has_types:
-                types.append(frame.types(texts))
-            size += len(tokens)
-        if ids:
-            yield Step(ids, types or None)
+            yield tokens, frame.types(texts) if self._has_types else None
 
     def prompt_length(self, prompt: str) -> int:
         """The tokens that a prompt puts before each text, opening special tokens included."""

@@ -106,7 +106,7 @@ class Runner:
         """Copy some of one page's tokens to the same places in another."""
         copy_slots(self.cache[source], self.cache[target], self.family.head_size, start, stop)
 
-    def engine(self, max_context: int) -> Engine:
+    def engine(self, max_context: int, prefix_pages: int = 0) -> Engine:
         family, pages = self.family, min(len(self.cache), -(-max_context // PAGE))
         chooser = None if self._is_observed else self.device.chooser
         return Engine(
@@ -118,6 +118,7 @@ class Runner:
             max_step_tokens=self.device.step_tokens,
             choose=chooser and chooser(self.step.compiled, family.vocabulary, pages),
             start_token=family.start_token if isinstance(family, EncoderDecoder) else None,
+            prefix_pages=prefix_pages,
         )
 
 

@@ -15,7 +15,7 @@ class Prediction(TypedDict):
     score: float
 
 
-def _sigmoid(logits: Rows) -> Rows:
+def sigmoid(logits: Rows) -> Rows:
     scores: Rows = np.exp(-np.logaddexp(0, -logits))  # cannot overflow
     return scores
 
@@ -27,12 +27,12 @@ def _softmax(logits: Rows) -> Rows:
 
 
 _FUNCTIONS: dict[str, Callable[[Rows], Rows]] = {
-    "sigmoid": _sigmoid,
+    "sigmoid": sigmoid,
     "softmax": _softmax,
     "none": lambda logits: logits,
 }
 _RANKING: dict[str, Callable[[Rows], Rows]] = {
-    "Sigmoid": _sigmoid,
+    "Sigmoid": sigmoid,
     "Identity": _FUNCTIONS["none"],
     "Tanh": np.tanh,
 }
@@ -81,4 +81,4 @@ def ranking_function(config: Config, saved: Config) -> Callable[[Rows], Rows]:
             if torch_class(path) not in _RANKING:
                 place.require(name)
             return _RANKING[str(torch_class(path))]
-    return _sigmoid
+    return sigmoid

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from tokenizers import models, normalizers
+from tokenizers import decoders, models, normalizers
 
 from tilewright.api import vocabulary
 from tilewright.api.framing import Frame
@@ -22,6 +23,10 @@ _MAX_PENDING = 32
 _FIRST_PROCESS = os.getpid()
 # What clean_up_tokenization_spaces removes the spaces from, in transformers' order.
 _LOOSE = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level BPE writes a printable byte as itself, and the others as letters from U+0100 on.
+_UNPRINTABLE = (*range(33), *range(127, 161), 173)
+_SPELLED_BYTES = dict(enumerate(_UNPRINTABLE, 0x100))
 _MAYBE_LOOSE = re.compile(r"(?: [n'vr]{0,2})*\Z")
 
 
@@ -45,6 +50,7 @@ class Tokenizer:
             steps = [normalizers.Lowercase(), tokenizer.normalizer]
             tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
         added = tokenizer.get_added_tokens_decoder()
+        self.added_tokens: dict[int, str] = {id: token.content for id, token in added.items()}
         self._special = {token for token, details in added.items() if details.special}
         # BPE keeps a text's own spaces, and so transformers does not tidy its output.
         self.tidies_spaces = bool(
@@ -107,8 +113,33 @@ class Tokenizer:
         return {n: Frame(self._tokenizer.encode(*[word] * n), self._cuts_left) for n in (1, 2)}
 
     def decode(self, ids: list[int]) -> str:
-        text: str = self._tokenizer.decode(ids)
+        """Special tokens included: see `has_text`."""
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
         return text
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        piece = self._tokenizer.id_to_token(token) or ""
+        if token in self.added_tokens:
+            return piece.encode()
+        if isinstance(self._tokenizer.decoder, decoders.ByteLevel):
+            return piece.translate(_SPELLED_BYTES).encode("latin-1", "replace")
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return self.decode([token, token]).removeprefix(self.decode([token])).encode()
+
+    def showing(self, tokens: Collection[int]) -> Self:
+        """A tokenizer for which these special tokens have text."""
+        other = copy(self)
+        other._special = self._special.difference(tokens)
+        return other
+
+    @property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
+    def as_json(self) -> str:
+        return str(self._tokenizer.to_str())
 
     def has_text(self, token: int) -> bool:
         """False for special tokens, and for the rows with which models pad their vocabulary."""

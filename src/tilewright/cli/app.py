@@ -12,12 +12,14 @@ from tilewright.cli.chat import chat
 from tilewright.cli.export import export
 from tilewright.cli.generate import generate
 from tilewright.cli.output import report_error
+from tilewright.cli.serve import serve
 from tilewright.cli.tune import tune
 from tilewright.errors import TilewrightError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)
 app.command()(chat)
+app.command()(serve)
 app.command()(embed)
 app.command()(classify)
 app.command()(bench)

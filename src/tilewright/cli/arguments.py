@@ -54,7 +54,11 @@ LOADING = _group(
     ("--device", str, "NAME", "cpu, cuda or cuda:N. The default is cpu."),
     ("--max-context", int, "TOKENS", "The most tokens in one sequence."),
 )
-KV_CACHE = _group("Loading", ("--kv-memory", str, "SIZE", "Memory for the KV cache, such as 2GiB."))
+KV_CACHE = _group(
+    "Loading",
+    ("--kv-memory", str, "SIZE", "Memory for the KV cache, such as 2GiB."),
+    ("--prefix-memory", str, "SIZE", "How much of it keeps earlier prompts. Default: 512MiB."),
+)
 FILES = _group(
     "Files",
     ("--format", Literal["lines", "jsonl"], None, "Of the input. The default is by extension."),

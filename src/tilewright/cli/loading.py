@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 _EARLY_STOPPING = {"true": True, "false": False, "never": "never"}
 
 
-def load_model(name: str, shared: Mapping[str, Any]) -> "Model":
+def load_model(name: str, shared: Mapping[str, Any], company: int = 1) -> "Model":
     from tilewright.api.load import load  # late, so that --help needs no compiler
 
     settings = given(shared, LOADING + KV_CACHE)
     with closing(ProgressDisplay()) as progress:
-        return load(name, progress=progress, **settings)
+        return load(name, progress=progress, company=company, **settings)
 
 
 def generation_options(shared: Mapping[str, Any]) -> "Options":

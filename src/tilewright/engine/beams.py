@@ -58,7 +58,7 @@ class BeamSearch(Continuation):
     def complete(self) -> bool:
         return bool(self._completions)
 
-    def accept(self, logits: Logits, rows: slice, draft: Sequence[int]) -> None:
+    def advance(self, logits: Logits, rows: slice, draft: Sequence[int]) -> None:
         sampling, beams = self.sampling, self.branches or [self._root()]
         count = len(beams[0].tokens) + 1
         is_last = self.prompt_length + count >= self.max_length

@@ -66,8 +66,8 @@ class Driver:
     def run(self, requests: Iterable[Request]) -> Generator[int, None, None]:
         """Yield a request's index whenever it may have changed, until all have finished.
 
-        A request is taken only when there is room for it. Closing or dropping the generator
-        cancels what is left.
+        A request is taken only when there is room for it. An iterator that has run dry is asked
+        again before each step. Closing or dropping the generator cancels what is left.
         """
         call = _Call(requests)
         try:

@@ -37,6 +37,7 @@ class Engine:
         max_step_tokens: int = 256,
         start_token: int | None = None,
         choose: Choose | None = None,
+        prefix_pages: int = 0,
     ) -> None:
         self.forward, self.vocabulary, self.start_token = forward, vocabulary, start_token
         self._page_count, self._page_size = page_count, page_size
@@ -44,13 +45,18 @@ class Engine:
         self.max_context = min(max_context, page_count * page_size)
         self._limit = "the context" if self.max_context == max_context else "kv_memory"
         self._driver = Driver(
-            partial(Scheduler, page_count, page_size, max_step_tokens),
+            partial(Scheduler, page_count, page_size, max_step_tokens, prefix_pages),
             partial(run_step, forward, page_size=page_size, choose=choose),
         )
 
     @property
+    def scheduler(self) -> Scheduler:
+        """Only to read its figures from."""
+        return self._driver.scheduler
+
+    @property
     def pages_in_use(self) -> int:
-        return self._driver.scheduler.pool.in_use
+        return self.scheduler.pool.in_use
 
     def complete(
         self, prompts: Sequence[list[int]], samplings: Sequence[Sampling]
@@ -94,6 +100,8 @@ class Engine:
         Only a beam search needs a `stopper`: the reader of other sequences can cancel them.
         """
         self._check_tokens(prompt, "the prompt", room=int(self.start_token is None))
+        if sampling.prompt_logprobs is not None and self.start_token is not None:
+            raise InputError("an encoder-decoder has no log-probabilities for its prompt")
         if sampling.logit_bias:
             self.check_ids(list(sampling.logit_bias), "logit_bias")
         # A checkpoint may list an end token that its model cannot write.

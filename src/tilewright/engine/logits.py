@@ -23,7 +23,7 @@ Candidate = tuple[float, int, int]
 
 @dataclass(frozen=True)
 class Logprob:
-    """One new token under the model's own distribution, before any option has changed it."""
+    """One token under the model's own distribution, before any option has changed it."""
 
     token_id: int
     logprob: float
@@ -86,6 +86,9 @@ class Logits:
 
     def logprob(self, row: int, token: int) -> float:
         return float(self.values[row, token]) - self.survey(slice(row, row + 1))[1][0]
+
+    def entry(self, row: int, token: int, alternatives: int) -> Logprob:
+        return Logprob(token, self.logprob(row, token), self.likeliest(row, alternatives))
 
 
 def ranked(values: Floats, peaks: Floats, offsets: list[float]) -> Iterator[Candidate]:

@@ -17,7 +17,6 @@ from tilewright.backends.draws import Draw
 from tilewright.engine import rules
 from tilewright.engine.logits import Logits, Logprob
 from tilewright.engine.sampling import Sampling, choose, draw
-from tilewright.errors import TilewrightError
 
 FinishReason = Literal["stop", "length"]
 
@@ -40,7 +39,8 @@ class Request(ABC):
         self.tokens = tokens
         self.source = source  # what an encoder-decoder's encoder reads
         self.cancelled = False
-        self.error: TilewrightError | None = None
+        self.error: Exception | None = None
+        self.reused: int | None = None  # tokens that it found in the cache, once it has started
         self._inbox: deque[int] | None = None
         self._label = 0
 
@@ -103,7 +103,32 @@ class Continuation(Request):
         self.prompt_length = len(prompt)
         self.sampling = sampling
         self.max_length = max_length
+        self.prompt_logprobs: list[Logprob] = []  # from its second token on, if asked for
+        self._to_score = 0 if sampling.prompt_logprobs is None else len(prompt) - 1
         self._seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else sampling.seed
+
+    @property
+    def input_length(self) -> int:
+        """Of what the caller gave: the prompt, or an encoder-decoder's source."""
+        return len(self.source) or self.prompt_length
+
+    @property
+    def wanted_from(self) -> int:
+        scored = len(self.prompt_logprobs)
+        return scored if scored < self._to_score else self.length - 1
+
+    def accept(self, logits: Logits, rows: slice, draft: Sequence[int]) -> None:
+        row, scored = rows.start, self.prompt_logprobs
+        while len(scored) < self._to_score and row < rows.stop:
+            token = self.tokens[len(scored) + 1]
+            scored.append(logits.entry(row, token, self.sampling.prompt_logprobs or 0))
+            row += 1
+        if row < rows.stop:
+            self.advance(logits, slice(row, rows.stop), draft)
+
+    @abstractmethod
+    def advance(self, logits: Logits, rows: slice, draft: Sequence[int]) -> None:
+        """Accept the rows that give new tokens."""
 
     @property
     @abstractmethod
@@ -148,7 +173,7 @@ class Completion(Continuation):
             return 0  # the first token waits for no index and no extra row
         return min(self.sampling.prompt_lookup_num_tokens, self.max_length - len(self.tokens) - 1)
 
-    def accept(self, logits: Logits, rows: slice, draft: Sequence[int]) -> None:
+    def advance(self, logits: Logits, rows: slice, draft: Sequence[int]) -> None:
         # Tokens are chosen just as they would be with no draft. While they agree with it,
         # the next row happens to hold the right logits already.
         self.extend(logits, rows.start)
@@ -158,15 +183,17 @@ class Completion(Continuation):
             self.extend(logits, row)
 
     def draws(self, rows: int) -> Sequence[Draw | None]:
+        sampling = self.sampling
+        needs_logits = sampling.logprobs is not None or self._to_score or sampling.grammar
         # The rules for a draft's later rows depend on the tokens before them.
-        if self.sampling.logprobs is not None or (self._has_rules and rows > 1):
+        if needs_logits or (self._has_rules and rows > 1):
             return super().draws(rows)
         changes = []
         if self._has_rules:
             self._history = history = self._take_history()
             changes = rules.changes(history)
         positions = range(len(self.tokens), len(self.tokens) + rows)
-        return [draw(position, self.sampling, self._seed, changes) for position in positions]
+        return [draw(position, sampling, self._seed, changes) for position in positions]
 
     def extend(self, logits: Logits, row: int) -> None:
         """Choose the next token."""
@@ -180,9 +207,7 @@ class Completion(Continuation):
                 rules.ban(scores, history)
             token = choose(scores, len(self.tokens), sampling, self._seed)
         if sampling.logprobs is not None:
-            entry = Logprob(
-                token, logits.logprob(row, token), logits.likeliest(row, sampling.logprobs)
-            )
+            entry = logits.entry(row, token, sampling.logprobs)
             # This replaces any entry whose token an interrupt kept from being appended.
             self.logprobs[len(self.tokens) - self.prompt_length :] = [entry]
         self.tokens.append(token)
@@ -238,7 +263,7 @@ class Samples(Continuation):
         own = [branch.completion.draws(1)[0] for branch in self.branches]
         return own or super().draws(rows)
 
-    def accept(self, logits: Logits, rows: slice, draft: Sequence[int]) -> None:
+    def advance(self, logits: Logits, rows: slice, draft: Sequence[int]) -> None:
         if self.branches:
             running = [(index, branch.completion) for index, branch in enumerate(self.branches)]
         else:

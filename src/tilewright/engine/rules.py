@@ -1,6 +1,7 @@
 """What the options do to a row of scores before a token is chosen. Each rule is one function."""
 
 from collections.abc import Collection, Sequence
+from copy import copy
 from typing import Self
 
 import numpy as np
@@ -15,6 +16,7 @@ class History:
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self.sampling = sampling
+        self.grammar = sampling.grammar and sampling.grammar.fork()
         self.prompt_length = self.length = len(prompt)
         # Every token seen so far, and how often it is in the output.
         self.counts = dict.fromkeys(prompt, 0) if sampling.penalizes else {}
@@ -26,6 +28,8 @@ class History:
 
     def push(self, token: int) -> None:
         self.length += 1
+        if self.grammar:
+            self.grammar.push(token)
         if self.sampling.penalizes:
             self.counts[token] = self.counts.get(token, 0) + 1
         if self.sampling.no_repeat_ngram_size:
@@ -33,9 +37,8 @@ class History:
 
     def after(self, token: int) -> Self:
         """A history that is one token longer. This one stays as it is."""
-        other = type(self)(self.sampling, ())
-        other.prompt_length, other.length = self.prompt_length, self.length
-        other.recent = self.recent
+        other = copy(self)
+        other.grammar = self.grammar and self.grammar.fork()
         other.counts, other.followers = self.counts.copy(), self.followers.copy()
         other.push(token)
         return other
@@ -94,7 +97,7 @@ def has_adjustments(sampling: Sampling) -> bool:
 
 def has_rules(sampling: Sampling) -> bool:
     has_bans = sampling.no_repeat_ngram_size or sampling.min_length or sampling.min_new_tokens
-    return bool(has_bans) or has_adjustments(sampling)
+    return bool(has_bans or sampling.grammar) or has_adjustments(sampling)
 
 
 def adjust(scores: Floats, history: History) -> None:
@@ -108,12 +111,14 @@ def adjust(scores: Floats, history: History) -> None:
 
 
 def changes(history: History) -> list[Change]:
-    """What `adjust` and then `ban` do, for a device to do in their place."""
+    """What `adjust` and then `ban` do, for a device to do in their place. Not for a grammar."""
     bans = (Change(list(rule(history)), -np.inf) for rule in BANS)
     return [*filter(None, (rule(history) for rule in ADJUSTMENTS)), *bans]
 
 
 def ban(scores: Floats, history: History) -> None:
+    if history.grammar:
+        np.putmask(scores, ~history.grammar.allowed(), -np.inf)
     for rule in BANS:
         for token in rule(history):
             scores[token] = -np.inf

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,14 @@ Ids = NDArray[np.intp]
 SORTED_WEIGHTS = 512  # the most that `top_p` sorts
 GREEDY_TEMPERATURE = 1e-4
 """At or below this, the likeliest token is taken: dividing by a tinier one could overflow."""
+
+
+class Grammar(Protocol):
+    """Which tokens may follow those that it has been given."""
+
+    def allowed(self) -> NDArray[np.bool_]: ...
+    def push(self, token: int) -> None: ...
+    def fork(self) -> Self: ...
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,8 @@ class Sampling:
     min_new_tokens: int = 0
     min_length: int = 0  # counts a decoder's prompt, or an encoder-decoder's start token
     logprobs: int | None = None  # how many of the likeliest tokens to list beside each new one
+    prompt_logprobs: int | None = None  # the same, beside each of the prompt's after its first
+    grammar: Grammar | None = None  # for the new tokens; it is only ever forked
     num_beams: int = 1
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False

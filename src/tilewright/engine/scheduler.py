@@ -1,13 +1,11 @@
 """Which tokens run in the next step, and in which pages. No tensor is touched here."""
 
-import operator
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import compress, count
 from typing import NamedTuple
 
-from tilewright.engine import drafts
+from tilewright.engine import drafts, prefixes
 from tilewright.engine.pages import PagePool
 from tilewright.engine.requests import Branch, Request
 
@@ -51,6 +49,9 @@ class _Running:
     branches: Sequence[Branch] = ()  # those that the tables belong to
     cached: int = 0  # tokens of each sequence whose keys and values are in the pages
     drafter: drafts.Drafter | None = None
+    published: int = 0  # full pages that have been offered for reuse
+    history: bytes = prefixes.START  # of the page after those
+    copies: list[Copy] = field(default_factory=list)  # of a prefix that ends within a page
 
 
 class Scheduler:
@@ -64,15 +65,25 @@ class Scheduler:
     The branches of a request advance together. They share its source's pages and whatever full
     pages they have in common; a page that is still being written belongs to one sequence.
 
+    A newcomer shares the full pages that hold the beginning of its tokens, and copies what matches
+    of one more. Up to `prefix_pages` are kept for that after their requests have ended.
+
     `submit` may be called from any thread; the other methods from one thread at a time.
     """
 
-    def __init__(self, page_count: int, page_size: int, max_step_tokens: int) -> None:
-        self.pool = PagePool(page_count)
+    def __init__(
+        self, page_count: int, page_size: int, max_step_tokens: int, prefix_pages: int = 0
+    ) -> None:
+        self.pool = PagePool(page_count, prefix_pages)
+        self.preemptions = 0
         self._page_size = page_size
         self._max_step_tokens = max_step_tokens
         self._waiting: deque[Request] = deque()
         self._running: list[_Running] = []
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
 
     def submit(self, request: Request) -> None:
         self._waiting.append(request)
@@ -102,6 +113,7 @@ class Scheduler:
             if running.request.finished:
                 self._release(running)
             else:
+                self._publish(running)
                 unfinished.append(running)
         self._running = unfinished
 
@@ -117,14 +129,63 @@ class Scheduler:
         sequences = sum([running.request.width for running in self._running])
         if sequences and sequences + request.width > MAX_RUNNING:
             return False
+        running = _Running(request)
+        self._reuse(running)
         shared = len(request.tokens) // self._page_size
         own = request.width * (self._pages_for(request.length) - shared)
+        needed = self._pages_for(len(request.source)) + shared + own - running.published
         # With no spare page for each running sequence, the newcomer would soon be preempted.
-        if self._pages_for(len(request.source)) + shared + own + sequences > self.pool.free:
+        if needed + sequences > self.pool.free:
+            self.pool.release(running.tables[0])
             return False
-        source_pages = [self.pool.allocate() for _ in range(self._pages_for(len(request.source)))]
-        self._running.append(_Running(self._waiting.popleft(), source_pages))
+        running.source_pages = [
+            self.pool.allocate() for _ in range(self._pages_for(len(request.source)))
+        ]
+        self._reuse_part(running)
+        if request.reused is None:
+            request.reused = running.cached
+        self._running.append(running)
+        self._waiting.popleft()
         return True
+
+    def _reuse(self, running: _Running) -> None:
+        """Share the full pages that begin a newcomer's tokens."""
+        while len(tokens := self._unpublished(running)) == self._page_size:
+            page, same = self.pool.prefixes.closest(running.history, tokens)
+            if same < self._page_size:
+                break
+            self.pool.retain([page])
+            running.tables[0].append(page)
+            running.history = prefixes.extended(running.history, tokens)
+            running.published += 1
+        running.cached = running.published * self._page_size
+
+    def _reuse_part(self, running: _Running) -> None:
+        """Copy what matches of the next page. A step makes its copies in order, before it writes
+        anything else, so it does no harm if that page is given out again for the same step.
+        """
+        page, same = self.pool.prefixes.closest(running.history, self._unpublished(running))
+        if same:
+            running.tables[0].append(own := self.pool.allocate())
+            running.copies = [Copy(page, own, 0, same)] if own != page else []
+            running.cached += same
+
+    def _unpublished(self, running: _Running) -> list[int]:
+        """The next page's tokens, up to the first whose logits are still wanted."""
+        request, start = running.request, running.published * self._page_size
+        if request.source or not self.pool.most_idle:  # a decoder's keys depend on its source
+            return []
+        return request.tokens[start : min(start + self._page_size, request.wanted_from)]
+
+    def _publish(self, running: _Running, is_last: bool = False) -> None:
+        """Offer the pages that will not be written again for reuse. Not during a step."""
+        least = 1 if is_last else self._page_size
+        while (filled := running.cached - running.published * self._page_size) >= least:
+            if len(tokens := self._unpublished(running)[:filled]) < least:
+                break
+            self.pool.prefixes.add(running.history, tokens, running.tables[0][running.published])
+            running.history = prefixes.extended(running.history, tokens)
+            running.published += 1
 
     def _plan(self, running: _Running, budget: int) -> Chunk | None:
         """A request's next tokens, with pages for them. None if it had to be preempted itself."""
@@ -144,7 +205,8 @@ class Scheduler:
             return None
         running.cached += len(tokens[0])
         last, filled = divmod(start, self._page_size)
-        copies = [Copy(page, table[last], same, filled) for page, table, same in forks]
+        copies, running.copies = running.copies, []
+        copies += [Copy(page, table[last], same, filled) for page, table, same in forks]
         return Chunk(request, start, tokens, running.tables, running.source_pages, copies)
 
     def _fork(
@@ -172,7 +234,7 @@ class Scheduler:
                 donor = dead.pop()
                 table.append(tables[donor].pop())
                 self.pool.release(tables[donor])
-                common = _common_length(old[donor].tokens, old[parent].tokens)
+                common = prefixes.common_length(old[donor].tokens, old[parent].tokens)
                 same = max(0, len(running.request.tokens) + common - full * self._page_size)
             if same < filled:
                 forks.append((tables[parent][full], table, same))
@@ -191,6 +253,7 @@ class Scheduler:
                 youngest = self._running.pop()
                 self._release(youngest)
                 self._waiting.appendleft(youngest.request)
+                self.preemptions += 1
                 if youngest is running:
                     return False
         return True
@@ -217,12 +280,9 @@ class Scheduler:
             tokens[0] = [*tokens[0], *draft]
 
     def _release(self, running: _Running) -> None:
+        self._publish(running, is_last=True)
         for table in (running.source_pages, *running.tables):
             self.pool.release(table)
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page_size)
-
-
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return next(compress(count(), map(operator.ne, first, second)), len(first))

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from tilewright.backends.draws import Draw
 from tilewright.engine.logits import Floats, Logits
 from tilewright.engine.scheduler import Chunk
-from tilewright.errors import TilewrightError
 from tilewright.models.batch import Batch, Cross
 
 Indices: TypeAlias = NDArray[np.int32]
@@ -92,7 +91,7 @@ def run_step(forward: Forward, chunks: list[Chunk], page_size: int, choose: Choo
     for request, rows, draft in shares:
         try:
             request.accept(logits, rows, draft)
-        except TilewrightError as error:
+        except Exception as error:
             # It is raised in its owner's thread; the traceback would pin this thread's frames.
             request.error = error.with_traceback(None)
         request.report()

@@ -30,7 +30,9 @@ def generating(model: Model, prompting: Prompting, options: Options) -> Task:
     def begin(prompt: Any) -> Transcript:
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
             raise InputError("a row takes one prompt, not a list of them: give each its own line")
-        return model.transcript(prompt, prompting.messages(model, prompt), options)
+        if messages := prompting.messages(model, prompt):
+            return model.chat_transcript(messages, options)
+        return model.transcripts([prompt], options)[0]
 
     begin([0])  # a mistake in the options is not the fault of each row
     with suppress(InputError):  # nor is a chat template that fails on the plainest of chats

@@ -4,15 +4,10 @@ Every module here needs the `gpu` extra, so callers go through `require_extra` a
 """
 
 from functools import cache
-from importlib.util import find_spec
 
-from tilewright.errors import DeviceError
+from tilewright import errors
 
 
 @cache
 def require_extra() -> None:
-    if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
-        raise DeviceError(
-            f"the GPU back end needs {' and '.join(missing)}: install the gpu extra, "
-            'with pip install ".[gpu]" in the checkout'
-        )
+    errors.require_extra("gpu", "the GPU back end", "torch", "triton", error=errors.DeviceError)

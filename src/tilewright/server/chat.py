@@ -1,0 +1,134 @@
+"""/v1/chat/completions."""
+
+import secrets
+import string
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import from_json
+
+from tilewright.api.generation import Generation, Transcript, Update
+from tilewright.api.model import Model
+from tilewright.server import bodies
+from tilewright.server.errors import Refusal
+from tilewright.server.replies import Json, Reply, shared_options, token_text
+
+_ROLES = {"developer": "system"} | {role: role for role in ("system", "user", "assistant", "tool")}
+
+
+class ChatReply(Reply):
+    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: bodies.Chat, model: Model) -> None:
+        super().__init__(body, model)
+        if body.top_logprobs and not body.logprobs:
+            raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        options = shared_options(body) | {
+            "max_new_tokens": body.max_completion_tokens or body.max_tokens,
+            "logprobs": body.top_logprobs if body.logprobs else None,
+            "tools": body.tools,
+            "tool_choice": body.tool_choice,
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "chat_template_kwargs": body.chat_template_kwargs,
+        }
+        messages = [_message(each, f"messages[{n}]") for n, each in enumerate(body.messages)]
+        self.transcripts = [model.chat_transcript(messages, options)]
+        self._begun: set[int] = set()
+
+    def choice(self, transcript: Transcript, index: int, update: Update) -> Json:
+        generation = update.generation
+        assert generation is not None
+        message: Json = {"role": "assistant", "content": generation.text, "refusal": None}
+        if generation.tool_calls:
+            message |= {"content": generation.text or None, "tool_calls": _calls(generation)}
+        return {
+            "index": index,
+            "message": message,
+            "logprobs": self._logprobs(transcript, update),
+            "finish_reason": _finish_reason(generation),
+        }
+
+    def chunks(self, transcript: Transcript, index: int, update: Update) -> Iterator[Json]:
+        def chunk(delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
+            return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+
+        if index not in self._begun:
+            self._begun.add(index)
+            yield chunk({"role": "assistant", "content": ""})
+        if update.pieces or update.logprobs:
+            yield chunk({"content": "".join(update.pieces)}, self._logprobs(transcript, update))
+        if update.generation:
+            for place, call in enumerate(_calls(update.generation)):
+                yield chunk({"tool_calls": [{"index": place, **call}]})
+            yield chunk({}, reason=_finish_reason(update.generation))
+
+    def _logprobs(self, transcript: Transcript, update: Update) -> Json | None:
+        def token(id: int, logprob: float) -> Json:
+            spelling = self._tokenizer.token_bytes(id)
+            return {"token": token_text(spelling), "logprob": logprob, "bytes": list(spelling)}
+
+        sampling = transcript.request.sampling
+        if sampling.logprobs is None:
+            return None
+        content = [
+            token(entry.token_id, entry.logprob)
+            | {"top_logprobs": [token(*pair) for pair in entry.top.items()]}
+            for entry in update.logprobs
+            if entry.token_id not in sampling.end_tokens
+        ]
+        return {"content": content, "refusal": None}
+
+
+def _finish_reason(generation: Generation) -> str:
+    is_call = generation.tool_calls and generation.finish_reason == "stop"
+    return "tool_calls" if is_call else generation.finish_reason
+
+
+def _calls(generation: Generation) -> list[Json]:
+    def new_id() -> str:  # Mistral's templates take back no other kind
+        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+    return [
+        {"id": new_id(), "type": "function", "function": vars(call)}
+        for call in generation.tool_calls
+    ]
+
+
+def _message(message: Json, name: str) -> Json:
+    """As chat templates take it."""
+    result = {key: value for key, value in message.items() if value not in (None, [])}
+    for key in result.keys() & {"audio", "function_call"}:
+        raise Refusal(400, f"{name}.{key} is not supported", f"{name}.{key}")
+    if not isinstance(role := result.get("role"), str) or role not in _ROLES:
+        raise Refusal(400, f"{name}.role must be one of {', '.join(_ROLES)}", f"{name}.role")
+    result["role"] = _ROLES[role]
+    content = result.get("content", result.get("refusal", "") if role == "assistant" else None)
+    if isinstance(content, list):
+        content = "\n".join(_text(part, f"{name}.content[{n}]") for n, part in enumerate(content))
+    if not isinstance(content, str):
+        raise Refusal(400, f"{name}.content must be a string or a list of parts", f"{name}.content")
+    result["content"] = content
+    if "tool_calls" in result:
+        calls = result["tool_calls"] if isinstance(result["tool_calls"], list) else [None]
+        result["tool_calls"] = [_call(c, f"{name}.tool_calls[{n}]") for n, c in enumerate(calls)]
+    return result
+
+
+def _text(part: Any, name: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise Refusal(400, f"{name} is {kind[:50]}, and only text is supported", name)
+    raise Refusal(400, f'{name} must be {{"type": "text", "text": ...}}', name)
+
+
+def _call(call: Any, name: str) -> Json:
+    match call:
+        case {"function": {"name": str(function), "arguments": str(text)}}:
+            try:
+                arguments = from_json(text or "{}")
+            except ValueError as error:
+                raise Refusal(400, f"the arguments of {name} are not JSON: {error}", name) from None
+            return {**call, "function": {"name": function, "arguments": arguments}}
+    raise Refusal(400, f"{name} must have a function, with its name and arguments as strings", name)
