@@ -18,6 +18,8 @@ from .home import CHECKOUT, LARGE, MODELS, RANDOM, TITLES, TRAINED
 from .processes import limit_threads
 from .results import Figure, Results, Run
 from .rows import ENGINES, GROUPS, ROWS
+from .serving import command as serving
+from .serving import tables as serving_tables
 
 
 def parse() -> argparse.Namespace:
@@ -29,11 +31,13 @@ def parse() -> argparse.Namespace:
     tuned.add_options(commands.add_parser("tuned", help="compare default and tuned GEMM settings"))
     on_gpu = commands.add_parser("gpu", help="measure products and models on a GPU")
     gpu.add_options(on_gpu)
+    over_http = commands.add_parser("serve", help="measure the server")
+    serving.add_options(over_http)
     report = commands.add_parser("report", help="rewrite the tables and the chart in the docs")
     writing = commands.add_parser("random", help="write a checkpoint with random weights")
     writing.add_argument("model", choices=RANDOM)
 
-    for command in timing, scoring, on_gpu, report:
+    for command in timing, scoring, on_gpu, over_http, report:
         command.add_argument("--results", type=Path, default=CHECKOUT / "benchmarks/results.json")
         command.add_argument("--gemm-results", type=Path, default=gemm_results.FILE)
         command.add_argument("--gpu-results", type=Path, default=gpu_results.FILE)
@@ -92,10 +96,17 @@ def measure_gpu(args: argparse.Namespace) -> None:
         raise SystemExit("some contenders failed or gave wrong results")
 
 
+def measure_server(args: argparse.Namespace) -> None:
+    serving.measure(args)
+    if args.save:
+        rewrite_page(args)
+
+
 def rewrite_page(args: argparse.Namespace) -> None:
     parts = tables.render(Results.read(args.results))
     parts |= gemm_tables.render(gemm_results.read(args.gemm_results))
     parts |= gpu_tables.render(gpu_results.read(args.gpu_results))
+    parts |= serving_tables.render(serving_tables.read())
     args.page.write_text(tables.rewrite(args.page.read_text(), parts))
 
 
@@ -118,6 +129,7 @@ def main() -> None:
         if "threads" in args:
             limit_threads(args.threads)
         commands = {"gemm": gemm.measure, "tuned": tuned.measure, "gpu": measure_gpu}
+        commands["serve"] = measure_server
         commands.get(args.command, measure)(args)
 
 

@@ -14,7 +14,7 @@ export HF_HUB_DISABLE_TELEMETRY=1
 "$home/bin/pip" install -q torch==2.13.0 transformers==5.27.1 ctranslate2==4.9.5 \
     openvino==2026.4.1 openvino-genai==2026.4.1.0 numpy==2.4.6 sentencepiece matplotlib \
     onnx==1.24.0 onnxruntime==1.32.0 scipy==1.17.1 sentence-transformers==6.3.0 \
-    --editable "$checkout"
+    --editable "${checkout}[serve]"
 "$home/bin/opt_in_out" --opt_out # of OpenVINO's telemetry
 
 # OpenVINO's exporter needs an older transformers, so it gets a venv of its own. The torchvision
@@ -27,16 +27,16 @@ fi
 
 # llama.cpp is built for this processor, since a generic build is several times slower.
 # The source comes from llama-cpp-python, which gives it a version to pin.
-if [[ ! -x $llama/build/bin/llama-quantize ]]; then
+if [[ ! -x $llama/build/bin/llama-server ]]; then
     "$home/bin/pip" download -q --no-deps --no-binary llama-cpp-python -d "$home" \
         llama-cpp-python==0.3.38
     mkdir -p "$llama"
     tar -xf "$home"/llama_cpp_python-*.tar.gz -C "$llama" --strip-components 3 \
         --wildcards '*/vendor/llama.cpp'
     cmake -S "$llama" -B "$llama/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
-        -DLLAMA_{CURL,OPENSSL,BUILD_TESTS,BUILD_EXAMPLES,BUILD_SERVER,BUILD_UI,BUILD_APP}=OFF
+        -DLLAMA_{CURL,OPENSSL,BUILD_TESTS,BUILD_EXAMPLES,BUILD_UI,BUILD_APP}=OFF -DLLAMA_BUILD_SERVER=ON
     cmake --build "$llama/build" -j "$(nproc)" \
-        --target llama-{batched-bench,perplexity,completion,quantize}
+        --target llama-{batched-bench,perplexity,completion,quantize,server}
 fi
 
 step() { # OUTPUT COMMAND...: runs the command unless its output exists

@@ -32,7 +32,7 @@ def wheel(folder):
     (path,) = folder.glob("*.whl")
     code = [name for name in zipfile.ZipFile(path).namelist() if name.startswith("tilewright/")]
     exported = {name for name in code if name.startswith("tilewright/interop/clib/files/")}
-    assert {Path(name).suffix for name in set(code) - exported} == {".py", ".typed"}
+    assert {Path(name).suffix for name in set(code) - exported} == {".py", ".typed", ".html"}
     assert {Path(name).suffix for name in exported} == {".h", ".hpp", ".pc", ".cmake"}
     return path
 

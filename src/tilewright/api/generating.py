@@ -218,6 +218,7 @@ class Generating(Loaded):
         """With `new_text`, the output is decoded as a text of its own, not the prompt's sequel."""
         (sampling, stops, structure), reader = settings, None
         if structure is not None:
+            self.engine.check_ids(ids, "the prompt")  # before the tokenizer sees them
             is_sequel = not new_text and self.engine.start_token is None
             detokenizer = Detokenizer(structure.tokenizer, ids if is_sequel else [])
             reader = Reader(detokenizer, StopFilter(stops), structure.calls)

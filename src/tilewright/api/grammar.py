@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.api.grammar_trial import try_grammar
 from tilewright.api.text import Tokenizer
 from tilewright.errors import InputError, require_extra
 from tilewright.sizes import format_size
@@ -92,6 +93,8 @@ class Lexicon:
     def grammar(self, lark: str, subject: str) -> "Matcher":
         from llguidance import LLMatcher, LLParserLimits
 
+        if problem := try_grammar(lark):
+            raise InputError(f"{subject} cannot be enforced: {problem}")
         limits = LLParserLimits(verbose_errors=False)  # which would quote the whole grammar
         matcher = LLMatcher(self._tokens, lark, log_level=0, limits=limits)
         return Matcher(matcher, self._vocabulary, subject)

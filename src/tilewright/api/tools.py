@@ -142,6 +142,11 @@ class Toolbox:
         if self._is_required:
             starts = [calls]
         elif answer:
+            if form.is_bare and calls:
+                raise InputError(
+                    "this model's tool calls are plain JSON, and cannot be told from an answer in "
+                    'a response_format: set tool_choice to "none" or "required"'
+                )
             rules["answer"], starts = answer, ["answer", calls]
         elif form.is_bare:
             starts = [r"/[^{](?s:.*)/?", calls]

@@ -74,7 +74,7 @@ def _refusal(error: ValidationError, given: Any) -> Refusal:
 class StreamOptions(_Strict):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None  # in every chunk
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None  # padding, which changes no result
 
 
 class Generating(Body):
@@ -95,6 +95,7 @@ class Generating(Body):
     repetition_penalty: float | None = None
     min_tokens: Annotated[int, Field(ge=0)] | None = None
     ignore_eos: bool | None = None
+    prompt_lookup_num_tokens: int | None = None
 
 
 class Chat(Generating):

@@ -20,7 +20,7 @@ from tilewright.server.workers import Writer, Writing
 
 Json = dict[str, Any]
 _SAME_NAMES = {
-    *("seed", "top_p", "min_p", "ignore_eos", "response_format"),
+    *("seed", "top_p", "min_p", "ignore_eos", "response_format", "prompt_lookup_num_tokens"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 }
 

@@ -1,0 +1,1 @@
+"""The HTTP server, beside llama.cpp's and beside Tilewright called in process."""

@@ -1,0 +1,212 @@
+"""Grammars, on fake models that write noise or recite. jsonschema judges what comes out."""
+
+import json
+
+import jsonschema
+import pytest
+import toolboxes
+from fake_model import SMOL_END, scrambled, smol_model, smol_tokenizer
+from toolboxes import TOOLS, WEATHER
+
+from tilewright.api.tools import ToolCall
+from tilewright.errors import InputError
+
+ASK = [{"role": "user", "content": "Hello"}]
+VOCABULARY = 49216  # padded, as real models are
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "mood": {"enum": ["naïve", "🦙", None]},
+        "code": {"type": "string", "pattern": "^[A-Z]{2}[0-9]$"},
+        "trips": {"type": "array", "items": {"$ref": "#/$defs/trip"}, "minItems": 1, "maxItems": 2},
+    },
+    "required": ["mood", "code", "trips"],
+    "additionalProperties": False,
+    "$defs": {"trip": WEATHER},
+}
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+@pytest.fixture(scope="module")
+def noisy():
+    return smol_model(vocabulary=VOCABULARY, page_count=256, max_context=512)[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 1.5, "seed": 0, "num_return_sequences": 3},
+        {"num_beams": 2, "num_return_sequences": 2, "repetition_penalty": 1.3},
+    ],
+)
+def test_noise_follows_the_schema_and_ends(noisy, options):
+    for each in noisy.chat(ASK, response_format=schema_format(SCHEMA), **options).sequences:
+        assert each.finish_reason == "stop"
+        jsonschema.validate(json.loads(each.text), SCHEMA)
+
+
+def test_a_grammar_binds_only_its_own_request(noisy):
+    free = noisy.generate("a", max_new_tokens=9)
+    first, second = noisy.generate(["a", "b"], response_format=schema_format(WEATHER))
+    assert first == noisy.generate("a", response_format=schema_format(WEATHER)) != second
+    assert free == noisy.generate("a", max_new_tokens=9, response_format={"type": "text"})
+    assert (
+        noisy.generate("a", max_new_tokens=2, response_format={"type": "json_object"}).text[0]
+        == "{"
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"response_format": {"type": "xml"}}, "response_format must be"),
+        ({"response_format": {"type": "json_object", "schema": WEATHER}}, "must be"),
+        ({"response_format": schema_format({"type": "array", "uniqueItems": True})}, "uniqueItems"),
+        ({"response_format": schema_format({"$ref": "#/nowhere"})}, "cannot be enforced"),
+        ({"response_format": schema_format({"enum": []})}, "cannot be enforced"),
+        ({"response_format": schema_format({"const": "x" * 300_000})}, "limit is 256.0 KiB"),
+        ({"response_format": schema_format({"const": {1}})}, "is not JSON"),
+        ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "no ignore_eos"),
+        ({"tools": TOOLS}, "tools are not supported"),
+        ({"tools": TOOLS * 2}, "two functions named weather"),
+        ({"tools": [{"type": "custom"}]}, r"tools\[0\] must be"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
+        ({"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "not among the tools"),
+        ({"chat_template_kwargs": {"messages": []}}, "cannot set 'messages'"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(noisy, options, message):
+    with pytest.raises(InputError, match=message):
+        noisy.chat(ASK, **options)
+
+
+def test_calls_that_the_template_would_drop_are_refused(noisy):
+    with pytest.raises(InputError, match="would drop"):
+        noisy.chat([*ASK, {"role": "assistant", "tool_calls": [TOOLS[1]]}])
+
+
+def chain(length):
+    links = {f"{n}": {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {f"{length}": {}}}
+
+
+def test_a_schema_can_neither_crash_nor_hang_the_process(noisy):
+    patterns = {"allOf": [{"type": "string", "pattern": f"{n}"} for n in range(300)]}
+    for schema, cause in ((chain(3000), "nested too deeply"), (patterns, "over 2 seconds")):
+        with pytest.raises(InputError, match=cause):
+            noisy.generate("a", response_format=schema_format(schema))
+    assert noisy.generate("a", max_new_tokens=3, response_format=schema_format(chain(200))).text
+
+
+class Caller:
+    """A model that would like to write `wish`, and writes noise once it is forced off that."""
+
+    def __init__(self, folder, style):
+        self.style, self.wish = style, ""
+        self._tokenizer, self._noise = toolboxes.save(folder, style), scrambled(VOCABULARY)
+        self.model, _ = smol_model(self._rule, folder, VOCABULARY, page_count=256, max_context=999)
+
+    def _rule(self, history):
+        logits, written = self._noise(history), history[self._start :]
+        wish = [*self._tokenizer.encode(self.wish).ids, SMOL_END]
+        logits[SMOL_END] = 20
+        if written == wish[: len(written)]:
+            logits[wish[len(written)]] = 30
+        return logits
+
+    def spell(self, *calls):
+        made = [{"function": {"name": name, "arguments": value}} for name, value in calls]
+        ids = self.model.chat_prompt([{"role": "assistant", "tool_calls": made}])
+        text = self._tokenizer.decode(ids, skip_special_tokens=False)
+        return text.removeprefix("<|im_start|>assistant\n").partition("<|im_end|>")[0]
+
+    def reply(self, wish, **options):
+        self.wish, self._start = wish, len(self.model.chat_prompt(ASK, TOOLS))
+        stream = self.model.chat(ASK, stream=True, tools=TOOLS, **options)
+        assert "".join(stream) == stream.result().text
+        return stream.result()
+
+
+@pytest.fixture(scope="module", params=toolboxes.CALLS)
+def caller(request, tmp_path_factory):
+    return Caller(tmp_path_factory.mktemp("tools"), request.param)
+
+
+def test_a_model_may_answer_or_call(caller):
+    plain = caller.reply("It is <b>{mild}</b> in Tromsø. <tool")
+    assert (plain.text, plain.tool_calls) == (caller.wish, [])
+    lead = {"bare": "", "tags as tokens": "<think>Hm. "}.get(caller.style, "Let me see. ")
+    called = caller.reply(
+        lead + caller.spell(("weather", {"city": "Tromsø}", "days": 2})), stop="}"
+    )
+    assert (called.text, called.finish_reason) == (lead, "stop")
+    assert called.tool_calls == [ToolCall("weather", '{"city": "Tromsø}", "days": 2}')]
+
+
+def test_several_calls(caller):
+    if caller.style != "bare":
+        calls = ("weather_now", {}), ("weather", {"city": "Oslo", "days": 1})
+        made = caller.reply(caller.spell(*calls)).tool_calls
+        assert [(call.name, json.loads(call.arguments)) for call in made] == list(calls)
+        assert caller.reply(caller.wish, parallel_tool_calls=False).tool_calls == made[:1]
+    cut = caller.reply(caller.spell(("weather", {"city": "a b c d e f", "days": 1})))
+    cut = caller.reply(
+        caller.wish, max_new_tokens=cut.token_ids.index(smol_tokenizer().token_to_id("Ġb")) + 1
+    )
+    assert (cut.finish_reason, cut.tool_calls) == ("length", [ToolCall("weather", '{"city": "a b')])
+
+
+@pytest.mark.parametrize(
+    ("wish", "choice", "names"),
+    [
+        ("No.", "required", {"weather", "weather_now"}),
+        ("No.", TOOLS[0], {"weather"}),
+        (("weather_now", {}), TOOLS[0], {"weather"}),
+        (("weather", {"city": 5}), "auto", {"weather"}),
+        (("unknown", {}), "auto", {"weather", "weather_now"}),
+        (
+            ("weather", {}),
+            {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}},
+            {"weather_now"},
+        ),
+    ],
+)
+def test_the_choice_and_the_schemas_are_enforced(caller, wish, choice, names):
+    reply = caller.reply(wish if isinstance(wish, str) else caller.spell(wish), tool_choice=choice)
+    (call,) = reply.tool_calls
+    assert (reply.text, reply.finish_reason) == ("", "stop") and call.name in names
+    jsonschema.validate(
+        json.loads(call.arguments), WEATHER if call.name == "weather" else {"const": {}}
+    )
+
+
+def test_none_forbids_calls_and_a_format_binds_only_the_answer(caller):
+    call = caller.spell(("weather_now", {}))
+    refused = caller.reply(call, tool_choice="none")
+    assert not refused.tool_calls and "weather_now" not in refused.text
+    numbers = {"response_format": schema_format({"enum": [1, {"name": 2}]})}
+    if caller.style == "bare":
+        with pytest.raises(InputError, match="cannot be told from an answer"):
+            caller.reply(call, **numbers)
+        numbers["tool_choice"] = "none"
+    else:
+        assert caller.reply(call, **numbers).tool_calls == [ToolCall("weather_now", "{}")]
+    assert caller.reply('{"name": 2}', **numbers).text == '{"name": 2}'
+    assert json.loads(caller.reply("No.", **numbers).text) in (1, {"name": 2})
+
+
+def test_template_variables_reach_the_template(caller):
+    ids = caller.model.chat_prompt(ASK, chat_template_kwargs={"opening": "Well,"})
+    assert caller.model.tokenizer.decode(ids).endswith("assistant\nWell,")
+
+
+def test_a_tokens_bytes_join_into_its_text(noisy):
+    text = "".join(map(chr, range(32, 300))) + "\n\t 世界 🦙<|im_end|>"
+    ids = noisy.tokenizer.encode(text, max_context=999, add_special_tokens=False)
+    assert b"".join(map(noisy.tokenizer.token_bytes, ids)) == text.encode()
+    assert noisy.tokenizer.token_bytes(VOCABULARY - 1) == b""
