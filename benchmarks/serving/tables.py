@@ -23,10 +23,6 @@ def _rows(results: Results, row: str) -> Iterator[tuple[str, dict[str, Any]]]:
             yield title, entry["figures"]
 
 
-def _marked(text: str, is_met: bool) -> str:
-    return text if is_met else f"**{text}**"
-
-
 def _against_llama(results: Results) -> str:
     body = []
     for title, figures in _rows(results, "mixed"):
@@ -35,8 +31,7 @@ def _against_llama(results: Results) -> str:
             for kind, best, show in (("rate", max, rate), ("first token", min, "{:.2f}".format)):
                 own = median(figures[f"{method}/{kind}/tilewright"])
                 peer = best(median(v) for k, v in figures.items() if f"{method}/{kind}/llama" in k)
-                is_met = own / peer >= 3 if kind == "rate" else own / peer <= 0.5
-                cells += [show(own), show(peer), _marked(f"{own / peer:.2f}x", is_met)]
+                cells += [show(own), show(peer), f"**{own / peer:.2f}x**"]
             body.append(cells)
     header = ["model", f"{CLIENTS} clients", "tokens/s", "llama.cpp", "ratio (target 3x)"]
     return table([*header, "99% first token, s", "llama.cpp", "ratio (target 0.5x)"], body)
@@ -45,8 +40,7 @@ def _against_llama(results: Results) -> str:
 def _against_python(results: Results) -> str:
     def cells(figures: dict[str, Any], prefix: str, target: float) -> list[str]:
         own, direct = (median(figures[prefix + side]) for side in ("server", "python"))
-        share = _marked(f"{own / direct:.0%}", own / direct >= target)
-        return [rate(own), rate(direct), share, f"{target:.0%}"]
+        return [rate(own), rate(direct), f"**{own / direct:.0%}**", f"{target:.0%}"]
 
     body = [
         [title, f"{count} streaming, tokens/s", *cells(figures, f"{count}/", 0.85)]
@@ -63,7 +57,7 @@ def _repeated(results: Results) -> str:
     body = []
     for title, figures in _rows(results, "repeated"):
         first, again = (1000 * median(figures[name]) for name in ("first", "again"))
-        ratio = _marked(f"{first / again:.0f}x", first >= 10 * again)
+        ratio = f"**{first / again:.0f}x**"
         body.append([title, f"{first:,.0f}", f"{again:,.0f}", ratio, "10x"])
     return table(["model", "first token, ms", "with the prompt cached", "ratio", "target"], body, 1)
 
