@@ -62,7 +62,8 @@ def measure(model: str, writer: Any, encoder: Any, seconds: float) -> dict[str, 
                 if is_stream and reply.status == 200:
                     counts["wrong"] += not expected.startswith(_content(reply, True))
                 continue
-            counts[str(reply.status)] += 1
+            is_vector = reply.status == 200 and "input" in body
+            counts["embedded" if is_vector else str(reply.status)] += 1
             if reply.status == 200:
                 counts["wrong"] += _content(reply, is_stream) != expected
             else:

@@ -66,13 +66,13 @@ def _overload(results: Results) -> str:
     body = []
     for title, figures in _rows(results, "overload"):
         counts = dict(figures["counts"])
-        named = [counts.pop(name, 0) for name in ("200", "429", "hung up", "wrong")]
+        named = [counts.pop(name, 0) for name in ("200", "embedded", "429", "hung up", "wrong")]
         numbers = figures["seconds"], *named, sum(counts.values()), figures["preemptions"]
         resident = figures["resident"]
         memory = f"{resident[0]}, {resident[len(resident) // 2]}, {resident[-1]}"
         body.append([title, *(f"{n:,.0f}" for n in (*numbers, figures["pages"])), memory])
-    header = ["model", "seconds", "200", "429", "hung up", "wrong", "other status", "preemptions"]
-    return table([*header, "pages left in use", "MiB early, midway, last"], body, 1)
+    header = ["model", "seconds", "answered", "embedded", "429", "hung up", "wrong", "other status"]
+    return table([*header, "preemptions", "pages left in use", "MiB early, midway, last"], body, 1)
 
 
 def render(results: Results) -> dict[str, str]:

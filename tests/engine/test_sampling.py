@@ -3,7 +3,7 @@ import pytest
 import torch
 import transformers
 
-from tilewright.engine.sampling import Sampling, choose, distribution, top_p
+from tilewright.engine.sampling import Sampling, choose, distribution, top_p, uniform
 from tilewright.errors import ModelError
 
 
@@ -41,6 +41,16 @@ def test_draws_follow_the_distribution(varied):
     shares = np.bincount(draws) / len(draws)
     np.testing.assert_allclose(shares, chances, atol=0.03)  # four standard deviations
     assert shares[2] == 0
+
+
+@pytest.mark.parametrize("size", [129, 1000, 50_001])
+def test_a_draw_is_where_the_running_sum_passes_it(size):
+    logits = random_logits(size)
+    logits[::3] = logits[200:600] = -np.inf
+    bounds = np.exp(logits.astype(float)).cumsum()
+    for position in range(200):
+        expected = bounds.searchsorted(uniform(0, position) * bounds[-1], side="right")
+        assert choose(logits, position, Sampling(temperature=1), 0) == expected
 
 
 @pytest.mark.parametrize("spread", [0.0, 0.01, 3.0])

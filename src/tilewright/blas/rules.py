@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewright.backends.cpu.matmul.recipe import BYTES, PRECISIONS
 from tilewright.errors import InputError, ShapeError
+from tilewright.ir.types import common_float
 
 Shape = tuple[int, ...]
 
@@ -46,10 +47,7 @@ def check_precision(name: str, precision: object, known: Collection[str] = PRECI
 
 
 def result_type(a: str, b: str) -> str:
-    floats = {a, b} - set(BYTES)
-    if len(floats) == 2:
-        return "float64" if "float64" in floats else "float32"
-    return floats.pop() if floats else "int32"
+    return common_float(a, b) or "int32"
 
 
 def check_exact(name: str, is_linear_or_relu: bool) -> None:

@@ -4,13 +4,14 @@ import hashlib
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.backends.draws import Change, Draw
-from tilewright.engine.logits import Floats
+from tilewright.engine.logits import BLOCK, Floats
 from tilewright.errors import ModelError
 
 Ids = NDArray[np.intp]
@@ -76,9 +77,31 @@ def choose(logits: Floats, position: int, sampling: Sampling, seed: int) -> int:
         return best
 
     tokens, weights = distribution(logits, sampling)
+    return int(tokens[_pick(weights, uniform(seed, position))])
+
+
+def _pick(weights: Floats, share: float) -> int:
+    """Where the running sum passes a share of the total. It runs over blocks, then within one."""
+    start = 0
+    if len(weights) > BLOCK:
+        sums = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK))
+        block, share = _place(sums, share)
+        start = block * BLOCK
+    return start + _place(weights[start : start + BLOCK], share)[0]
+
+
+def _place(weights: Floats, share: float) -> tuple[int, float]:
+    """An index that has weight, and how far into that weight the share falls."""
     bounds = weights.cumsum(dtype=np.float64)
-    index = bounds.searchsorted(uniform(seed, position) * bounds[-1], side="right")
-    return int(tokens[index])
+    target = min(share, 1 - 2**-50) * bounds.item(-1)
+    index = int(bounds.searchsorted(target, side="right"))
+    before = bounds.item(index - 1) if index else 0.0
+    return index, (target - before) / (bounds.item(index) - before)
+
+
+@lru_cache(maxsize=8)
+def _indices(count: int) -> Ids:
+    return np.arange(count)
 
 
 def draw(position: int, sampling: Sampling, seed: int, changes: Sequence[Change]) -> Draw:
@@ -94,20 +117,28 @@ def distribution(logits: Floats, sampling: Sampling) -> tuple[Ids, Floats]:
         tokens = top_k(logits, sampling.top_k)
         logits = logits[tokens]
     else:
-        tokens = np.arange(len(logits))
+        tokens = _indices(len(logits))
     with np.errstate(over="ignore"):  # overflow is towards -inf, whose weight is rightly 0
-        weights = np.exp((logits - logits.max()) / np.float32(sampling.temperature))
+        weights = logits - logits.max()
+        weights /= np.float32(sampling.temperature)
+        np.exp(weights, out=weights)  # in place: page faults on new arrays would cost more
     if sampling.top_p < 1:
         kept = top_p(weights, sampling.top_p)
         tokens, weights = tokens[kept], weights[kept]
     if sampling.min_p:
-        return tokens[weights >= sampling.min_p], weights[weights >= sampling.min_p]
+        kept = np.flatnonzero(weights >= sampling.min_p)
+        tokens, weights = tokens[kept], weights[kept]
     return tokens, weights
 
 
 def top_k(logits: Floats, count: int) -> Ids:
     """Indices of the `count` largest logits, and of any that tie with the last of them."""
-    return np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    # The best `count` of the groups' peaks are already that many, so nothing below them counts.
+    groups = max(8 * BLOCK, count)
+    rows = len(logits) // groups
+    peaks = logits[: rows * groups].reshape(rows, groups).max(0) if rows else logits
+    near = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
+    return near[logits[near] >= np.partition(logits[near], -count)[-count]]
 
 
 def top_p(weights: Floats, share: float) -> Ids:

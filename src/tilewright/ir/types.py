@@ -97,3 +97,11 @@ def split_axes(old: Shape, new: Shape) -> list[int] | None:
                 return None
             sources.append(axis)
     return sources + [len(old) - 1] * (len(new) - len(sources))
+
+
+def common_float(a: str, b: str) -> str | None:
+    """The narrowest float that holds both exactly, or None if both are 8-bit integers."""
+    floats = {a, b} - {"int8", "uint8"}
+    if len(floats) == 2:
+        return "float64" if "float64" in floats else "float32"
+    return floats.pop() if floats else None

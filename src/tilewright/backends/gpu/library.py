@@ -19,7 +19,7 @@ from tilewright.backends.gpu.launch import Launch
 from tilewright.backends.gpu.source import Source, define
 from tilewright.backends.gpu.targets import Target
 from tilewright.backends.gpu.tiles import FEW_ROWS, Tiles
-from tilewright.ir.types import HALF_TYPES
+from tilewright.ir.types import HALF_TYPES, common_float
 
 
 @triton.jit
@@ -75,14 +75,6 @@ def _finisher(activation: Activation | None, products: int) -> Any:
     return define("finish", f"{where}, sums, twin_sums", source.take(), **scope)
 
 
-def natural_kind(a: str, b: str) -> str:
-    """The narrowest type that holds both operands exactly."""
-    floats = {a, b} - {"int8", "uint8"}
-    if len(floats) == 2:
-        return "float64" if "float64" in floats else "float32"
-    return floats.pop() if floats else "int8"
-
-
 def encode_weights(
     b: torch.Tensor, precision: str | None, target: Target, allocate: Allocate
 ) -> tuple[Matrix, list[Launch]]:
@@ -108,7 +100,7 @@ def prepare(
     is_ragged = group_sizes is not None and not is_masked
     has_few_rows = rows <= FEW_ROWS * (b.shape[0] if is_ragged else 1)
     if precision in (None, "tf32"):
-        kind, is_ready = natural_kind(a_type, type_name(b.values)), True
+        kind, is_ready = common_float(a_type, type_name(b.values)) or "int8", True
         kind = "tf32" if precision and kind in ("float32", "float64") else kind
         if kind == "float64":  # Triton 3.6 cannot widen anything narrower than float32 to it
             a, b = a.double(), Matrix.of(b.values.double())
