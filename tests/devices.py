@@ -1,7 +1,8 @@
 """Runs tests on the GPU back end: on a GPU if there is one, and else in Triton's interpreter."""
 
 import os
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 
 import torch
 
@@ -39,6 +40,16 @@ def default_to_gpu(monkeypatch):
 
 
 def hasten_interpreter():
+    if HAS_GPU:
+        return
+    _patch_once_a_launch()
+    _remember_shapes()
+    # It repeats all integer arithmetic in 64 bits, for an assertion that only debugging makes.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _patch_once_a_launch():
     """It patches Triton's modules again for each call of a function, which is most of its time."""
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
@@ -54,3 +65,27 @@ def hasten_interpreter():
         return launch(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def _remember_shapes():
+    """It builds and checks shapes anew for each value, which takes far longer than NumPy's work."""
+    make_type, make_tensor, types, tensors = tl.block_type.__init__, tl.tensor.__init__, {}, {}
+
+    def block_type(self, element_ty, shape):
+        key = element_ty.name, type(shape), *map(repr, shape)
+        if key not in types:
+            make_type(self, element_ty, shape)
+            types[key] = vars(self).copy()
+        vars(self).update(types[key], element_ty=element_ty)
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block_type, tensor
+    np_dtype = cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: np_dtype(
+        tl.uint64 if kind.scalar.is_ptr() else kind.scalar
+    )
