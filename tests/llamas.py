@@ -67,5 +67,10 @@ def reference_greedy(model, tokens, count):
 
 def divergence(expected, actual):
     """The mean KL divergence between two arrays of logits."""
-    p, q = (torch.tensor(logits).double().log_softmax(-1) for logits in (expected, actual))
-    return float((p.exp() * (p - q)).sum(-1).mean())
+    assert expected.shape == actual.shape
+    total = 0.0
+    for start in range(0, len(expected), 8):  # a real vocabulary's rows then stay in the cache
+        rows = (torch.tensor(logits[start : start + 8]) for logits in (expected, actual))
+        p, q = (each.double().log_softmax(-1) for each in rows)
+        total += float((p.exp() * (p - q)).sum())
+    return total / len(expected)

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -35,6 +37,16 @@ def batch(lengths, heads, kv_heads, size, dtype):
     )
 
 
+LENGTHS = [1, 530, 65, 2]
+
+
+@functools.cache
+def evaluated(heads, kv_heads, size, dtype):
+    """The context and the cache. The evaluator is slow, and the same for every instruction set."""
+    arguments = batch(LENGTHS, heads, kv_heads, size, dtype)
+    return evaluate(plan_of(attend, *arguments, shapes=SHAPES, donate="cache").graph, *arguments)
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "dtype"),
     [
@@ -47,20 +59,17 @@ def batch(lengths, heads, kv_heads, size, dtype):
     ],
 )
 def test_results_are_right_and_do_not_depend_on_chunks(isa, heads, kv_heads, size, dtype):
-    arguments = batch([1, 530, 65, 2], heads, kv_heads, size, dtype)
-    exact = batch([1, 530, 65, 2], heads, kv_heads, size, "float32")
-    expected = evaluate(plan_of(attend, *exact).graph, *exact)[0]
+    arguments = batch(LENGTHS, heads, kv_heads, size, dtype)
+    expected = evaluated(heads, kv_heads, size, "float32")[0]
     whole, _ = tw.jit(attend, shapes=SHAPES, donate="cache")(*arguments)
     # In int16, each of a segment's weights is rounded to 1/32,000 of their sum.
     np.testing.assert_allclose(whole, expected, rtol=0, atol=1e-5 if dtype == "float32" else 2e-3)
     if dtype == "int16":
-        stored = evaluate(plan_of(attend, *arguments).graph, *arguments)
+        stored = evaluated(heads, kv_heads, size, dtype)
         np.testing.assert_allclose(stored[0], expected, rtol=0, atol=2e-3)
         assert np.abs(stored[1].astype(int) - arguments[3])[..., : -2 * PAGE].max() <= 1
 
-    q, k, v, cache, positions, sequences, table = batch(
-        [1, 530, 65, 2], heads, kv_heads, size, dtype
-    )
+    q, k, v, cache, positions, sequences, table = batch(LENGTHS, heads, kv_heads, size, dtype)
     step = tw.jit(attend, shapes=SHAPES, donate="cache")
     for rows in np.split(
         np.arange(len(q)), [3, 250, 255, 256, 257, 258, 261, 512, 513, 514, 530, 533]

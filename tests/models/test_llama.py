@@ -117,6 +117,6 @@ def test_a_layer_is_six_kernels_that_all_layers_share(tmp_path, precision):
         ).engine.forward
         return runner.compile()[0]
 
-    short, long = compiled(3), compiled(6)
+    short, long = compiled(2), compiled(5)
     assert len(long.plan.kernels) - len(short.plan.kernels) == 3 * 6
     assert long.code.exports == short.code.exports
