@@ -9,10 +9,12 @@ GPU_TEST_SECONDS ?= 360
 demo: .venv/base
 	$(BIN)/tilewright generate $(MODEL) "Why is the sky blue?" --max-new-tokens 200
 
-# Two workers share two cores, so the references' own threads would only spin.
+# Two workers share two cores, so the references' own threads would only spin. tests/conftest.py
+# orders the files. A run's temporary files take gigabytes, so only the last failure's are kept.
 test: lint
 	$(BIN)/python -m compileall -q src
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+		-o tmp_path_retention_policy=failed -o tmp_path_retention_count=1
 
 lint: .venv/dev
 	$(BIN)/ruff check .

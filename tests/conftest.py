@@ -1,4 +1,6 @@
+import gc
 import os
+from collections import Counter
 
 import devices
 import pytest
@@ -20,11 +22,26 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 devices.hasten_interpreter()
+# Compiling makes many objects that live until it ends. At the default threshold, searching them and
+# PyTorch's for cycles takes a sixth of the tests' time. A GPU's memory cannot wait as long.
+if not devices.HAS_GPU:
+    gc.set_threshold(1_000_000, 1, 1)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["TILEWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Empty at the start of each run, and shared by its workers."""
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
+    os.environ["TILEWRIGHT_CACHE"] = str(folder / "cache")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collected_garbage():
+    """The threshold counts objects, but a few in a cycle may hold a model."""
+    yield
+    gc.collect()
 
 
 # Every test of kernels runs on these, which have one vector width each.
@@ -46,12 +63,31 @@ def label(name):
     return name if is_real else f"{name}-emulated"
 
 
-def pytest_collection_modifyitems(items):
+# Few tests, but long ones. Started last, they would leave the other workers idle.
+SLOW_FILES = {
+    "test_compile", "test_encoders", "test_gpt2", "test_gpu_benchmarks",
+    "test_install", "test_random_programs", "test_runtime", "test_smollm2",
+}  # fmt: skip
+
+
+def pytest_collection_modifyitems(config, items):
     def is_repetition(item):
         name = item.callspec.params.get("library_isa") if hasattr(item, "callspec") else None
         return name in OWN_TYPES and OWN_TYPES[name].isdisjoint(item.callspec.id.split("-"))
 
     items[:] = [item for item in items if not is_repetition(item)]
+    if not config.getoption("loadscopereorder", True):
+        sizes = Counter(item.path for item in items)
+        items.sort(key=lambda item: (item.path.stem not in SLOW_FILES, -sizes[item.path]))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # what is imported by now stays
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaks
 
 
 def chosen(name, monkeypatch):
