@@ -92,7 +92,7 @@ def serving(*arguments, fake=False, key="", ready=True):
 
 
 def _load(name, **settings):
-    """Any model answers slowly, in 256 tokens of KV cache. One that names a file waits for it."""
+    """Models are slow, and most have 256 tokens of KV cache. One that names a file awaits it."""
     from fake_model import answering, smol_model
 
     answer = answering(ANSWER)
@@ -104,7 +104,7 @@ def _load(name, **settings):
 
     if os.path.isabs(name):
         wait_for(Path(name).exists)
-    model, forward = smol_model(rule, page_count=64, max_context=1024)
+    model, forward = smol_model(rule, page_count=4096 if name == "roomy" else 64, max_context=1024)
     forward.before_step = lambda batch: time.sleep(0.02)
     return model
 
@@ -112,5 +112,8 @@ def _load(name, **settings):
 if __name__ == "__main__":
     from fake_cli import loader, main
 
+    from tilewright.server import guard
+
+    guard.STALL_SECONDS = 1
     sys.modules["tilewright.api.load"] = loader(_load)
     main()

@@ -30,6 +30,10 @@ def schema_format(schema):
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
 
+def tool_taking(schema):
+    return {"type": "function", "function": {"name": "tool", "parameters": schema}}
+
+
 @pytest.fixture(scope="module")
 def noisy():
     return smol_model(vocabulary=VOCABULARY, page_count=256, max_context=512)[0]
@@ -47,6 +51,11 @@ def test_noise_follows_the_schema_and_ends(noisy, options):
     for each in noisy.chat(ASK, response_format=schema_format(SCHEMA), **options).sequences:
         assert each.finish_reason == "stop"
         jsonschema.validate(json.loads(each.text), SCHEMA)
+
+
+@pytest.mark.parametrize("text", ["<|im_end|>", "<filename>"])
+def test_a_string_that_spells_a_special_token_stays_text(noisy, text):
+    assert json.loads(noisy.chat(ASK, response_format=schema_format({"const": text})).text) == text
 
 
 def test_a_grammar_binds_only_its_own_request(noisy):
@@ -71,6 +80,11 @@ def test_a_grammar_binds_only_its_own_request(noisy):
         ({"response_format": schema_format({"const": "x" * 300_000})}, "limit is 256.0 KiB"),
         ({"response_format": schema_format({"const": {1}})}, "is not JSON"),
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "no ignore_eos"),
+        ({"response_format": {"type": "json_object"}, "min_new_tokens": 5}, "no minimum length"),
+        ({"response_format": {"type": "text", "json_schema": {}}}, "must be"),
+        ({"response_format": schema_format({"enum": [2**53 + 1]})}, "write it as a string"),
+        ({"response_format": schema_format({"pattern": "(?=a)"})}, "look-around"),
+        ({"tools": [tool_taking({"type": "array"})]}, "schema of an object"),
         ({"tools": TOOLS}, "tools are not supported"),
         ({"tools": TOOLS * 2}, "two functions named weather"),
         ({"tools": [{"type": "custom"}]}, r"tools\[0\] must be"),
@@ -198,6 +212,18 @@ def test_none_forbids_calls_and_a_format_binds_only_the_answer(caller):
         assert caller.reply(call, **numbers).tool_calls == [ToolCall("weather_now", "{}")]
     assert caller.reply('{"name": 2}', **numbers).text == '{"name": 2}'
     assert json.loads(caller.reply("No.", **numbers).text) in (1, {"name": 2})
+
+
+def test_a_call_cut_before_its_name_is_no_text(caller):
+    length = {"tags as text": 7, "special tokens": 1}.get(caller.style, 3)
+    cut = caller.reply(caller.spell(("weather_now", {})), max_new_tokens=length)
+    assert (cut.text, cut.tool_calls, cut.finish_reason) == ("", [], "length")
+
+
+def test_a_lax_tool_may_have_keywords_that_cannot_be_enforced(caller):
+    properties = {"pattern": {"type": "string", "pattern": "^(?!a)"}, "b": {"uniqueItems": True}}
+    tools = [tool_taking({"properties": properties})]
+    assert caller.model.chat_transcript(ASK, {"tools": tools}).request.sampling.grammar
 
 
 def test_template_variables_reach_the_template(caller):

@@ -211,3 +211,14 @@ def test_an_end_token_outside_the_vocabulary_is_never_reached():
     engine, _ = fake_engine(vocabulary=VOCABULARY)
     sampling = Sampling(3, end_tokens={999}, min_new_tokens=2)
     assert engine.complete([[1]], [sampling]) == [greedy(RULE, [1], 3)]
+
+
+@pytest.mark.parametrize(("pages", "widths"), [(64, [3, 3, 1]), (6, [2, 2, 2, 1])])
+def test_groups_give_the_samples_of_one_wide_request(pages, widths):
+    sampling = Sampling(9, temperature=1, seed=4)
+    roomy, engine = fake_engine()[0], fake_engine(page_count=pages)[0]
+    list(roomy.run([wide := roomy.completion([1, 2], replace(sampling, num_return_sequences=7))]))
+    groups = engine.groups(engine.completion([1, 2], sampling), 7, most=3)
+    assert [group.width for group in groups] == widths
+    list(engine.run(groups))
+    assert [each for group in groups for each in outcome(group)] == outcome(wide)

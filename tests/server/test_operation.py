@@ -18,7 +18,9 @@ ENDLESS = {"prompt": [5] * 130, "max_tokens": 999, "ignore_eos": True}  # two do
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("fake", "--max-queue", 3, "--allow-host", "Chat.example", fake=True) as server:
+    with serving(
+        "fake", "--max-queue", 3, "--allow-host", "https://Chat.example:443/", fake=True
+    ) as server:
         yield server
 
 
@@ -140,6 +142,7 @@ def test_a_failure_touches_no_other_request(server):
         with pytest.raises(openai.APIError, match="is nan"):
             list(create(model="fake", prompt=[POISON], stream=True))
         assert neighbour.result() == ANSWER
+    assert server.ask("/v1/completions", {"prompt": [POISON]})[0] == 500
     with pytest.raises(openai.InternalServerError, match="MemoryError"):
         create(model="fake", prompt=[CRASH])
     assert streamed(server.client) == ANSWER
@@ -168,3 +171,32 @@ def test_health_waits_for_the_model_and_sigterm_drains(tmp_path):
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == ANSWER
         assert own.process.wait(60) == 0 and health() is None
         assert "Traceback" not in own.log()
+
+
+def test_many_choices_are_not_shortened_by_a_small_cache(server):
+    body = {"prompt": [5] * 100, "n": 4, "max_tokens": 45, "ignore_eos": True}
+    assert server.ask("/v1/completions", body)[1]["usage"]["completion_tokens"] == 4 * 45
+
+
+def test_a_wide_request_holds_nobody_up_and_draining_has_an_end():
+    with serving("roomy", "--drain-seconds", 1, fake=True) as own:
+        endless = {"max_tokens": 999, "extra_body": {"ignore_eos": True}, "model": "roomy"}
+        wide = own.lax_client.completions.create(prompt="a", n=128, stream=True, **endless)
+        assert next(wide).choices[0].index == 0
+        assert own.ask("/v1/completions", SHORT)[0] == 200
+        assert own.metric("generated_tokens_total") < 48 * 100
+        whole = own.send("/v1/completions", ENDLESS)
+        wait_for(lambda: own.metric("requests") == 2)
+        own.process.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(wide)
+        assert whole.getresponse().status == 503
+        assert own.process.wait(60) == 0 and "Traceback" not in own.log()
+
+
+def test_a_client_that_stops_reading_loses_its_place(server):
+    body = {"prompt": [5] * 200, "n": 128, "echo": True, "logprobs": 20, "stream": True}
+    connection = server.send("/v1/completions", body)
+    wait_for(lambda: server.metric("requests") == 1)
+    wait_for(lambda: server.metric("requests") == 0)
+    connection.close()

@@ -191,6 +191,10 @@ class Generating(Loaded):
         if self._tokenizer is None and response_format is None:
             return _Settings(sampling, stops, None)
         structure = self._structures.of(response_format, toolbox, sampling.end_tokens)
+        if structure.grammar and (sampling.min_new_tokens or sampling.min_length):
+            raise InputError(
+                "response_format and tools decide when to end, so take no minimum length"
+            )
         return _Settings(replace(sampling, grammar=structure.grammar), stops, structure)
 
     def _ids(self, prompt: object) -> list[int]:

@@ -166,6 +166,10 @@ class Transcript:
             self.generation = replace(generations[0], alternatives=generations[1:])
         return [update for update in updates if update.tokens]
 
+    def of(self, request: Continuation) -> Self:
+        """Another request for the same prompt, to be read in the same way."""
+        return type(self)(request, self._reader)
+
     def result(self) -> Generation:
         assert self.generation is not None, "the request has not finished"
         return self.generation

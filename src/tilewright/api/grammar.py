@@ -19,6 +19,9 @@ MAX_SCHEMA_BYTES = 256 << 10  # of a response format, or of all tools together
 
 # Given a choice of whitespace, a small model can write nothing else until its tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+# Forced text is tokenised whole, which would turn a string that spells a special token into one.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 
 def check_size(value: object, subject: str) -> None:
@@ -33,15 +36,34 @@ def check_size(value: object, subject: str) -> None:
 
 def json_rule(schema: Mapping[str, Any], is_strict: bool = True) -> str:
     """Unless it is strict, keywords that cannot be enforced are passed over, not refused."""
+
+    def vet(part: dict[str, Any]) -> dict[str, Any]:
+        if "const" in part or "enum" in part:
+            json.loads(json.dumps([part.get("const"), part.get("enum")]), parse_int=_check_exact)
+        pattern = part.get("pattern")
+        if not is_strict and isinstance(pattern, str) and _LOOKAROUND.search(pattern):
+            del part["pattern"]
+        return part
+
+    schema = json.loads(json.dumps(schema), object_hook=vet)
     options = {**_LAYOUT, "lenient": not is_strict, "coerce_one_of": not is_strict}
     return "%json " + json.dumps({**schema, "x-guidance": options})
+
+
+def _check_exact(digits: str) -> None:
+    if abs(int(digits)) > 2**53:  # llguidance would round it
+        raise InputError(
+            f"a schema's const or enum cannot hold {digits[:30]}: write it as a string"
+        )
 
 
 def answer_rule(response_format: object) -> str | None:
     """For a `response_format` as OpenAI's API takes it. None allows any text."""
     check_size(response_format, "response_format")
     match response_format:
-        case None | {"type": "text"}:
+        case None:
+            return None
+        case {"type": "text", **rest} if not rest:
             return None
         case {"type": "json_object", **rest} if not rest:
             return json_rule({"type": "object"})
@@ -96,7 +118,7 @@ class Lexicon:
         if problem := try_grammar(lark):
             raise InputError(f"{subject} cannot be enforced: {problem}")
         limits = LLParserLimits(verbose_errors=False)  # which would quote the whole grammar
-        matcher = LLMatcher(self._tokens, lark, log_level=0, limits=limits)
+        matcher = LLMatcher(self._tokens, _OPTIONS + lark, log_level=0, limits=limits)
         return Matcher(matcher, self._vocabulary, subject)
 
 
@@ -123,6 +145,7 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = self._matcher.get_error().strip().splitlines()[0][:300]
+            first, *rest = self._matcher.get_error().strip().splitlines()
+            cause = " ".join([first, *(line for line in rest if line.startswith("error:"))])[:300]
             cause = re.sub(r"^at \d+\(\d+\): ", "", cause)  # a place in our own grammar
             raise InputError(f"{self._subject} cannot be enforced: {cause}")

@@ -19,11 +19,12 @@ def try_grammar(lark: str) -> str | None:
     command = [sys.executable, "-I", "-S", __file__, *sys.path]
     # In a session of its own, it is spared the Ctrl-C that makes a server drain.
     done = subprocess.run(command, input=lark.encode(), capture_output=True, start_new_session=True)
-    if done.returncode > 0:
-        raise OSError(f"llguidance did not start: {done.stderr.decode()[-300:]}")
     if done.returncode == -signal.SIGPROF:
         return f"it takes over {SECONDS} seconds to compile"
-    return "it is too large, or nested too deeply" if done.returncode else None
+    if -done.returncode in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
+        return "it is too large, or nested too deeply"
+    done.check_returncode()  # anything else is no fault of the grammar's
+    return None
 
 
 def _compile() -> None:

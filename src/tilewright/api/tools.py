@@ -96,8 +96,9 @@ class Toolbox:
             name = _name(tool, f"tools[{index}]")
             if name in self._functions:
                 raise InputError(f"tools has two functions named {name}")
-            if not isinstance(tool["function"].get("parameters") or {}, Mapping):
-                raise InputError(f"the parameters of {name} must be a JSON schema")
+            schema = tool["function"].get("parameters") or {}
+            if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
+                raise InputError(f"the parameters of {name} must be the JSON schema of an object")
             self._functions[name] = tool["function"]
 
         self._is_parallel, self.names = is_parallel, list(self._functions)
@@ -194,7 +195,9 @@ class CallFilter:
         if not is_last:
             return text
         self.calls = self._read()
-        return text + finder.held + ("" if self.calls else self._written)
+        heads = (self._form.opening + name + self._form.middle for name in self._names)
+        is_call = self.calls or any(head.startswith(self._written) for head in heads)
+        return text + finder.held + ("" if is_call else self._written)
 
     def fork(self) -> Self:
         other = copy(self)

@@ -92,6 +92,7 @@ _STEERING = _group(
     ("--repetition-penalty", float, "X", "Above 1, repeats become less likely."),
     ("--presence-penalty", float, "X", "Lower the logit of each token already written."),
     ("--frequency-penalty", float, "X", "The same, once for each time it was written."),
+    ("--response-format", str, "JSON", 'As in OpenAI\'s API, such as {"type": "json_object"}.'),
     ("--no-repeat-ngram-size", int, "N", "Never repeat a run of this many tokens."),
 )
 _SEARCHING = _group(
@@ -101,6 +102,7 @@ _SEARCHING = _group(
     ("--early-stopping", Literal["true", "false", "never"], "WHEN", "true, false or never."),
     ("--num-return-sequences", int, "N", "Give this many answers."),
     ("--logprobs", int, "N", "In JSON, add log-probabilities, with N alternatives."),
+    ("--prompt-logprobs", int, "N", "The same, for the prompt's tokens."),
     ("--prompt-lookup-num-tokens", int, "N", "Draft up to this many tokens. 0 turns that off."),
 )
 GENERATING = _ENDING + _SAMPLING + _STEERING + _SEARCHING

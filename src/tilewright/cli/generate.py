@@ -47,8 +47,9 @@ def generate(
         raise typer.BadParameter("give either PROMPT or --input FILE")
     for name in given(shared, arg.FILES):
         raise InputError(f"--{name.replace('_', '-')} needs --input FILE")
-    if "logprobs" in options and not as_json:
-        raise InputError("--logprobs needs --json or --input")
+    for name in options.keys() & {"logprobs", "prompt_logprobs"}:
+        if not as_json:
+            raise InputError(f"--{name.replace('_', '-')} needs --json or --input")
     if prompt == "-":
         prompt = sys.stdin.read()
     if not prompt:

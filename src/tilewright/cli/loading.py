@@ -1,5 +1,6 @@
 """From a command's parsed arguments to a model and its generation options."""
 
+import json
 from collections.abc import Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, cast
@@ -16,12 +17,12 @@ if TYPE_CHECKING:
 _EARLY_STOPPING = {"true": True, "false": False, "never": "never"}
 
 
-def load_model(name: str, shared: Mapping[str, Any], company: int = 1) -> "Model":
+def load_model(name: str, shared: Mapping[str, Any], **more: Any) -> "Model":
     from tilewright.api.load import load  # late, so that --help needs no compiler
 
     settings = given(shared, LOADING + KV_CACHE)
     with closing(ProgressDisplay()) as progress:
-        return load(name, progress=progress, company=company, **settings)
+        return load(name, progress=progress, **settings, **more)
 
 
 def generation_options(shared: Mapping[str, Any]) -> "Options":
@@ -31,6 +32,11 @@ def generation_options(shared: Mapping[str, Any]) -> "Options":
     options = given(shared, GENERATING)
     if "logit_bias" in options:
         options["logit_bias"] = dict(map(_parse_bias, options["logit_bias"]))
+    if "response_format" in options:
+        try:
+            options["response_format"] = json.loads(options["response_format"])
+        except ValueError as error:
+            raise InputError(f"--response-format is not JSON: {error}") from None
     if "early_stopping" in options:
         options["early_stopping"] = _EARLY_STOPPING[options["early_stopping"]]
     resolve(options, defaults={})

@@ -8,7 +8,14 @@ from functools import partial
 from tilewright.engine.beams import BeamSearch, Stopper
 from tilewright.engine.driver import Driver
 from tilewright.engine.logits import Floats
-from tilewright.engine.requests import Completion, Continuation, Request, Samples, Scoring
+from tilewright.engine.requests import (
+    Completion,
+    Continuation,
+    Request,
+    Samples,
+    Scoring,
+    sample_seed,
+)
 from tilewright.engine.sampling import Sampling
 from tilewright.engine.scheduler import Scheduler
 from tilewright.engine.step import Choose, Forward, run_step
@@ -92,6 +99,21 @@ class Engine:
         self._finish([request])
         return request.logits
 
+    def groups(self, request: Continuation, count: int, most: int) -> list[Continuation]:
+        """`count` samples of a request that has not run, as requests of up to `most`.
+
+        Their tokens are those of one wide request, but they need not run, or fit, all at once.
+        """
+        sampling, prompt = request.sampling, list(request.source or request.tokens)
+        while most > 1 and self._longest(request.tokens, request.source, most) < request.max_length:
+            most -= 1
+        groups = []
+        for first in range(0, count, most):
+            seed = None if sampling.seed is None else sample_seed(sampling.seed, first)
+            own = replace(sampling, num_return_sequences=min(most, count - first), seed=seed)
+            groups.append(self.completion(prompt, own))
+        return groups
+
     def completion(
         self, prompt: list[int], sampling: Sampling, stopper: Stopper | None = None
     ) -> Continuation:
@@ -148,7 +170,7 @@ class Engine:
             )
         self.check_ids(tokens, name)
 
-    def _longest(self, tokens: list[int], source: list[int], width: int) -> int:
+    def _longest(self, tokens: list[int], source: Sequence[int], width: int) -> int:
         """The length to which `width` sequences that share only `tokens` can grow in the pool."""
         shared, source_pages = len(tokens) // self._page_size, -(-len(source) // self._page_size)
         each = (self._page_count - source_pages - shared) // width

@@ -32,7 +32,7 @@ class Branch:
 class Request(ABC):
     """Tokens to run through the model, and a use for the logits."""
 
-    width = 1  # the most branches that it will have
+    width = 1  # the most branches that it will have from now on
     branches: Sequence[Branch] = ()  # all of one length; each step replaces the whole list
 
     def __init__(self, tokens: list[int], source: Sequence[int] = ()) -> None:
@@ -234,6 +234,11 @@ class _Sample(Branch):
     completion: Completion
 
 
+def sample_seed(seed: int, index: int) -> int:
+    """The first has the request's own seed. The others' are far from any that a caller uses."""
+    return seed + (index << 64)
+
+
 class Samples(Continuation):
     """Independent completions of one prompt, which is computed and stored once."""
 
@@ -244,8 +249,7 @@ class Samples(Continuation):
     ) -> None:
         super().__init__(prompt, sampling, max_length, source)
         self.width = sampling.num_return_sequences
-        # The first has the request's own seed. The others' are far from any that a caller uses.
-        seeds = [self._seed + (index << 64) for index in range(self.width)]
+        seeds = [sample_seed(self._seed, index) for index in range(self.width)]
         self._completions = [
             Completion(prompt, replace(sampling, seed=seed), max_length, source) for seed in seeds
         ]
@@ -278,6 +282,7 @@ class Samples(Continuation):
             for parent, completion in running
             if not completion.finished
         ]
+        self.width = len(self.branches) or 1
 
 
 class Scoring(Request):

@@ -138,7 +138,7 @@ def top_k(logits: Floats, count: int) -> Ids:
     rows = len(logits) // groups
     peaks = logits[: rows * groups].reshape(rows, groups).max(0) if rows else logits
     near = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
-    return near[logits[near] >= np.partition(logits[near], -count)[-count]]
+    return near[np.flatnonzero(logits[near] >= np.partition(logits[near], -count)[-count])]
 
 
 def top_p(weights: Floats, share: float) -> Ids:

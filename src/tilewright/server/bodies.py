@@ -78,6 +78,11 @@ class StreamOptions(_Strict):
 
 
 class Generating(Body):
+    ignored = Body.ignored | {
+        *("metadata", "store", "service_tier", "safety_identifier", "prediction"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    }
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -99,10 +104,6 @@ class Generating(Body):
 
 
 class Chat(Generating):
-    ignored = Body.ignored | {
-        *("metadata", "store", "service_tier", "safety_identifier", "prediction"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    }
     neutral: ClassVar = {"modalities": ["text"], "verbosity": "medium", "functions": []}
 
     messages: Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]

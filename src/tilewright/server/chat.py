@@ -11,7 +11,7 @@ from tilewright.api.generation import Generation, Transcript, Update
 from tilewright.api.model import Model
 from tilewright.server import bodies
 from tilewright.server.errors import Refusal
-from tilewright.server.replies import Json, Reply, shared_options, token_text
+from tilewright.server.replies import Json, Part, Reply, shared_options, token_text
 
 _ROLES = {"developer": "system"} | {role: role for role in ("system", "user", "assistant", "tool")}
 
@@ -19,8 +19,7 @@ _ROLES = {"developer": "system"} | {role: role for role in ("system", "user", "a
 class ChatReply(Reply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: bodies.Chat, model: Model) -> None:
-        super().__init__(body, model)
+    def read(self, body: bodies.Chat, model: Model) -> list[Transcript]:
         if body.top_logprobs and not body.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         options = shared_options(body) | {
@@ -32,23 +31,25 @@ class ChatReply(Reply):
             "chat_template_kwargs": body.chat_template_kwargs,
         }
         messages = [_message(each, f"messages[{n}]") for n, each in enumerate(body.messages)]
-        self.transcripts = [model.chat_transcript(messages, options)]
         self._begun: set[int] = set()
+        return [model.chat_transcript(messages, options)]
 
-    def choice(self, transcript: Transcript, index: int, update: Update) -> Json:
+    def choice(self, part: Part, update: Update) -> Json:
         generation = update.generation
         assert generation is not None
         message: Json = {"role": "assistant", "content": generation.text, "refusal": None}
         if generation.tool_calls:
             message |= {"content": generation.text or None, "tool_calls": _calls(generation)}
         return {
-            "index": index,
+            "index": part.first + update.sequence,
             "message": message,
-            "logprobs": self._logprobs(transcript, update),
+            "logprobs": self._logprobs(part, update),
             "finish_reason": _finish_reason(generation),
         }
 
-    def chunks(self, transcript: Transcript, index: int, update: Update) -> Iterator[Json]:
+    def chunks(self, part: Part, update: Update) -> Iterator[Json]:
+        index = part.first + update.sequence
+
         def chunk(delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
             return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
 
@@ -56,18 +57,18 @@ class ChatReply(Reply):
             self._begun.add(index)
             yield chunk({"role": "assistant", "content": ""})
         if update.pieces or update.logprobs:
-            yield chunk({"content": "".join(update.pieces)}, self._logprobs(transcript, update))
+            yield chunk({"content": "".join(update.pieces)}, self._logprobs(part, update))
         if update.generation:
             for place, call in enumerate(_calls(update.generation)):
                 yield chunk({"tool_calls": [{"index": place, **call}]})
             yield chunk({}, reason=_finish_reason(update.generation))
 
-    def _logprobs(self, transcript: Transcript, update: Update) -> Json | None:
+    def _logprobs(self, part: Part, update: Update) -> Json | None:
         def token(id: int, logprob: float) -> Json:
             spelling = self._tokenizer.token_bytes(id)
             return {"token": token_text(spelling), "logprob": logprob, "bytes": list(spelling)}
 
-        sampling = transcript.request.sampling
+        sampling = part.transcript.request.sampling
         if sampling.logprobs is None:
             return None
         content = [

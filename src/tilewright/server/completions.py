@@ -8,7 +8,7 @@ from tilewright.api.text import Detokenizer
 from tilewright.engine.logits import Logprob
 from tilewright.server import bodies
 from tilewright.server.errors import Refusal
-from tilewright.server.replies import Json, Reply, shared_options, token_text
+from tilewright.server.replies import Json, Part, Reply, shared_options, token_text
 
 MAX_ECHOED_LOGPROBS = 1 << 21  # of all a request's choices, alternatives included
 
@@ -16,8 +16,7 @@ MAX_ECHOED_LOGPROBS = 1 << 21  # of all a request's choices, alternatives includ
 class CompletionReply(Reply):
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: bodies.Completion, model: Model) -> None:
-        super().__init__(body, model)
+    def read(self, body: bodies.Completion, model: Model) -> list[Transcript]:
         self._body = body
         self._prompts = bodies.batch(body.prompt, "prompt", bodies.MAX_SEQUENCES // body.n)
         options = shared_options(body) | {
@@ -25,15 +24,21 @@ class CompletionReply(Reply):
             "logprobs": body.logprobs,
             "prompt_logprobs": body.logprobs if body.echo else None,
         }
-        self.transcripts = model.transcripts(self._prompts, options, len(self._prompts) > 1)
+        transcripts = model.transcripts(self._prompts, options, len(self._prompts) > 1)
         if body.echo and body.logprobs is not None:
-            count = self._usage()["prompt_tokens"] * body.n * (body.logprobs + 1)
+            count = (
+                sum(each.request.input_length for each in transcripts)
+                * body.n
+                * (body.logprobs + 1)
+            )
             if count > MAX_ECHOED_LOGPROBS:
                 message = f"echo would give {count:,} log-probabilities"
                 raise Refusal(400, f"{message}, and the limit is {MAX_ECHOED_LOGPROBS:,}", "echo")
         self._rulers: dict[int, _Ruler] = {}  # of the choices that have begun
+        return transcripts
 
-    def choice(self, transcript: Transcript, index: int, update: Update) -> Json:
+    def choice(self, part: Part, update: Update) -> Json:
+        index = part.first + update.sequence
         text, logprobs, generation = "".join(update.pieces), update.logprobs, update.generation
         reason = generation.finish_reason if generation else None
         if not self._body.max_tokens:
@@ -42,7 +47,7 @@ class CompletionReply(Reply):
             name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         }
         if index not in self._rulers:
-            text = self._begin(transcript, index, table) + text
+            text = self._begin(part, index, table) + text
         self._add(table, logprobs, self._rulers[index])
         has_table = self._body.logprobs is not None
         return {
@@ -52,8 +57,8 @@ class CompletionReply(Reply):
             "finish_reason": reason,
         }
 
-    def chunks(self, transcript: Transcript, index: int, update: Update) -> Iterator[Json]:
-        choice = self.choice(transcript, index, update)
+    def chunks(self, part: Part, update: Update) -> Iterator[Json]:
+        choice = self.choice(part, update)
         if choice["text"] or choice["logprobs"] or choice["finish_reason"]:
             yield choice
 
@@ -61,10 +66,10 @@ class CompletionReply(Reply):
         if self._body.max_tokens:
             super()._count(update)
 
-    def _begin(self, transcript: Transcript, index: int, table: Json) -> str:
+    def _begin(self, part: Part, index: int, table: Json) -> str:
         """Start a choice, and return what it echoes. Offsets count from the prompt's start."""
-        request, tokenizer = transcript.request, self._tokenizer
-        prompt, ids = self._prompts[index // self._n], request.tokens[: request.prompt_length]
+        request, tokenizer = part.transcript.request, self._tokenizer
+        prompt, ids = self._prompts[part.prompt], request.tokens[: request.prompt_length]
         is_needed = self._body.echo or self._body.logprobs is not None
         text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt) if is_needed else ""
         if request.sampling.prompt_logprobs is not None:

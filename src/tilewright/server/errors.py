@@ -1,4 +1,4 @@
-"""Failures, in the shape that OpenAI's clients read."""
+"""Bodies, events and failures, in the shapes that OpenAI's clients read."""
 
 import logging
 import traceback
@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from tilewright.engine.engine import ContextError
-from tilewright.errors import TilewrightError
+from tilewright.errors import InputError, ModelError, TilewrightError
 
 _log = logging.getLogger("tilewright.server")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -27,16 +27,17 @@ class Refusal(Exception):
         self.status, self.param, self.code = status, param, code
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
+    def of(cls, error: BaseException, is_running: bool = False) -> "Refusal":
+        """Until a request runs, a model's error is its chat template's, on these messages."""
         if isinstance(error, Refusal):
             return error
-        if isinstance(error, TilewrightError):
+        if isinstance(error, InputError) or (isinstance(error, ModelError) and not is_running):
             code = "context_length_exceeded" if isinstance(error, ContextError) else None
             return cls(400, str(error), code=code)
-        # An exception's message may quote a prompt, so only its type and place are logged.
-        place = "".join(traceback.format_tb(error.__traceback__))
-        _log.error("a request failed with %s\n%s", type(error).__name__, place)
-        return cls(500, f"the server failed with {type(error).__name__}")
+        # Another library's message may quote a prompt, so only its type and place are given.
+        cause = str(error) if isinstance(error, TilewrightError) else type(error).__name__
+        _log.error("%s\n%s", cause, "".join(traceback.format_tb(error.__traceback__)))
+        return cls(500, f"the server failed: {cause}")
 
     def body(self) -> dict[str, Any]:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -47,6 +48,11 @@ class Refusal(Exception):
 
     def response(self) -> Response:
         return json_response(self.body(), self.status)
+
+
+def event(data: object) -> bytes:
+    # Some clients split lines at U+2028 and its kin, which only an escape gets past them.
+    return b"data: %b\n\n" % to_json(data, ensure_ascii=True, inf_nan_mode="null")
 
 
 def json_response(body: object, status: int = 200) -> Response:

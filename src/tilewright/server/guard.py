@@ -8,12 +8,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tilewright.server.errors import Refusal
+from tilewright.server.errors import Refusal, event
 from tilewright.sizes import format_size
 
 MAX_BODY_BYTES = 16 << 20
+STALL_SECONDS = 60  # for which a client may leave its reply unread
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Access:
             raise Refusal(403, f"the Host header does not name this machine; {advice}")
         if origin is not None and (self.is_loopback or self.key is None):
             place = origin.lower().partition("://")[2]
-            if not place or (place != host and _name(place) not in self.hosts):
+            if not place or (place != host and host_name(place) not in self.hosts):
                 raise Refusal(403, "pages from other origins may not use this server")
         if self.key is not None and path != "/":  # the page holds nothing, and asks for the key
             scheme, _, given = headers.get("authorization", "").partition(" ")
@@ -42,12 +43,13 @@ class Access:
                 raise Refusal(401, message, code="invalid_api_key")
 
     def _is_ours(self, host: str) -> bool:
-        name = _name(host)
+        name = host_name(host)
         return name == "localhost" or name in self.hosts or is_loopback(name)
 
 
-def _name(host: str) -> str:
-    """Without its port."""
+def host_name(place: str) -> str:
+    """Without a scheme, a port or a path."""
+    host = place.lower().rpartition("://")[2].partition("/")[0]
     return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
 
 
@@ -76,14 +78,31 @@ class Guard:
             return await refusal.response()(scope, receive, send)
         if body is None:
             return None
-        with ExitStack() as cleanup:
-            scope["state"] = {"body": body, "cleanup": cleanup}
-            route = asyncio.ensure_future(self._app(scope, asyncio.Future, send))
-            leaving = asyncio.ensure_future(receive())  # after the body, nothing else can come
-            cleanup.callback(route.cancel)
-            cleanup.callback(leaving.cancel)
-            await asyncio.wait([route, leaving], return_when=asyncio.FIRST_COMPLETED)
-            return route.result() if route.done() else None
+        has_begun = False
+
+        async def deliver(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            try:
+                async with asyncio.timeout(STALL_SECONDS):
+                    await send(message)
+            except (TimeoutError, RuntimeError):  # the latter, from a pipelined socket that closed
+                raise asyncio.CancelledError from None
+
+        try:
+            with ExitStack() as cleanup:
+                scope["state"] = {"body": body, "cleanup": cleanup}
+                route = asyncio.ensure_future(self._app(scope, asyncio.Future, deliver))
+                leaving = asyncio.ensure_future(receive())  # after the body, nothing else can come
+                cleanup.callback(route.cancel)
+                cleanup.callback(leaving.cancel)
+                await asyncio.wait([route, leaving], return_when=asyncio.FIRST_COMPLETED)
+                return route.result() if route.done() and not route.cancelled() else None
+        except asyncio.CancelledError:  # the time to drain is up
+            ending = Refusal(503, "the server is shutting down", code="shutting_down")
+        if has_begun:
+            return await deliver({"type": "http.response.body", "body": event(ending.body())})
+        return await ending.response()(scope, receive, deliver)
 
 
 async def _read_body(receive: Receive, stated_size: int) -> bytearray | None:

@@ -14,7 +14,7 @@ import uvicorn
 from tilewright.api.model import Model
 from tilewright.errors import InputError
 from tilewright.server.app import ABILITIES, Service
-from tilewright.server.guard import Access, Guard, is_loopback
+from tilewright.server.guard import Access, Guard, host_name, is_loopback
 from tilewright.server.workers import Encoder, Worker, Writer
 
 KEY_VARIABLE = "TILEWRIGHT_API_KEY"
@@ -34,7 +34,7 @@ def serve(
     """Serve models under these names, until SIGTERM or Ctrl-C. Only on the main thread."""
     family, address = _resolve(host, port)
     key = os.fsencode(os.environ.get(KEY_VARIABLE, "").strip()) or None
-    access = Access(key, is_loopback(address[0]), {name.lower() for name in allowed_hosts})
+    access = Access(key, is_loopback(address[0]), set(map(host_name, allowed_hosts)))
     if not (access.is_loopback or key or allow_no_key):
         raise InputError(
             f"--host {host} lets other machines in: set {KEY_VARIABLE}, or pass --allow-no-key"
@@ -50,7 +50,14 @@ def serve(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=drain_seconds,
     )
-    server, workers = uvicorn.Server(config), []
+    server = uvicorn.Server(config)
+    workers: list[Worker[Any]] = []
+
+    def drain(number: int, frame: Any) -> None:
+        server.handle_exit(number, frame)
+        if (requests := sum(worker.requests for worker in workers)) and not server.force_exit:
+            notice = f"Finishing {requests} requests, for {drain_seconds} s at most\n"
+            os.write(sys.stderr.fileno(), notice.encode())  # `print` is not safe in a handler
 
     with ExitStack() as stack:
         # Loading stays on this thread, where a signal can interrupt it.
@@ -62,7 +69,7 @@ def serve(
             for name, load in loaders.items():
                 workers.append(_start(name, load(), max_queue))
             for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, server.handle_exit)
+                signal.signal(number, drain)
             service.open(workers)
             name = f"[{host}]" if ":" in host else host
             url = f"http://{name}:{listener.getsockname()[1]}"

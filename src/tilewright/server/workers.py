@@ -15,14 +15,17 @@ from tilewright.api.generation import Transcript
 from tilewright.api.model import Model
 from tilewright.api.reading import Step
 from tilewright.engine.requests import Request
+from tilewright.engine.scheduler import MAX_RUNNING
+from tilewright.errors import TextError
 from tilewright.server.errors import Refusal
+
+MOST_OF_ONE_JOB = MAX_RUNNING * 3 // 4  # sequences, which leaves room for whoever comes next
 
 
 class Job(ABC):
     """One HTTP request's work. Its worker answers with events, or with an exception."""
 
     def __init__(self) -> None:
-        self.arrived = time.perf_counter()
         self.events: asyncio.Queue[Any] = asyncio.Queue()
 
     async def next_event(self) -> Any:
@@ -95,9 +98,9 @@ class Worker(ABC, Generic[AnyJob]):
                 return
             self._work()
 
-    def _next_in_line(self) -> AnyJob | None:
+    def _next_in_line(self, may_go: Callable[[AnyJob], bool] = bool) -> AnyJob | None:
         with self._changed:
-            if (job := next(iter(self._line), None)) is not None:
+            if (job := next(filter(may_go, self._line), None)) is not None:
                 self._line.move_to_end(job)
             return job
 
@@ -122,9 +125,9 @@ class Worker(ABC, Generic[AnyJob]):
 class Writing(Job):
     """An event is a prompt's index and its updates. Unless it streams, only the last comes."""
 
-    def __init__(self, transcripts: list[Transcript], streams: bool) -> None:
+    def __init__(self, transcripts: list[Transcript], streams: bool, arrived: float) -> None:
         super().__init__()
-        self.transcripts, self.streams = transcripts, streams
+        self.transcripts, self.streams, self.arrived = transcripts, streams, arrived
         self.backlog = deque(range(len(transcripts)))
 
     def cancel(self) -> None:
@@ -174,7 +177,7 @@ class Writer(Worker[Writing]):
 
     def __next__(self) -> Request:
         """The engine asks before every step that has room, so running dry is only for now."""
-        job = self._next_in_line()
+        job = self._next_in_line(self._has_room) if self._line else None
         if job is None:
             raise StopIteration
         prompt = self._active[self._taken] = _Prompt(job, job.backlog.popleft())
@@ -183,6 +186,15 @@ class Writer(Worker[Writing]):
             self._dismiss(job)
         return prompt.transcript.request
 
+    def _has_room(self, job: Writing) -> bool:
+        """The engine's own queue is first come, first served, so it gets no more than can run."""
+        total, own = 0, job.transcripts[job.backlog[0]].request.width
+        for prompt in self._active.values():
+            total += (width := prompt.transcript.request.width)
+            own += width * (prompt.job is job)
+        # A wide newcomer does not count to the total, or narrow ones could pass it for ever.
+        return total < MAX_RUNNING and own <= MOST_OF_ONE_JOB
+
     def _work(self) -> None:
         self._taken = 0
         try:
@@ -190,8 +202,8 @@ class Writer(Worker[Writing]):
                 prompt = self._active.get(index)
                 if prompt and self._read(prompt):
                     del self._active[index]
-        except Exception as error:  # a whole step failed, as when memory runs out
-            refusal = Refusal.of(error)
+        except BaseException as error:  # a whole step failed, as when memory runs out
+            refusal = Refusal.of(error, is_running=True)
             for prompt in self._active.values():
                 self._post(prompt.job, refusal)
         self._active.clear()
@@ -213,7 +225,7 @@ class Writer(Worker[Writing]):
         if updates and (job.streams or transcript.generation):
             self._post(job, (prompt.index, updates))
         if request.error and not transcript.generation:
-            self._post(job, request.error)
+            self._post(job, Refusal.of(request.error, is_running=True))
         return request.finished
 
 
@@ -248,8 +260,8 @@ class Encoder(Worker[Reading]):
         while room > 0 and (job := self._next_in_line()):
             try:
                 step = next(job.work.steps)
-            except Exception as error:
-                self._fail(job, error)
+            except BaseException as error:  # a panic in the tokenizer is no `Exception`
+                self._fail(job, error if isinstance(error, TextError) else Refusal.of(error))
                 continue
             job.unread -= len(step.ids)
             if not job.unread:
@@ -266,8 +278,8 @@ class Encoder(Worker[Reading]):
             for (job, step), size, end in zip(shares, sizes, accumulate(sizes), strict=True):
                 self._post(job, (job.work.finish(states[end - size : end], step), step.tokens))
                 self.prompt_tokens += step.tokens
-        except Exception as error:
-            refusal = Refusal.of(error)
+        except BaseException as error:
+            refusal = Refusal.of(error, is_running=True)
             for job, _ in shares:
                 self._fail(job, refusal)
 

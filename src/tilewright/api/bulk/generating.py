@@ -113,6 +113,7 @@ def _fields(generation: Generation) -> dict[str, Any]:
         "token_ids": generation.token_ids,
         "score": generation.score,
         "logprobs": [*map(asdict, generation.logprobs or [])] or None,
+        "prompt_logprobs": [*map(asdict, generation.prompt_logprobs or [])] or None,
         "alternatives": [*map(_fields, generation.alternatives)] or None,
     }
     return {name: value for name, value in fields.items() if value is not None}
