@@ -38,7 +38,7 @@ ENDS = list(range(0, 211, 16))
 @pytest.fixture(scope="module")
 def llamas(tmp_path_factory):
     folder = save_llama(tmp_path_factory.mktemp("llama"))
-    return tw.load(folder), reference(folder)
+    return tw.load(folder, prefix_memory=0), reference(folder)
 
 
 @pytest.fixture(scope="module")

@@ -52,7 +52,7 @@ def test_lossless(isa, tmp_path, variant):
 
 def test_int8_is_close_and_the_same_in_any_company(isa, tmp_path):
     save_llama(tmp_path, attention_bias=True, mlp_bias=True)
-    model = tw.load(tmp_path, "int8")
+    model = tw.load(tmp_path, "int8", prefix_memory=0)  # or the second run would compute nothing
     logits = model.logits(TOKENS)
     assert divergence(reference_logits(reference(tmp_path), TOKENS), logits) < 0.002
     np.testing.assert_array_equal(model.logits(TOKENS[:1]), logits[:1])
