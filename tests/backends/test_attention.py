@@ -55,12 +55,15 @@ def evaluated(heads, kv_heads, size, dtype):
         (5, 1, 2, "int16"),
         (4, 2, 128, "float32"),
         (7, 1, 80, "int16"),
+        (4, 2, 64, "int8"),
+        (3, 1, 10, "int8"),
         (50, 1, 2, "float32"),
     ],
 )
 def test_results_are_right_and_do_not_depend_on_chunks(isa, heads, kv_heads, size, dtype):
     arguments = batch(LENGTHS, heads, kv_heads, size, dtype)
-    expected = evaluated(heads, kv_heads, size, "float32")[0]
+    # Int8 is compared with the same rounding in NumPy. Its cost is measured on a trained model.
+    expected = evaluated(heads, kv_heads, size, "int8" if dtype == "int8" else "float32")[0]
     whole, _ = tw.jit(attend, shapes=SHAPES, donate="cache")(*arguments)
     # In int16, each of a segment's weights is rounded to 1/32,000 of their sum.
     np.testing.assert_allclose(whole, expected, rtol=0, atol=1e-5 if dtype == "float32" else 2e-3)
@@ -135,7 +138,7 @@ def test_the_evaluator_agrees_on_windows_and_biases(device):
     assert_matches_evaluator(lambda *x: with_options(*x, 7)[0], *arguments)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int16"])
+@pytest.mark.parametrize("dtype", ["float32", "int16", "int8"])
 @pytest.mark.parametrize(("start", "stop"), [(0, PAGE), (3, 4), (4, 9), (5, 5)])
 def test_copied_slots_are_as_if_written_there(dtype, start, stop):
     q, k, v, cache, *place = batch([PAGE], 2, 2, 6, dtype)

@@ -1,4 +1,4 @@
-"""The lossless formats: a checkpoint's own values, widened to float32 inside the kernel."""
+"""Floats. All but one kind are widened to float32 inside the kernel, which loses nothing."""
 
 import ml_dtypes  # noqa: F401  Registers the name "bfloat16" with NumPy.
 import numpy as np
@@ -19,6 +19,14 @@ class BFloat16(Format):
         return (words & -0x10000 if vector % 2 else words << 16).view("float32")
 
 
+class NativeBFloat16(Format):
+    """For a processor's own bfloat16 products, which round the activations too."""
+
+    def __repr__(self) -> str:
+        return "native bfloat16"
+
+
+NATIVE_BFLOAT16 = NativeBFloat16("bfloat16")
 FLOAT32 = Format("float32")
 FLOAT16 = Format("float16")
 BFLOAT16 = BFloat16("bfloat16")

@@ -51,6 +51,14 @@ class Layout:
         *groups, depth, columns = shape
         return self.shape(depth, math.prod(groups) * self.span(columns))
 
+    def lead(self, depth: Any) -> Any:
+        """The bytes before the first run."""
+        return 0
+
+    def byte_count(self, values: int) -> int:
+        """Without padding."""
+        return values * self.format.bits // 8
+
     def run_bytes(self, columns: Any) -> Any:
         return columns * (self.run * self.format.bits) // 8
 
@@ -98,6 +106,10 @@ class Layout:
         data = data[:, :, :, np.argsort(self.format.column_order(self.panel, self.lanes))]
         values = data.transpose(2, 0, 4, 1, 3).reshape(-1, data.shape[1] * self.panel)
         return values[np.argsort(self._depth_order(len(values)))] if self.planes > 1 else values
+
+    def columns(self, data: np.ndarray) -> np.ndarray:
+        """The same, in the very form that `arrange` takes."""
+        return self.restore(data).T
 
     def _depth_order(self, depth: int) -> np.ndarray:
         runs = np.arange(depth // self.run)

@@ -2,8 +2,8 @@
 
 A cache is [pages, layers, KV heads, 2, PAGE * head size]. Of the last two parts, the first holds
 values as [PAGE, head size] and the second keys as [head size, PAGE], so each is already the right
-operand of its matrix product. In an int16 cache, neighbours along each product's inner axis are
-stored in pairs, and a part ends with a float32 scale for each token.
+operand of its matrix product. In a cache of integers, neighbours along each product's inner axis
+are stored in pairs, and a part ends with a float32 scale for each token.
 
 Both operations end with the same four operands, which say where each row belongs: the layer, the
 positions, the sequences and the page table.
@@ -15,18 +15,20 @@ import numpy as np
 
 from tilewright.errors import InputError, OutOfRangeError, ShapeError
 from tilewright.ir.attention import attend, check_queries
-from tilewright.ir.types import HALF_TYPES, Type, known, same_shape, show
+from tilewright.ir.types import HALF_TYPES, ITEM_BYTES, Type, known, same_shape, show
 
 PAGE = 64
 VALUES, KEYS = 0, 1
-CACHE_TYPES = ("float32", "int16", *HALF_TYPES)  # the last two only on a GPU
+SCALED_TYPES = ("int16", "int8")  # the latter only on the CPU
+CACHE_TYPES = ("float32", *SCALED_TYPES, *HALF_TYPES)  # the last two only on a GPU
 INT16_NORM = 32000  # of each key and value; rounding leaves it within int16
 
 
 def cache_shape(
     pages: int, layers: int, kv_heads: int, head_size: int, dtype: str = "float32"
 ) -> tuple[int, ...]:
-    return pages, layers, kv_heads, 2, PAGE * (head_size + 2 * (dtype == "int16"))
+    scale_items = 4 // ITEM_BYTES[dtype] if dtype in SCALED_TYPES else 0
+    return pages, layers, kv_heads, 2, PAGE * (head_size + scale_items)
 
 
 def _check(name: str, cache: Type, heads: Type, *place: Type) -> tuple[int, int]:
@@ -35,7 +37,7 @@ def _check(name: str, cache: Type, heads: Type, *place: Type) -> tuple[int, int]
     dtypes = {operand.dtype for operand in place}
     if heads.dtype != "float32" or cache.dtype not in CACHE_TYPES or dtypes != {"int32"}:
         raise InputError(
-            f"{name}: takes float32 heads, a float or int16 cache, int32 indices, "
+            f"{name}: takes float32 heads, a float, int16 or int8 cache, int32 indices, "
             f"not {heads.dtype}, {cache.dtype} and {', '.join(sorted(dtypes))}"
         )
     if not (
@@ -44,7 +46,7 @@ def _check(name: str, cache: Type, heads: Type, *place: Type) -> tuple[int, int]
         and same_shape(sequences.shape, heads.shape[:1])
         and known(*cache.shape[3:])
         == cache_shape(1, 1, 1, known(heads.shape[2])[0], cache.dtype)[3:]
-        and not (cache.dtype == "int16" and known(heads.shape[2])[0] % 2)
+        and not (cache.dtype in SCALED_TYPES and known(heads.shape[2])[0] % 2)
         and 0 not in (*heads.shape[1:], cache.shape[2])
     ):
         shapes = ", ".join(show(operand.shape) for operand in (cache, heads, *place))
@@ -80,7 +82,7 @@ def _at(array: np.ndarray, index: int) -> np.ndarray:
 
 def _addresses(size: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """Where each element of [PAGE, head size] lies in a page's values, and in its keys."""
-    run = 2 if dtype == np.int16 else 1
+    run = 2 if dtype.kind == "i" else 1
     token, channel = np.ogrid[:PAGE, :size]
     return (
         (token // run * size + channel) * run + token % run,
@@ -89,13 +91,13 @@ def _addresses(size: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _scales(stored: np.ndarray) -> np.ndarray:
-    return stored[..., -2 * PAGE :].view(np.float32)
+    return stored[..., -4 * PAGE // stored.itemsize :].view(np.float32)
 
 
 def _read(cache: np.ndarray, layer: int, page: int, size: int) -> list[np.ndarray]:
     """One page's values and keys, both [KV heads, PAGE, head size]."""
     stored = _at(_at(cache, page), layer)
-    scales = _scales(stored) if cache.dtype == np.int16 else np.ones((1, 2, 1))
+    scales = _scales(stored) if cache.dtype.kind == "i" else np.ones((1, 2, 1))
     return [
         stored[:, part, addresses].astype(float) * scales[:, part, :, None]
         for part, addresses in enumerate(_addresses(size, cache.dtype))
@@ -112,8 +114,11 @@ def write(
         page = _at(_at(table, sequences[row]), position // PAGE)
         stored, slot = _at(_at(cache, int(page)), int(layer)), position % PAGE
         for part, heads in ((KEYS, keys[row]), (VALUES, values[row])):
-            if cache.dtype == np.int16:
-                scales = np.maximum(np.linalg.norm(heads, axis=-1) / INT16_NORM, 1e-18)
+            if cache.dtype.kind == "i":
+                norms, peaks = np.linalg.norm(heads, axis=-1), np.abs(heads).max(-1)
+                scales = np.maximum(
+                    norms / INT16_NORM if cache.itemsize == 2 else peaks / 127, 1e-18
+                )
                 _scales(stored)[:, part, slot], heads = scales, np.rint(heads / scales[:, None])
             stored[:, part, addresses[part][slot]] = heads
     return cache
@@ -141,13 +146,13 @@ def copy_slots(source: Any, target: Any, size: int, start: int, stop: int) -> No
 
     A cache of floats may be a GPU's tensor.
     """
-    run = 2 if source.dtype == np.int16 else 1
-    # As words: a key's channel or pair of them, and after the values and keys, a scale.
-    words = (page.view(np.int32) if run == 2 else page for page in (source, target))
-    old, new = (page.reshape(-1, 2, size // run + run - 1, PAGE) for page in words)
-    new[:, KEYS, :, start:stop] = old[:, KEYS, :, start:stop]
+    run = 2 if str(source.dtype) in SCALED_TYPES else 1
+    old, new = (page[:, :, KEYS, : PAGE * size] for page in (source, target))
     if run == 2:
-        new[:, VALUES, -1, start:stop] = old[:, VALUES, -1, start:stop]
+        _scales(target)[..., start:stop] = _scales(source)[..., start:stop]
+        old, new = (keys.view(f"i{2 * keys.itemsize}") for keys in (old, new))  # pairs move whole
+    old, new = (keys.reshape(*keys.shape[:2], -1, PAGE) for keys in (old, new))
+    new[..., start:stop] = old[..., start:stop]
     old, new = (
         page[:, :, VALUES, : PAGE * size].reshape(*page.shape[:2], -1, size, run)
         for page in (source, target)

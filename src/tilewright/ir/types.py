@@ -31,12 +31,12 @@ class Type(NamedTuple):
     layout: Layout | None = None  # set for packed weights
 
     def __str__(self) -> str:
-        packed = "packed " if self.layout else ""
-        return f"{packed}{self.dtype}[{', '.join(map(str, self.shape))}]"
+        kind = f"packed {self.layout.format}" if self.layout else self.dtype
+        return f"{kind}[{', '.join(map(str, self.shape))}]"
 
     def byte_count(self, sizes: Mapping[str, int]) -> int:
-        item_bytes = self.layout.format.bits // 8 if self.layout else ITEM_BYTES[self.dtype]
-        return math.prod(resolve(self.shape, sizes)) * item_bytes
+        count = math.prod(resolve(self.shape, sizes))
+        return self.layout.byte_count(count) if self.layout else count * ITEM_BYTES[self.dtype]
 
 
 class UnknownSizeError(ShapeError):

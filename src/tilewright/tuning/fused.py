@@ -15,7 +15,8 @@ from tilewright.backends.cpu.isa import choose_isa
 from tilewright.backends.cpu.microkernel import Microkernel
 from tilewright.compiler.plan import Plan, make_plan
 from tilewright.compiler.records import Settings
-from tilewright.formats import INT8
+from tilewright.formats import INT4, INT8, INT16, NATIVE_BFLOAT16
+from tilewright.formats.int4 import GROUP
 from tilewright.hardware.memory import aligned_zeros
 from tilewright.ir.graph import Graph, Node, apply
 from tilewright.ir.types import Size, Type
@@ -42,6 +43,7 @@ BLOCKING: dict[str, Knob] = {
     "block_tiles": range(-2, 2),
     "thread_tiles": range(-2, 3),
 }
+_ROUNDINGS = {INT4: "int8", INT8: "int8", INT16: "int16", NATIVE_BFLOAT16: "bfloat16"}  # of rows
 
 
 class Weights(NamedTuple):
@@ -80,12 +82,16 @@ class FusedProblem(Problem):
         self.stages = [Stage(BLOCKING | tile_knobs(self._tile), compile_seconds=0.3)]
 
         rows, columns = draw("float32", "float32", depth)
-        values, _ = layout.format.quantize(np, columns)
+        is_int4 = layout.format == INT4
+        values, _ = layout.format.quantize(np, 7.9 * columns if is_int4 else columns)
         self._operands = Operands(rows, values, max(self.workloads), count)
         self._x, self._together = self._operands.a(), weights.together
-        self._rounding = "int8" if layout.format == INT8 else None
+        self._rounding = _ROUNDINGS.get(layout.format)
         matrix = np.empty(layout.shape(depth, count), values.dtype)
-        layout.arrange(self._operands.columns(), matrix)
+        stored = self._operands.columns()
+        layout.arrange(
+            INT4.join(stored, np.ones((count, depth // GROUP))) if is_int4 else stored, matrix
+        )
 
         kernels = min(math.ceil(CALL_BYTES / matrix.nbytes / weights.together), CALL_KERNELS)
         self.products = kernels * weights.together

@@ -16,6 +16,7 @@ from tilewright.backends.cpu.matmul import driver
 from tilewright.backends.cpu.matmul.recipe import Recipe, choose_arithmetic
 from tilewright.backends.cpu.native import assembly, compile_object
 from tilewright.compiler.plan import make_plan
+from tilewright.formats import INT4, NATIVE_BFLOAT16
 from tilewright.ir.graph import Graph, Node, ancestry, apply
 from tilewright.ir.paged import cache_shape
 from tilewright.ir.types import Type
@@ -69,7 +70,7 @@ def function(text, name):
     return re.search(rf"\n{name}_\d+:.*?\.Lfunc_end", text, re.DOTALL)[0]
 
 
-def assert_loops_use(instruction, text):
+def assert_loops_use(instruction, text, spill=SPILL):
     """The main loops are the blocks that prefetch for reading."""
     blocks = function(text, "microkernel").split("\n.LBB")
     loops = [block for block in blocks if re.search("prefetcht|prfu?m\tpld", block)]
@@ -77,7 +78,7 @@ def assert_loops_use(instruction, text):
     for loop in loops:
         body = re.split(r"\t(?:j\w+|b\.\w+)\t", loop)[0]
         assert re.search(instruction, body)
-        assert not re.search(SPILL, body)
+        assert not re.search(spill, body)
 
 
 @pytest.mark.parametrize(
@@ -105,6 +106,26 @@ def assert_loops_use(instruction, text):
 )
 def test_the_models_use_the_instruction_and_keep_their_sums_in_registers(name, dtype, instruction):
     assert_loops_use(instruction, kernel_assembly(isas.ISAS[name], dtype))
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "instruction"),
+    [
+        ("avx2", INT4, r"vpmaddubsw.*ymm"),
+        ("avx512", INT4, r"vpdpbusd.*zmm"),
+        ("neon", INT4, r"sdot"),
+        ("amx", NATIVE_BFLOAT16, r"vdpbf16ps.*zmm"),
+    ],
+    ids=str,
+)
+def test_so_do_the_other_formats(name, format, instruction):
+    """Not int4 on AVX-VNNI, which spills up to nine vectors for each 128 products."""
+    w = Node(
+        "input", (), Type((256, 256), format.dtype, isas.ISAS[name].layout(format)), {"name": "w"}
+    )
+    product = apply("matmul", parameter("float32", "m", 256), w)
+    # Int4 stores its totals after each group, so only a store to the stack is a spill.
+    assert_loops_use(instruction, assembly_of(isas.ISAS[name], product), SPILL + r".*\[(sp|x29)")
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximu
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.strides import extents
 from tilewright.ir.graph import Node
-from tilewright.ir.paged import KEYS, PAGE, cache_shape
+from tilewright.ir.paged import KEYS, PAGE, SCALED_TYPES, cache_shape
 from tilewright.ir.types import ITEM_BYTES, known
 
 TILE_QUERIES = 48  # rows of the products that share one fetch of a segment
@@ -51,7 +51,11 @@ class Attending(Template):
         self.heads, self.size = known(*queries.type.shape[1:])
         self.group = self.heads // kv_heads
         self.tile_tokens = max(TILE_QUERIES // self.group, 1)
-        self.segment = (Int16Segment if dtype == "int16" else Segment)(isa, self.size)
+        self.segment = (
+            Int16Segment(isa, self.size, dtype)
+            if dtype in SCALED_TYPES
+            else Segment(isa, self.size)
+        )
         self.part_bytes = cache_shape(1, 1, 1, self.size, dtype)[-1] * ITEM_BYTES[dtype]
         self.state_size = self.segment.state_size
 

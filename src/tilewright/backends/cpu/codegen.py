@@ -42,7 +42,7 @@ class Code:
             k.root.operands[0] for k in plan.kernels if k.template in ("attention", "write_cache")
         )
         if any(cache.type.dtype in HALF_TYPES for cache in caches):
-            raise InputError("on the CPU, a KV cache is float32 or int16")
+            raise InputError("on the CPU, a KV cache is float32, int16 or int8")
         self._sizes = plan.graph.sizes
         distinct: dict[str, Template] = {}
         self.templates: list[Template] = []

@@ -25,7 +25,8 @@ class Panel:
     place: Callable[[int, int], Pointer]  # of a run in a panel: a wide tile spans several
     layout: Layout
     vectors: int
-    count: Value | None = None  # of columns in the last vector, where memory may end with them
+    count: Value | None  # of columns in the last vector, where memory may end with them
+    multipliers: Callable[[int], Pointer]  # of a vector in this step, if the format has groups
 
     def load(self, run: int, dtype: str, vector: int, per_lane: int = 1) -> Value:
         panel, within = divmod(vector, ceil_div(self.layout.panel, self.layout.lanes))
@@ -291,6 +292,9 @@ class Bfloat16Dot(DotStep):
             lambda vector: panel.load(0, "bfloat16", vector, 2),
             self.instruction,
         )
+
+    def scale(self, row: Pointer) -> Value:
+        return row.k.value(1.0, "float32")
 
 
 def on_stack(k: Builder, line: Line) -> Pointer:

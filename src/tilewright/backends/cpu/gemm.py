@@ -45,7 +45,7 @@ def records(isa: Isa) -> Records:
 
 def weights_name(weights: Type) -> str:
     *_, depth, columns = weights.shape
-    return f"{weights.dtype} {columns}x{depth}"
+    return f"{weights.layout.format if weights.layout else weights.dtype} {columns}x{depth}"
 
 
 class Geometry(NamedTuple):
@@ -108,7 +108,8 @@ class Gemm(Template):
 
     def panel_starts(self, frame: Frame, g: Geometry) -> list[Pointer]:
         if self.is_packed:
-            return [frame.stored[right].view("int8") for right in self.rights]
+            lead = self.layout.lead(g.depth)
+            return [frame.stored[right].view("int8") + lead for right in self.rights]
         return [frame.workspace + i * g.strides.stream for i in range(len(self.rights))]
 
     def _pack_count(self, frame: Frame) -> Int:

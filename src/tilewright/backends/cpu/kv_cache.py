@@ -2,11 +2,12 @@
 
 from typing import cast
 
+from tilewright.backends.cpu.dots import SMALLEST_SCALE, magnitude, on_stack
 from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile
 from tilewright.backends.cpu.lines import Line, Lines, memory_line
-from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, minimum
+from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum
 from tilewright.backends.faults import BAD_PAGE
-from tilewright.ir.paged import KEYS, PAGE, VALUES
+from tilewright.ir.paged import KEYS, PAGE, SCALED_TYPES, VALUES
 
 WRITE_TILE = 16  # tokens of one head: their keys fill whole cache lines
 
@@ -41,7 +42,7 @@ class Cache:
 
 
 def scales_of(part: Pointer, size: int) -> Pointer:
-    """The scales of an int16 page's keys or values."""
+    """The scales of an integer page's keys or values."""
     return (part + PAGE * size).view("float32")
 
 
@@ -70,25 +71,41 @@ class WriteCache(Template):
 
 def store_head(line: Line, page: Pointer, slot: Value, part: int) -> None:
     """Put one token's key or value into that part of a page."""
-    if page.dtype == "int16":
-        _store_int16(line, page, slot, part)
+    if page.dtype in SCALED_TYPES:
+        _store_scaled(line, page, slot, part)
     elif part == KEYS:
         _scatter(line, page + slot, PAGE)
     else:
         line.store(page + slot * line.width)
 
 
-def _store_int16(line: Line, page: Pointer, slot: Value, part: int) -> None:
+def _store_scaled(line: Line, page: Pointer, slot: Value, part: int) -> None:
     k, dot, size = page.k, page.k.isa.int16_dot, line.width
     assert isinstance(size, int)
     row = k.stack("int8", cast(int, dot.row_bytes(size)))
-    dot.encode(k, line, row)
+    stored, pair = dot.values(row), "int32"
+    if page.dtype == "int16":
+        dot.encode(k, line, row)
+    else:
+        line, peak = (
+            memory_line(on_stack(k, line), size),
+            k.variable(k.value(0, "int32").splat(k.wide)),
+        )
+
+        def measure(_: object, x: Value) -> None:
+            peak.value = maximum(peak.value, magnitude(x))
+
+        line.sweep(k, measure)
+        dot.quantize(
+            k, line, maximum(SMALLEST_SCALE, peak.value.across(maximum).view("float32") / 127), row
+        )
+        wide, stored, pair = memory_line(stored, size), k.stack("int8", size), "int16"
+        Line(size, lambda at: wide.read(at).astype("int8")).store(stored)
     scales_of(page, size)[slot] = row.view("float32")[0]
     if part == KEYS:
-        pairs = memory_line(dot.values(row).view("int32"), size // 2)
-        _scatter(pairs, page.view("int32") + slot, PAGE)
+        _scatter(memory_line(stored.view(pair), size // 2), page.view(pair) + slot, PAGE)
     else:
-        _scatter(memory_line(dot.values(row), size), page + slot // 2 * 2 * size + slot % 2, 2)
+        _scatter(memory_line(stored, size), page + slot // 2 * 2 * size + slot % 2, 2)
 
 
 def _scatter(line: Line, start: Pointer, stride: int) -> None:

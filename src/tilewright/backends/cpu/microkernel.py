@@ -9,6 +9,7 @@ from tilewright.backends.cpu.builder import CACHE_LINE, Builder, Variable
 from tilewright.backends.cpu.dots import DotStep, Panel, Sums
 from tilewright.backends.cpu.targets.base import Isa
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, round_up
+from tilewright.formats.int4 import GroupedLayout
 from tilewright.formats.packed import Layout, Strides
 
 
@@ -152,7 +153,14 @@ class Microkernel:
                 offset: Int = layout.offset(strides, first + run, panel * layout.panel)
                 return base + offset
 
-            self.dot.step(k, sums, rows, Panel(place, layout, vectors, loaded), done.value + number)
+            def multipliers(vector: int) -> Pointer:
+                assert isinstance(layout, GroupedLayout)
+                column = left + vector * layout.lanes
+                offset: Int = layout.multiplier_offset(strides, done.value + number, column)
+                return strip.panels.start + offset
+
+            panel = Panel(place, layout, vectors, loaded, multipliers)
+            self.dot.step(k, sums, rows, panel, done.value + number)
 
         steps = strip.depth // self.dot.depth
         rest = steps % self._unroll

@@ -153,13 +153,13 @@ class Segment:
 
 
 class Int16Segment(Segment):
-    """Both products in int16, on a cache with a scale for each key and each value."""
+    """Both products in int16, on a cache of integers with a scale for each key and each value."""
 
     exp_degree = 4
 
-    def __init__(self, isa: Isa, size: int) -> None:
+    def __init__(self, isa: Isa, size: int, dtype: str) -> None:
         self._int16 = isa.int16_dot
-        super().__init__(isa, size, self._int16, Format("int16"))
+        super().__init__(isa, size, self._int16, Format(dtype))
 
     def _finish_scores(
         self, k: Builder, sums: Pointer, queries: Pointer, rows: Value, pages: Pages, at: Value

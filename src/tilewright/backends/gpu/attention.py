@@ -11,7 +11,15 @@ import triton.language as tl
 
 from tilewright.backends.gpu import numbers, softmax
 from tilewright.backends.gpu.frame import Frame
-from tilewright.backends.gpu.kv_cache import KEY_PART, PAGE, VALUE_PART, locator, pager, read
+from tilewright.backends.gpu.kv_cache import (
+    KEY_PART,
+    PAGE,
+    VALUE_PART,
+    check_type,
+    locator,
+    pager,
+    read,
+)
 from tilewright.backends.gpu.launch import Launch, ceil_div, power_of_two
 from tilewright.compiler.strides import view_of
 from tilewright.ir import paged
@@ -92,6 +100,7 @@ def merge_parts(
 
 
 def launches(frame: Frame) -> list[Launch]:
+    check_type(frame)
     root, sizes, target = frame.kernel.root, frame.sizes, frame.target
     cache, queries, *bias, _, _, _, table = root.operands
     heads, size, kv_heads = known(*queries.type.shape[1:], cache.type.shape[2])

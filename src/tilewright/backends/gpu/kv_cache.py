@@ -14,6 +14,7 @@ from tilewright.backends.gpu.lines import LIVE, ROW, Lines
 from tilewright.backends.gpu.softmax import head_reader
 from tilewright.backends.gpu.source import Expr
 from tilewright.compiler.fusion import Kernel
+from tilewright.errors import InputError
 from tilewright.ir import paged
 from tilewright.ir.types import known
 
@@ -97,7 +98,13 @@ def write_cache(
     _write(page, kv_head, slot, channel, values, is_placed, VALUE_PART, SIZE)
 
 
+def check_type(frame: Frame) -> None:
+    if frame.kernel.root.operands[0].type.dtype == "int8":
+        raise InputError("on a GPU, a KV cache holds floats or int16, not int8")
+
+
 def launches(frame: Frame) -> list[Launch]:
+    check_type(frame)
     tokens, *head_shape = frame.kernel.root.operands[1].type.shape
     (kv_heads, size), rows = known(*head_shape), frame.sizes.bound((tokens,))
     channels = power_of_two(size)

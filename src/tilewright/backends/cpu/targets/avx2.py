@@ -1,5 +1,7 @@
 """AVX2, which has no dot instructions: integer steps are built from pairwise multiplications."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
 
@@ -16,6 +18,7 @@ from tilewright.backends.cpu.dots import (
     on_stack,
 )
 from tilewright.backends.cpu.lines import Line
+from tilewright.backends.cpu.nibbles import NibbleDot
 from tilewright.backends.cpu.targets.base import Isa
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum
 from tilewright.formats.int8 import GROUP, GROUP_NORM, ROUNDING_NORM
@@ -99,10 +102,6 @@ class ShortSumDot(DotStep):
         def word(row: int, pair: Int) -> Value:
             return (rows[row] + HEADER_BYTES).view("int32")[offset + pair * words].splat(k.lanes)
 
-        def multiply(w: Value, a: Value) -> Value:
-            operands = w.view("int8"), a.view("int8")
-            return k.call("llvm.x86.avx2.pmadd.ub.sw", *operands, returns=("int16", 16))
-
         shorts = [
             [k.variable(word(row, self.PAIRS).view("int16")) for _ in totals]
             for row, totals in enumerate(sums)
@@ -111,10 +110,42 @@ class ShortSumDot(DotStep):
             weights = [panel.load(pair, "int32", vector) for vector in range(2)]
             for row, totals in enumerate(shorts):
                 a = word(row, pair)
-                _add_both(totals, [multiply(w, a) for w in weights])
+                _add_both(totals, [_byte_products(w, a) for w in weights])
         ones = k.value(1, "int16").splat(16)
         for total, short in zip(chain(*sums), chain(*shorts), strict=True):
             total.value += _pair_products(short.value, ones)
+
+
+class ShortNibbleDot(NibbleDot):
+    """Each 16-bit half of a lane sums 32 products of at most 8 * 127, which fits.
+
+    The instruction that widens the halves also applies the group's multiplier.
+    """
+
+    max_rows, fewest_vectors, most_vectors = 4, 2, 2
+
+    def layout(self, plain: Layout) -> Layout:
+        return super().layout(replace(plain, panel=2 * plain.lanes))
+
+    def first_sum(self, terms: Value) -> Value:
+        halves = (terms.shuffle([n, n + 1, n + 4, n + 5]) for n in (0, 2))
+        low, high = (half.across(operator.add) for half in halves)
+        return low & 0xFFFF | high << 16
+
+    def add_products(
+        self,
+        parts: list[list[Variable]],
+        activations: Callable[[int], Value],
+        codes: Callable[[int], Value],
+    ) -> None:
+        weights = [codes(vector) for vector in range(2)]
+        for row, totals in enumerate(parts):
+            a = activations(row)
+            _add_both(totals, [_byte_products(w, a) for w in weights])
+
+    def multiplied(self, part: Value, multipliers: Value) -> Value:
+        doubled = multipliers & 0xFFFF | multipliers << 16
+        return _pair_products(part.view("int16"), doubled.view("int16"))
 
 
 class Avx2Int16Dot(Int16Dot):
@@ -133,6 +164,11 @@ class Avx2Int16Dot(Int16Dot):
             _add_both(totals, [_pair_products(a, w) for w in weights])
 
 
+def _byte_products(unsigned: Value, signed: Value) -> Value:
+    operands = unsigned.view("int8"), signed.view("int8")
+    return signed.k.call("llvm.x86.avx2.pmadd.ub.sw", *operands, returns=("int16", 16))
+
+
 def _pair_products(a: Value, b: Value) -> Value:
     return a.k.call("llvm.x86.avx2.pmadd.wd", a, b, returns=("int32", 8))
 
@@ -143,8 +179,8 @@ def _add_both(totals: list[Variable], products: list[Value]) -> None:
     It also keeps two products before two additions, which Zen 3 runs 8% faster than by turns.
     """
     (first, second), (left, right) = totals, products
-    first.value = (first.value + left.pinned(right)).pinned()
-    second.value = (second.value + right).pinned()
+    for total, product in ((first, left.pinned(right)), (second, right)):
+        total.value = (total.value.view(product.dtype) + product).pinned().view(total.value.dtype)
 
 
 AVX2 = Isa(
@@ -155,6 +191,7 @@ AVX2 = Isa(
     panel=32,
     int8_dot=ShortSumDot(),
     int16_dot=Avx2Int16Dot(),
+    int4_dot=ShortNibbleDot(),
     cpu="x86-64-v3",
     features=("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
     hints=("prfchw",),

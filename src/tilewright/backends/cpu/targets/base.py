@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from tilewright.backends.cpu.builder import Variable
 from tilewright.backends.cpu.dots import FLOAT_DOT, ByteDot, DotStep, Int16Dot
-from tilewright.formats import INT8, Format
+from tilewright.backends.cpu.nibbles import NibbleDot
+from tilewright.formats import INT4, INT8, INT16, NATIVE_BFLOAT16, Format
 from tilewright.formats.packed import Layout
 from tilewright.hardware import processor
 
@@ -22,6 +23,7 @@ class Isa:
     panel: int  # columns in a panel of packed weights
     int8_dot: DotStep
     int16_dot: Int16Dot
+    int4_dot: NibbleDot
     cpu: str = "generic"  # LLVM's name for the baseline
     features: tuple[str, ...] = ()  # all that the baseline implies and the code may use
     hints: tuple[str, ...] = ()  # for LLVM; harmless on a processor that lacks them
@@ -34,7 +36,12 @@ class Isa:
     on_request: bool = False  # never chosen unless TILEWRIGHT_ISA names it
 
     def dot(self, format: Format) -> DotStep:
-        return self.int8_dot if format == INT8 else FLOAT_DOT
+        steps = {INT8: self.int8_dot, INT16: self.int16_dot, INT4: self.int4_dot}
+        if format == NATIVE_BFLOAT16:
+            assert self.bfloat16_dot
+            # Models' weights lie in several streams, which tiles cannot read.
+            return getattr(self.bfloat16_dot, "vector_step", self.bfloat16_dot)
+        return steps.get(format, FLOAT_DOT)
 
     def layout(self, format: Format) -> Layout:
         return self.dot(format).layout(Layout(format, self.panel, self.lanes, STREAMS))
@@ -54,6 +61,7 @@ def portable(architecture: str) -> Isa:
         panel=16,
         int8_dot=FLOAT_DOT,
         int16_dot=Int16Dot(),
+        int4_dot=NibbleDot(),
         cpu="generic-rv64" if is_riscv else "generic",
         hints=tuple("mafdc") if is_riscv else (),
         architecture=architecture,

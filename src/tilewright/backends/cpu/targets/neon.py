@@ -13,6 +13,7 @@ from tilewright.backends.cpu.dots import (
     Sums,
     outer_product,
 )
+from tilewright.backends.cpu.nibbles import NibbleDot
 from tilewright.backends.cpu.targets.base import Isa
 from tilewright.backends.cpu.values import Pointer, Value
 
@@ -78,6 +79,7 @@ NEON = Neon(
     panel=16,
     int8_dot=SignedDot(),
     int16_dot=LongMultiplyDot(),
+    int4_dot=NibbleDot(SignedDot()),
     byte_dot=SignedDot(),
     features=("neon", "dotprod"),
     fma=True,

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tilewright.backends.cpu.convert import native_bfloat16
 from tilewright.backends.cpu.dots import Bfloat16Dot, ByteDot, Int16Dot
+from tilewright.backends.cpu.nibbles import NibbleDot
 from tilewright.backends.cpu.targets.avx2 import AVX2, WEIGHT_BIAS
 from tilewright.backends.cpu.values import Value
 
@@ -38,6 +39,7 @@ AVX_VNNI = replace(
     name="avxvnni",
     int8_dot=VnniDot(),
     int16_dot=VnniInt16Dot(),
+    int4_dot=NibbleDot(VnniDot()),
     byte_dot=VnniDot(),
     features=(*AVX2.features, "avxvnni"),
     hints=(*AVX2.hints, "fast-dpwssd"),  # without it, LLVM splits vpdpwssd in two
