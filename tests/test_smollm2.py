@@ -46,6 +46,13 @@ def test_the_larger_size_matches_transformers():
     assert list(result.token_ids) == reference_greedy(expected, tokens[:9], 12)
 
 
+def test_int16_and_an_int8_cache_stay_close():
+    tokens = AutoTokenizer.from_pretrained(SMOL_135M)(TEXTS["prose"]).input_ids[:256]
+    exact = tw.load(SMOL_135M).logits(tokens)
+    assert divergence(exact, tw.load(SMOL_135M, "int16").logits(tokens)) < 1e-4
+    assert 1e-5 < divergence(exact, tw.load(SMOL_135M, kv_precision="int8").logits(tokens)) < 0.002
+
+
 def test_lossless_matches_transformers_and_int8_beats_blocks_of_32():
     tokenizer, expected = AutoTokenizer.from_pretrained(SMOL_135M), reference(SMOL_135M)
     lossless, int8 = tw.load(SMOL_135M), tw.load(SMOL_135M, "int8")

@@ -63,6 +63,15 @@ def test_float16_survives_activations_beyond_its_range_and_beams_share_pages(gpu
     assert [s.token_ids for s in ours.sequences] == [s.token_ids for s in theirs.sequences]
 
 
+@pytest.mark.parametrize(
+    ("precision", "most"), [("float16", 0.005), ("int16", 0.005), ("int4", 0.4)]
+)
+def test_other_precisions_survive_activations_beyond_float16(tmp_path, precision, most):
+    expected = reference_logits(save_t5(tmp_path, mlp_gain=1e5), SOURCE, TARGET).numpy()
+    logits = tw.load(tmp_path, precision).logits(SOURCE, decoder_ids=TARGET)
+    assert relative_error(logits, expected) < most
+
+
 def test_int8_survives_activations_beyond_float16_in_any_company(tmp_path):
     expected = reference_logits(save_t5(tmp_path, mlp_gain=1e6), SOURCE, TARGET).numpy()
     model = tw.load(tmp_path, "int8")

@@ -10,7 +10,7 @@ from tilewright.backends.cpu.isa import choose_isa
 from tilewright.backends.devices import open_gpu
 from tilewright.engine.step import Choose
 from tilewright.errors import InputError
-from tilewright.formats import FORMATS
+from tilewright.formats import FORMATS, NATIVE_BFLOAT16
 from tilewright.formats.packed import Layout
 from tilewright.hardware.memory import lazy_zeros
 from tilewright.lang import jit
@@ -21,7 +21,8 @@ class Device:
     """The CPU. `on_gpu.py` has the other."""
 
     name = "cpu"
-    precisions: tuple[str, ...] = ("int8",)
+    precisions: tuple[str, ...] = "int16", "bfloat16", "float16", "int8", "int4"
+    kv_precisions: tuple[str, ...] = ("int8",)
     step_tokens, encoder_step_tokens = 256, 1024
     generation_defaults: Mapping[str, Any] = {}
 
@@ -30,11 +31,23 @@ class Device:
         """Prepared weights suit the devices that have the same."""
         return choose_isa().name
 
-    def layout(self, dtype: str) -> Layout:
-        return choose_isa().layout(FORMATS[dtype])
+    def checked(self, precision: str | None) -> str | None:
+        precision = precision.lower() if isinstance(precision, str) else precision
+        if precision not in [None, *self.precisions]:
+            raise InputError(
+                f"the precision {precision!r} is not supported on {self.name}: "
+                f"use {', '.join(self.precisions)}, or leave it out for lossless"
+            )
+        return precision
+
+    def layout(self, dtype: str, may_round: bool = False) -> Layout:
+        """`may_round` allows instructions that round the activations to that type too."""
+        isa = choose_isa()
+        is_native = may_round and dtype == "bfloat16" and isa.bfloat16_dot
+        return isa.layout(NATIVE_BFLOAT16 if is_native else FORMATS[dtype])
 
     def cache_type(self, weights_type: str) -> str:
-        return "int16" if weights_type == "int8" else "float32"
+        return "int16" if weights_type.startswith("int") else "float32"
 
     def own_memory(self) -> int | None:
         """The free bytes, if the device does not use main memory."""

@@ -9,7 +9,7 @@ from tilewright.api.model import Model
 from tilewright.api.runner import EncoderRunner, Runner
 from tilewright.compiler.plan import Plan
 from tilewright.ir.graph import Node
-from tilewright.ir.paged import PAGE
+from tilewright.ir.paged import PAGE, SCALED_TYPES
 from tilewright.ir.types import ITEM_BYTES, known, resolve
 from tilewright.tuning.peaks import Peaks
 
@@ -92,6 +92,8 @@ class _Step(NamedTuple):
             size *= 1 - (1 - math.prod(picks) / stack[0]) ** rows
         if weights.dtype == "int8":
             return Cost(int8_ops=ops, bytes=size)
+        if weights.dtype == "int16":
+            return Cost(int16_ops=ops, bytes=size)
         return Cost(float32_flops=ops, bytes=size)
 
     def _paged(self, node: Node) -> Cost:
@@ -104,7 +106,7 @@ class _Step(NamedTuple):
             read = min(self.positions.stop, len(self.positions) + window - 1)
         token_bytes = math.prod(known(*cache.shape[2:])) * ITEM_BYTES[cache.dtype] / PAGE
         ops, size = 4 * math.prod(self._shape(node)) * keys, self.sequences * read * token_bytes
-        if cache.dtype == "int16":
+        if cache.dtype in SCALED_TYPES:
             return Cost(int16_ops=ops, bytes=size)
         return Cost(float32_flops=ops, bytes=size)
 

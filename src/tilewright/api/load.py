@@ -1,24 +1,39 @@
 """`tw.load`."""
 
 import os
+from typing import NamedTuple
 
 from tilewright import store
 from tilewright.api.devices import open_device
 from tilewright.api.encoding import EncoderSettings
 from tilewright.api.generating import TextSettings
+from tilewright.api.int4 import Int4
+from tilewright.api.int8 import Int8
 from tilewright.api.memory import count_pages
 from tilewright.api.model import Model
 from tilewright.api.options import is_integer
-from tilewright.api.precisions import PRECISIONS, Lossless
+from tilewright.api.own_text import Text, calibration_ids
+from tilewright.api.precisions import BFloat16, Float8, Float16, Int16, Lossless, Precision
+from tilewright.api.preparing import prepared
 from tilewright.api.runner import EncoderRunner, ExactWhenShort, Runner
 from tilewright.errors import InputError
 from tilewright.hardware.resources import thread_count
 from tilewright.ir.types import HALF_TYPES
 from tilewright.models.base import Encoder, Generator
-from tilewright.models.checkpoint import Checkpoint
+from tilewright.models.checkpoint import Checkpoint, Weights
 from tilewright.models.families import family_for
 from tilewright.progress import Progress, silent
 from tilewright.sizes import parse_size
+
+PRECISIONS: dict[str | None, type[Precision]] = {
+    None: Lossless,
+    "bfloat16": BFloat16,
+    "float16": Float16,
+    "float8": Float8,
+    "int16": Int16,
+    "int8": Int8,
+    "int4": Int4,
+}
 
 
 def load(
@@ -30,33 +45,104 @@ def load(
     progress: Progress | None = None,
     prefix_memory: int | str = "512MiB",
     company: int = 1,
+    calibration: Text | None = None,
+    kv_precision: str | None = None,
 ) -> Model:
     """Open a model by its name on the Hugging Face Hub, or from a folder.
 
-    `precision` is None, which loses nothing, or "int8". On `device="cuda"` it may also be
-    "bfloat16", "float16" or "float8". `max_context` (tokens per sequence) and `kv_memory` (bytes,
+    `precision` is None, which loses nothing, or "int16", "bfloat16", "float16", "int8" or "int4".
+    The last two take `calibration`: a text, a list of them or a file's Path. `device="cuda"` has
+    "float8" too, but no "int16" or "int4". `kv_precision="int8"` makes the KV cache smaller.
+
+    `max_context` (tokens per sequence) and `kv_memory` (bytes,
     or a size such as "2GiB") default to what the model allows and what fits. Up to
     `prefix_memory` of that keeps finished texts, for later prompts that begin as they do.
 
     `company` is how many models the process will hold. With several, each takes its share of the
     default `kv_memory`, and one whose context is under `max_context` keeps its own.
     """
-    precision = precision.lower() if isinstance(precision, str) else precision
-    place = open_device(device)
-    if precision not in [None, *place.precisions]:
-        raise InputError(
-            f"the precision {precision!r} is not supported on {place.name}: "
-            f"use {', '.join(place.precisions)}, or leave it out for lossless"
-        )
-    kv_bytes = None if kv_memory is None else parse_size(kv_memory)
     prefix_bytes = parse_size(prefix_memory)
+    chosen, weights, text, page_count, cache_type, max_context = plan(
+        name,
+        precision,
+        device,
+        max_context,
+        kv_memory,
+        progress,
+        company,
+        calibration,
+        kv_precision,
+    )
+    checkpoint, family, place = chosen.checkpoint, chosen.family, chosen.device
+    precision = next(each for each, kind in PRECISIONS.items() if kind is type(chosen))
+    arrays = prepared(chosen, weights)
+    parameters, weight_bytes = chosen.tree(arrays), sum(array.nbytes for array in arrays.values())
+    if isinstance(family, Encoder):
+        assert isinstance(text, EncoderSettings)
+        if chosen.needs_exact_copy:
+            lossless = Lossless(checkpoint, family, None, place, chosen.progress)
+            exact = lossless.tree(prepared(lossless, weights))
+            encoder: EncoderRunner = ExactWhenShort(family, parameters, exact, place)
+        else:
+            encoder = EncoderRunner(family, parameters, place)
+        encoder.compile()
+        model = Model.encoding(checkpoint.name, text, encoder, precision, weight_bytes, max_context)
+    else:
+        assert isinstance(family, Generator) and isinstance(text, TextSettings)
+        runner = Runner(family, parameters, cache_type, page_count, place)
+        runner.compile()
+        page_bytes = runner.cache[0].nbytes
+        engine = runner.engine(int(max_context or family.context), prefix_bytes // page_bytes)
+        text = text._replace(defaults={**text.defaults, **place.generation_defaults})
+        model = Model.generating(checkpoint.name, text, engine, precision, weight_bytes, page_bytes)
+    model.device = place.name
+    return model
 
-    progress = progress or silent
+
+class Plan(NamedTuple):
+    precision: Precision
+    weights: Weights
+    text: EncoderSettings | TextSettings
+    page_count: int
+    cache_type: str
+    max_context: int | None
+
+
+def plan(
+    name: str | os.PathLike[str],
+    precision: str | None = None,
+    device: str = "cpu",
+    max_context: int | None = None,
+    kv_memory: int | str | None = None,
+    progress: Progress | None = None,
+    company: int = 1,
+    calibration: Text | None = None,
+    kv_precision: str | None = None,
+) -> Plan:
+    """All of `load`'s checks and downloads, which come before any slow work."""
+    place, progress = open_device(device), progress or silent
+    precision = place.checked(precision)
+    kv_precision = kv_precision.lower() if isinstance(kv_precision, str) else kv_precision
+    if kv_precision not in (None, *place.kv_precisions):
+        choices = "".join(f"{each} or " for each in place.kv_precisions)
+        raise InputError(f"kv_precision is {kv_precision!r}, but {place.name} takes {choices}None")
+    if not (is_integer(company) and company > 0):
+        raise InputError(f"company is {company!r}, but must be a positive integer")
+    kv_bytes = None if kv_memory is None else parse_size(kv_memory)
     # A bad environment variable should fail now, not after a download.
     thread_count()
     store.size_limit()
 
     checkpoint = Checkpoint(name, progress)
+    if stored := checkpoint.stored_precision():
+        if precision not in (None, stored) or calibration is not None:
+            raise InputError(
+                f"{checkpoint.name} is already in {stored}: for another precision or calibration, "
+                "start from the original model"
+            )
+        precision = place.checked(stored)
+    if calibration is not None and not PRECISIONS[precision].calibrates:
+        raise InputError(f"calibration is for int8 and int4, not for {precision or 'lossless'}")
     family = family_for(checkpoint.config)
     text = (
         EncoderSettings.read(checkpoint, family)
@@ -64,8 +150,6 @@ def load(
         else TextSettings.read(checkpoint.folder)
     )
     limit = family.context
-    if not (is_integer(company) and company > 0):
-        raise InputError(f"company is {company!r}, but must be a positive integer")
     if company > 1 and is_integer(max_context) and max_context and max_context >= limit:
         max_context = None
     if max_context is not None and not (is_integer(max_context) and 0 < max_context <= limit):
@@ -74,31 +158,15 @@ def load(
         )
 
     # Memory is checked before the download by what the config says, and after it by the files.
-    chosen = PRECISIONS[precision](checkpoint, family, text.tokenizer, place, progress)
+    own = None if calibration is None else calibration_ids(calibration, family, text.tokenizer)
+    chosen = PRECISIONS[precision](
+        checkpoint, family, text.tokenizer, place, progress, own, kv_precision
+    )
     stated_type = checkpoint.config.get("dtype", checkpoint.config.get("torch_dtype"))
-    expected_type = stated_type if stated_type in ("float32", *HALF_TYPES) else "bfloat16"
-    count_pages(chosen, str(expected_type), kv_bytes, max_context, company)
+    stored_type = str(stated_type if stated_type in ("float32", *HALF_TYPES) else "bfloat16")
+    count_pages(chosen, stored_type, kv_bytes, max_context, company)
     weights = checkpoint.weights(family.rename)
-    stored_type = chosen.matrices[0].tensors(weights)[0].dtype.name
+    if not stored:
+        stored_type = chosen.matrices[0].tensors(weights)[0].dtype.name
     page_count = count_pages(chosen, stored_type, kv_bytes, max_context, company)
-
-    parameters, weight_bytes = chosen.load(weights)
-    if isinstance(family, Encoder):
-        assert isinstance(text, EncoderSettings)
-        if chosen.needs_exact_copy:
-            exact, _ = Lossless(checkpoint, family, None, place, progress).load(weights)
-            encoder: EncoderRunner = ExactWhenShort(family, parameters, exact, place)
-        else:
-            encoder = EncoderRunner(family, parameters, place)
-        encoder.compile()
-        model = Model.encoding(checkpoint.name, text, encoder, precision, weight_bytes, max_context)
-    else:
-        assert isinstance(family, Generator) and isinstance(text, TextSettings)
-        runner = Runner(family, parameters, chosen.cache_type(stored_type), page_count, place)
-        runner.compile()
-        page_bytes = runner.cache[0].nbytes
-        engine = runner.engine(int(max_context or limit), prefix_bytes // page_bytes)
-        text = text._replace(defaults={**text.defaults, **place.generation_defaults})
-        model = Model.generating(checkpoint.name, text, engine, precision, weight_bytes, page_bytes)
-    model.device = place.name
-    return model
+    return Plan(chosen, weights, text, page_count, chosen.cache_type(stored_type), max_context)

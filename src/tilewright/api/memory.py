@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.api.calibration import page_count
-from tilewright.api.precisions import Int8, Precision
+from tilewright.api.int8 import Int8
+from tilewright.api.precisions import Precision
 from tilewright.api.runner import page_bytes
 from tilewright.engine.scheduler import MAX_RUNNING
 from tilewright.errors import InputError, ModelError

@@ -27,6 +27,7 @@ from tilewright.models.batch import Batch, Cross
 
 class Gpu(Device):
     precisions = "bfloat16", "float16", "float8", "int8"
+    kv_precisions = ()
     step_tokens, encoder_step_tokens = 2048, 16384
     # A row's bits here depend on its company, so drafts could change the output.
     generation_defaults = {"prompt_lookup_num_tokens": 0}  # noqa: RUF012
@@ -38,7 +39,7 @@ class Gpu(Device):
     def key(self) -> str:
         return f"gpu {self.gpu.target.float8}"
 
-    def layout(self, dtype: str) -> Layout:
+    def layout(self, dtype: str, may_round: bool = False) -> Layout:
         return by_columns(dtype)
 
     def cache_type(self, weights_type: str) -> str:

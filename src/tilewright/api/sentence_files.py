@@ -1,8 +1,10 @@
 """The files that sentence-transformers adds to a checkpoint, in its older and newer layouts."""
 
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from tilewright.errors import InputError, ModelError
+from tilewright.models import hub
 from tilewright.models.checkpoint import Checkpoint, read_json, read_json_value
 from tilewright.models.config import Config
 
@@ -52,7 +54,7 @@ class SentenceFiles(NamedTuple):
         model = read_config(checkpoint, _MODEL)
         if has_head and model.get("model_type") != "CrossEncoder":
             return cls()
-        first, *modules = _read_modules(checkpoint)
+        first, *modules = _read_modules(checkpoint.folder)
         if first.kind != "Transformer" or first.path:
             raise unsupported(first, "first")
         if has_head and modules:
@@ -75,6 +77,15 @@ class SentenceFiles(NamedTuple):
         return self.transformer.integer("max_seq_length", None)
 
 
+def settings_files(folder: Path) -> list[Path]:
+    """Every file of a checkpoint that loading may read, but for its main weights."""
+    names = [*hub.SMALL_FILES, *hub.BARE_VOCABULARY, _MODULES, _MODEL, *_TRANSFORMER]
+    if (folder / _MODULES).is_file():
+        paths = filter(None, (module.path for module in _read_modules(folder)))
+        names += [f"{path}/{name}" for path in paths for name in ("config.json", hub.WEIGHTS)]
+    return [folder / name for name in names if name != hub.INDEX and (folder / name).is_file()]
+
+
 def read_config(checkpoint: Checkpoint, file: str, optional: bool = True) -> Config:
     checkpoint.fetch([file])
     return Config(read_json(checkpoint.folder / file, optional), file)
@@ -87,20 +98,20 @@ def unsupported(module: Module, place: str) -> ModelError:
     )
 
 
-def _read_modules(checkpoint: Checkpoint) -> list[Module]:
-    path = checkpoint.folder / _MODULES
+def _read_modules(folder: Path) -> list[Module]:
+    path = folder / _MODULES
     entries = read_json_value(path)
     if not (entries and isinstance(entries, list) and all(isinstance(e, dict) for e in entries)):
         raise ModelError(f"{path} does not hold a list of modules")
     modules = []
     for entry in entries:
-        kind, folder = Config(entry, _MODULES).text("type"), Config(entry, _MODULES).text("path")
-        if folder.startswith("/") or ".." in folder.split("/"):
-            raise ModelError(f"{path} names {folder!r}, which is not inside its folder")
+        kind, place = Config(entry, _MODULES).text("type"), Config(entry, _MODULES).text("path")
+        if place.startswith("/") or ".." in place.split("/"):
+            raise ModelError(f"{path} names {place!r}, which is not inside its folder")
         is_standard = kind.startswith("sentence_transformers.")
         # Asking for a file that the older layout never has would fail offline.
         has_config = kind != "sentence_transformers.models.Normalize"
-        modules.append(Module(kind.rpartition(".")[2] if is_standard else kind, folder, has_config))
+        modules.append(Module(kind.rpartition(".")[2] if is_standard else kind, place, has_config))
     return modules
 
 

@@ -9,9 +9,11 @@ import tilewright
 from tilewright.cli.bench import bench
 from tilewright.cli.bulk import classify, embed
 from tilewright.cli.chat import chat
+from tilewright.cli.evaluate import evaluate
 from tilewright.cli.export import export
 from tilewright.cli.generate import generate
 from tilewright.cli.output import report_error
+from tilewright.cli.saving import cache, quantize
 from tilewright.cli.serve import serve
 from tilewright.cli.tune import tune
 from tilewright.errors import TilewrightError
@@ -22,8 +24,11 @@ app.command()(chat)
 app.command()(serve)
 app.command()(embed)
 app.command()(classify)
+app.command("eval")(evaluate)
+app.command()(quantize)
 app.command()(bench)
 app.command()(tune)
+app.add_typer(cache, name="cache")
 app.add_typer(export, name="export")
 
 

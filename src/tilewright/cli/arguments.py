@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import typer
@@ -49,14 +50,16 @@ LOADING = _group(
         "--precision",
         str,
         "NAME",
-        "int8; on a GPU also bfloat16, float16, float8. Default: lossless.",
+        "int16, bfloat16, float16, int8, int4; on a GPU float8. Default: lossless.",
     ),
+    ("--calibration", Path, "FILE", "Your own text, to fit int8 or int4 to."),
     ("--device", str, "NAME", "cpu, cuda or cuda:N. The default is cpu."),
     ("--max-context", int, "TOKENS", "The most tokens in one sequence."),
 )
 KV_CACHE = _group(
     "Loading",
     ("--kv-memory", str, "SIZE", "Memory for the KV cache, such as 2GiB."),
+    ("--kv-precision", str, "NAME", "int8 makes it smaller, and long contexts faster."),
     ("--prefix-memory", str, "SIZE", "How much of it keeps earlier prompts. Default: 512MiB."),
 )
 FILES = _group(

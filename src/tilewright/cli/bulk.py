@@ -1,5 +1,6 @@
 """`tilewright embed` and `classify`, and what `generate --input` shares with them."""
 
+import hashlib
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -102,6 +103,7 @@ def process(
     from tilewright.api.bulk.job import run
     from tilewright.api.bulk.outputs import FileOutput, Output, StreamOutput
     from tilewright.api.bulk.rows import Input
+    from tilewright.api.own_text import read_text
 
     settings = given(shared, arg.FILES)
     out = settings.pop("out", "-")
@@ -125,9 +127,15 @@ def process(
                 path, source, allow_array=arrays, resume=resume, overwrite=overwrite
             )
 
-        loaded = load_model(model, shared)
+        # It is read once, since it may be a pipe.
+        text = shared["calibration"] and read_text(shared["calibration"], "--calibration")
+        loaded = load_model(model, {**shared, "calibration": None if text is None else [text]})
         task = make_task(loaded)
-        task = task._replace(options={**task.options, "max_context": shared["max_context"]})
+        loading = {"max_context": shared["max_context"]}
+        loading |= given(shared, [each for each in arg.KV_CACHE if each.name == "kv_precision"])
+        if text is not None:
+            loading["calibration"] = hashlib.sha256(text.encode()).hexdigest()[:16]
+        task = task._replace(options={**task.options, **loading})
         display = stack.enter_context(closing(ProgressDisplay()))
         # A bar would be drawn through results that go to the same terminal.
         progress = silent if out == "-" and sys.stdout.isatty() else display

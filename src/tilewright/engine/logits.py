@@ -91,6 +91,22 @@ class Logits:
         return Logprob(token, self.logprob(row, token), self.likeliest(row, alternatives))
 
 
+def log_softmax(values: Floats) -> Floats:
+    _, normalizers = Logits(values).survey(slice(None))
+    return values - np.array(normalizers, np.float32)[:, None]
+
+
+@jit(shapes={"expected": ["rows", ...], "actual": ["rows", ...]})
+def divergences(expected: Tensor, actual: Tensor) -> Tensor:
+    """Each row's KL divergence, from log-probabilities.
+
+    The added terms sum to zero, and cancel the rounding of the normalisers, which would otherwise
+    be larger than a small divergence.
+    """
+    p, q = lang.exp(expected), lang.exp(actual)
+    return lang.sum(p * (expected - actual) - (p - q), -1)
+
+
 def ranked(values: Floats, peaks: Floats, offsets: list[float]) -> Iterator[Candidate]:
     """Every finite sum of a value and its row's offset, highest first, found only when asked for.
 

@@ -22,7 +22,7 @@ class Conditioned:
 
     values: Packed
     column_scales: np.ndarray
-    channel_scales: np.ndarray
+    channel_scales: np.ndarray | None = None  # without these, only the columns are scaled
     channel_means: np.ndarray | None = None
     bias: np.ndarray | None = None
 
@@ -37,6 +37,8 @@ class Conditioned:
         return product if self.bias is None else product + tw.take(self.bias, choices)
 
     def _rotated(self, x: Tensor) -> Tensor:
+        if self.channel_scales is None:
+            return x
         centred = x if self.channel_means is None else x - self.channel_means
         return tw.hadamard(centred * self.channel_scales)
 
@@ -54,6 +56,11 @@ def channel_scales(input_squares: np.ndarray, weight_squares: np.ndarray) -> np.
     signs = np.random.default_rng(0).choice([-1, 1], len(input_squares))
     sizes = (relative(weight_squares) / relative(input_squares)) ** 0.25
     return np.asarray(signs * sizes, np.float32)
+
+
+@tw.jit(shapes={"rows": ["count", ...]})
+def rotated(rows: Tensor, scales: Tensor, means: Tensor) -> Tensor:
+    return tw.hadamard((rows - means) * scales)
 
 
 @tw.jit(shapes={"columns": ["count", ...]})

@@ -21,11 +21,14 @@ from tilewright.progress import Progress, silent
 Rename = Callable[[str], str | None]
 """The name by which a stored tensor is asked for, or None to hide it."""
 
+QUANTIZED, FORMAT_VERSION = "tilewright.safetensors", 1  # as `tilewright quantize` writes it
+
 _DTYPES: dict[str, np.dtype] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),
 }
+_INTEGERS: dict[str, np.dtype] = {"I8": np.dtype(np.int8), "I16": np.dtype(np.int16)}
 _MAX_HEADER = 100_000_000  # the format's own limit
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -91,6 +94,24 @@ class Checkpoint:
             )
         self.config = Config(read_json(self.folder / "config.json"))
 
+    def stored_precision(self) -> str | None:
+        """If the folder is one that `tilewright quantize` wrote."""
+        if self._on_hub or not self._has(QUANTIZED):
+            return None
+        if self._has(hub.WEIGHTS) or self._has(hub.INDEX):
+            raise ModelError(
+                f"{self.name} has both original weights and {QUANTIZED}: move one away"
+            )
+        metadata = _Shard(self.folder / QUANTIZED).metadata
+        if not {"tilewright_format", "precision"} <= metadata.keys():
+            raise ModelError(f"{self.folder / QUANTIZED} is damaged: it lacks its metadata")
+        if (version := metadata["tilewright_format"]) != str(FORMAT_VERSION):
+            raise ModelError(
+                f"{self.name} has the format {version!r}, and this Tilewright reads up to "
+                f"{FORMAT_VERSION}: upgrade it"
+            )
+        return str(metadata["precision"])
+
     def fetch(self, files: Sequence[str]) -> None:
         """Download these small files too. Afterwards, one that `folder` lacks does not exist."""
         if self._on_hub:
@@ -98,6 +119,8 @@ class Checkpoint:
 
     def weights(self, rename: Rename = str) -> "Weights":
         """Map the weights, after downloading those that are not here yet."""
+        if precision := self.stored_precision():  # its names are already the family's
+            return Weights(self.name, {"": _Shard(self.folder / QUANTIZED)}, {}, str, precision)
         homes = self._shard_index()
         files = sorted(set(homes.values())) or [hub.WEIGHTS]
         if self._on_hub:
@@ -137,9 +160,14 @@ class Weights:
     """A checkpoint's tensors by name, as views of its files."""
 
     def __init__(
-        self, model: str, shards: Mapping[str, "_Shard"], homes: Mapping[str, str], rename: Rename
+        self,
+        model: str,
+        shards: Mapping[str, "_Shard"],
+        homes: Mapping[str, str],
+        rename: Rename,
+        precision: str | None = None,
     ) -> None:
-        self._model = model
+        self._model, self.precision = model, precision  # of a quantised folder
         self._shards = list(shards.values())
         self._places = {
             known_as: (shard, name)
@@ -160,6 +188,16 @@ class Weights:
             raise ModelError(f"{self._model} has no tensor {name}")
         shard, stored_as = self._places[name]
         return shard.view(stored_as, tuple(shape))
+
+    def as_stored(self) -> dict[str, np.ndarray]:
+        """Views of all tensors of floats and of 8- or 16-bit integers."""
+        types = _DTYPES | _INTEGERS
+        return {
+            name: np.ndarray(tensor.shape, types[tensor.dtype], shard.mapping, tensor.start)
+            for shard in self._shards
+            for name, tensor in shard.tensors.items()
+            if tensor.dtype in types
+        }
 
     def release(self) -> None:
         """Drop the pages read so far from the resident set. Views stay valid."""
@@ -205,10 +243,10 @@ class _Shard:
         except OSError as error:
             raise _unreadable(path, error) from error
         try:
+            entries = json.loads(self._header)
+            self.metadata = dict(entries.pop("__metadata__", None) or {})
             self.tensors = {
-                name: _parse_tensor(entry, 8 + header_size)
-                for name, entry in json.loads(self._header).items()
-                if name != "__metadata__"
+                name: _parse_tensor(entry, 8 + header_size) for name, entry in entries.items()
             }
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise self._damaged("has a damaged header") from error
@@ -232,7 +270,10 @@ class _Shard:
 
         Samples are read, not taken from the map, where each would make many pages resident.
         """
-        yield f"{self._status.st_size} {self._status.st_mtime_ns}".encode() + self._header
+        # The Hub's cache names a file by its hash. Times change in a container image.
+        target = self.path.resolve()
+        stamp = target.name if target.parent.name == "blobs" else self._status.st_mtime_ns
+        yield f"{self._status.st_size} {stamp}".encode() + self._header
         try:
             with self.path.open("rb", buffering=0) as file:
                 for _, _, start, stop in self.tensors.values():
@@ -246,6 +287,8 @@ class _Shard:
             raise self._damaged(f"is truncated to {self._status.st_size:,} bytes of {size:,}")
 
     def _damaged(self, problem: str) -> ModelError:
+        if self.path.name == QUANTIZED:
+            return ModelError(f"{self.path} {problem}: copy it or quantise it again")
         # In the Hub's cache, deleting only the link would bring the same damaged file back.
         target = self.path.resolve() if self.path.is_symlink() else "it"
         return ModelError(f"{self.path} {problem}: delete {target} and download it again")
@@ -255,7 +298,8 @@ def _parse_tensor(entry: dict[str, Any], data_start: int) -> _Tensor:
     dtype, shape, (start, stop) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
     if not all(type(n) is int and n >= 0 for n in (*shape, start, stop)) or start > stop:
         raise ValueError("sizes and offsets must be natural numbers, in order")
-    if dtype in _DTYPES and stop - start != math.prod(shape) * _DTYPES[dtype].itemsize:
+    known = _DTYPES.get(dtype, _INTEGERS.get(dtype))
+    if known is not None and stop - start != math.prod(shape) * known.itemsize:
         raise ValueError("the offsets do not match the shape")
     return _Tensor(dtype, shape, data_start + start, data_start + stop)
 

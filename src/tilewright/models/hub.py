@@ -20,7 +20,7 @@ from tilewright.sizes import format_size
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _ESSENTIAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
-_SMALL_FILES = (
+SMALL_FILES = (
     *_ESSENTIAL_FILES,
     "generation_config.json",
     "special_tokens_map.json",
@@ -28,7 +28,7 @@ _SMALL_FILES = (
     "chat_template.json",
     INDEX,
 )
-_BARE_VOCABULARY = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")
+BARE_VOCABULARY = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")
 
 
 def is_model_name(name: str) -> bool:
@@ -45,11 +45,11 @@ def fetch_small_files(name: str) -> Path:
     snapshot = _cached_snapshot(repository)
     missing = _missing_small_files(snapshot, constants.HF_HUB_OFFLINE) if snapshot else []
     if snapshot is None or missing:
-        snapshot = _download(name, snapshot, _SMALL_FILES, missing[0] if missing else None)
+        snapshot = _download(name, snapshot, SMALL_FILES, missing[0] if missing else None)
     # Offline, a snapshot of unknown contents is taken as it is: a lack of these is never silent.
     is_known = _listing(snapshot) is not None
     if not (snapshot / "tokenizer.json").exists() and (is_known or not constants.HF_HUB_OFFLINE):
-        fetch_files(name, snapshot, _BARE_VOCABULARY)
+        fetch_files(name, snapshot, BARE_VOCABULARY)
     return snapshot
 
 
@@ -145,7 +145,7 @@ def _listing(snapshot: Path) -> set[str] | None:
 
 
 def _missing_small_files(snapshot: Path, offline: bool) -> list[str]:
-    absent = [file for file in _SMALL_FILES if not (snapshot / file).exists()]
+    absent = [file for file in SMALL_FILES if not (snapshot / file).exists()]
     listing = _listing(snapshot)
     if listing is not None:
         return [file for file in absent if file in listing]

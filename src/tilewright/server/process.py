@@ -95,12 +95,10 @@ def _start(name: str, model: Model, max_queue: int) -> Worker[Any]:
     """Whatever compiles or is read from disk on first use happens here, not in a request."""
     if ABILITIES.isdisjoint(model.abilities):
         raise InputError(f"{name} only classifies, and the server has no route for that")
+    model.warm_up()
     if "generate" not in model.abilities:
-        for text in ("Hello", "a b c d e f g h i j k l"[: model.max_context]):
-            model.embed(text) if "embed" in model.abilities else model.rerank("a", [text])
         return Encoder(name, model, max_queue)
     model.tokenizer  # noqa: B018 - it refuses a model that has none
-    model.generate([0], max_new_tokens=2, logprobs=1, do_sample=True, num_beams=1)
     with suppress(InputError):  # from a tokenizer or a template that cannot do this
         model.generate([0], max_new_tokens=1, response_format={"type": "json_object"})
     with suppress(InputError):

@@ -11,20 +11,10 @@ from tilewright.api.bulk.outputs import Output
 from tilewright.api.bulk.results import Task
 from tilewright.api.bulk.rows import Input
 from tilewright.api.model import Model
+from tilewright.api.sentence_files import settings_files
 from tilewright.errors import InputError
 from tilewright.models.checkpoint import Checkpoint, read_bytes
 from tilewright.progress import Progress
-
-_SETTINGS_FILES = (
-    "*config*.json",
-    "tokenizer.json",
-    "*_tokens*.json",
-    "vocab.*",
-    "merges.txt",
-    "chat_template.*",
-    "modules.json",
-    "[0-9]_*/*.*",
-)
 
 
 def run(
@@ -84,7 +74,6 @@ def _fingerprint(model: Model) -> str:
     """Of the checkpoint's files, since a name can come to mean other weights."""
     checkpoint = Checkpoint(model.name)
     digest = hashlib.sha256(checkpoint.weights().fingerprint().encode())
-    for pattern in _SETTINGS_FILES:
-        for path in sorted(checkpoint.folder.glob(pattern)):
-            digest.update(read_bytes(path))
+    for path in settings_files(checkpoint.folder):
+        digest.update(read_bytes(path))
     return digest.hexdigest()

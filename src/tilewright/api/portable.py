@@ -1,0 +1,127 @@
+"""Rounded matrices in a form that suits every processor. docs/precision.md specifies it.
+
+Each of the checkpoint's tensors has its own entries, so nothing depends on which of them a family
+joins into one product.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+import numpy as np
+
+from tilewright.api.precisions import Arrays, Precision, allocate
+from tilewright.errors import ModelError
+from tilewright.formats import INT4
+from tilewright.formats.int4 import GROUP
+from tilewright.formats.packed import Layout, Packed
+from tilewright.models.weights import ExpertMatrices, Matrix
+
+_BY_COLUMN = {"scales": "scales", "offsets": "bias"}  # stored names, and those among `Arrays`
+_BY_CHANNEL = {"channel_scales": "scales", "channel_means": "means"}
+
+
+def _spans(matrix: Matrix, layout: Layout | None = None) -> Iterator[tuple[str, slice]]:
+    """Each tensor's columns. In a layout, each expert starts a panel."""
+    is_padded = layout and isinstance(matrix, ExpertMatrices)
+    widths = [layout.span(n) if layout and is_padded else n for n in matrix.parts.values()]
+    for (name, count), start in zip(matrix.parts.items(), accumulate([0, *widths]), strict=False):
+        yield name, slice(start, start + count)
+
+
+def export(precision: Precision, arrays: Arrays) -> Arrays:
+    stored: Arrays = {}
+    for matrix in precision.rounded:
+        packed: Packed = precision.packed(matrix, arrays)
+        columns, depth = packed.layout.columns(packed.data), packed.shape[-2]
+        kinds = {"values": columns[:, :depth]}
+        if packed.layout.format == INT4:
+            kinds = {"codes": columns[:, : depth // 2], "multipliers": columns[:, depth // 2 :]}
+        for name, span in _spans(matrix, packed.layout):
+            stored |= {f"{name}.{kind}": values[span] for kind, values in kinds.items()}
+        number = arrays.get(f"{matrix.name}.input")
+        for name, span in _spans(matrix):
+            for kind, own in _BY_COLUMN.items():
+                if (values := arrays.get(f"{matrix.name}.{own}")) is not None:
+                    stored[f"{name}.{kind}"] = values.reshape(-1)[span]
+            for kind, own in _BY_CHANNEL.items():
+                if (values := arrays.get(f"input{number}.{own}")) is not None:
+                    stored[f"{name}.{kind}"] = values
+    return {name: np.array(values, order="C") for name, values in stored.items()}
+
+
+def unpack(precision: Precision, stored: Mapping[str, np.ndarray], arrays: Arrays) -> None:
+    """Add what `export` was given, laid out for this device."""
+    inputs: dict[bytes, int] = {}
+    plain = {name for leaf in precision.leaves for name in leaf.parts}
+    unread = set(stored) - plain
+    for matrix in precision.each_matrix("Packing", precision.rounded):
+        tensors = _Tensors(stored, matrix, precision.checkpoint.name, unread)
+        _unpack_values(precision, matrix, tensors, arrays)
+        dtype, (*stack, depth, count) = str(precision.dtype), matrix.operand_shape
+        if dtype.startswith("int"):
+            arrays[f"{matrix.name}.scales"] = tensors.by_column("scales").reshape(*stack, count)
+        if not precision.calibrates:
+            continue
+        conditioning = {"scales": tensors.shared("channel_scales", depth)}
+        if tensors.has("channel_means"):
+            conditioning["means"] = tensors.shared("channel_means", depth)
+            arrays[f"{matrix.name}.bias"] = tensors.by_column("offsets").reshape(*stack, count)
+        number = inputs.setdefault(b"".join(map(bytes, conditioning.values())), len(inputs))
+        arrays[f"{matrix.name}.input"] = np.array(number)
+        arrays |= {f"input{number}.{own}": values for own, values in conditioning.items()}
+    if unread:
+        raise ModelError(
+            f"{precision.checkpoint.name} is damaged: {min(unread)} has no place in it"
+        )
+
+
+def _unpack_values(
+    precision: Precision, matrix: Matrix, tensors: "_Tensors", arrays: Arrays
+) -> None:
+    shape, dtype = precision.shape(matrix), str(precision.dtype)
+    depth, name = shape[-2], matrix.name
+    if precision.has_int4 and tensors.has("codes"):
+        layout, name = precision.device.layout("int4"), f"{name}.int4"
+        widths = {"codes": depth // 2, "multipliers": depth // GROUP}
+        columns = np.concat([tensors.by_column(k, "int8", n) for k, n in widths.items()], axis=1)
+    else:
+        layout, columns = precision.layout(matrix, dtype), tensors.by_column("values", dtype, depth)
+    arrays[name] = data = allocate(layout, shape)
+    for number, group in enumerate(np.split(columns, len(columns) // shape[-1])):
+        layout.arrange(group, data, number * layout.span(shape[-1]))
+
+
+class _Tensors:
+    """One matrix's entries, each checked as it is read."""
+
+    def __init__(
+        self, stored: Mapping[str, np.ndarray], matrix: Matrix, model: str, unread: set[str]
+    ) -> None:
+        self._stored, self._matrix, self._model, self._unread = stored, matrix, model, unread
+
+    def has(self, kind: str) -> bool:
+        return f"{self._matrix.name}.{kind}" in self._stored
+
+    def by_column(self, kind: str, dtype: str = "float32", *width: int) -> np.ndarray:
+        parts = self._matrix.parts.items()
+        return np.concat([self._read(f"{name}.{kind}", dtype, n, *width) for name, n in parts])
+
+    def shared(self, kind: str, depth: int) -> np.ndarray:
+        first, *rest = (
+            self._read(f"{name}.{kind}", "float32", depth) for name in self._matrix.parts
+        )
+        if not all(np.array_equal(first, other) for other in rest):
+            raise self._damaged(f"{self._matrix.name}.{kind} differs from that of its neighbours")
+        return first
+
+    def _read(self, name: str, dtype: str, *shape: int) -> np.ndarray:
+        values = self._stored.get(name)
+        self._unread.discard(name)
+        if values is None or (values.dtype, values.shape) != (np.dtype(dtype), shape):
+            raise self._damaged(f"{name} is missing, or is not {dtype} of shape {shape}")
+        if dtype == "float32" and not np.isfinite(values).all():
+            raise self._damaged(f"{name} holds NaN or infinity")
+        return values
+
+    def _damaged(self, problem: str) -> ModelError:
+        return ModelError(f"{self._model} is damaged: {problem}")
