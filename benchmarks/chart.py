@@ -25,7 +25,11 @@ def draw_panel(axes: Axes, results: Results, model: str) -> None:
     ticks = {}
     for name, row in ROWS.items():
         figures = results.row(model, name)
-        if row.kind not in ("prompt", "decode") or not (found := lead(figures)):
+        if (
+            row.kind not in ("prompt", "decode")
+            or row.precision == "int16"
+            or not (found := lead(figures))
+        ):
             continue
         times, fastest = found
         ticks[top + (len(figures) - 1) / 2] = f"{row.precision}\n{row.title}"

@@ -35,7 +35,9 @@ def load_tilewright(folder: Path, precision: Precision) -> "Model":
     import tilewright as tw
 
     # Rounds repeat their prompts, which must be computed each time.
-    return tw.load(str(folder / "hf"), "int8" if precision == "int8" else None, prefix_memory=0)
+    return tw.load(
+        str(folder / "hf"), None if precision == "lossless" else precision, prefix_memory=0
+    )
 
 
 def load_tokenizer(folder: Path) -> "Tokenizer":
@@ -101,7 +103,7 @@ class OpenVino:
         settings = {"scheduler_config": scheduler, "INFERENCE_NUM_THREADS": threads}
         if precision == "lossless":
             settings |= {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
-        path = folder / ("ov-int8" if precision == "int8" else "ov-fp32")
+        path = folder / ("ov-fp32" if precision == "lossless" else f"ov-{precision}")
         self.pipeline = genai.LLMPipeline(path, "CPU", **settings)
 
     def token_times(self, prompts: Prompts, new: int) -> list[float]:
@@ -180,6 +182,7 @@ class Transformers:
 LOADERS: dict[str, Callable[[Path, Precision, int], Engine]] = {
     "tilewright": Tilewright,
     "tilewright-plain": partial(Tilewright, prompt_lookup_num_tokens=0),
+    "tilewright-lossless": lambda folder, _, threads: Tilewright(folder, "lossless", threads),
     "openvino": OpenVino,
     "ctranslate2": CTranslate2,
     "transformers": Transformers,

@@ -10,9 +10,11 @@ from .home import HOME, MODELS
 from .processes import Entrant, peak_resident, spawn
 from .rows import STARTUP_PROMPT, Decoding
 
+TYPES = {"int4": "q4_0", "int8": "q8_0", "lossless": "f32"}
+
 
 def command(tool: str, entrant: Entrant, *options: object) -> list[object]:
-    weights = MODELS / entrant.model / ("q8_0.gguf" if entrant.precision == "int8" else "f32.gguf")
+    weights = MODELS / entrant.model / f"{TYPES[entrant.precision]}.gguf"
     program = HOME / f"llama.cpp/build/bin/llama-{tool}"
     return [program, "--model", weights, "--threads", entrant.threads, *options]
 

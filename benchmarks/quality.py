@@ -1,4 +1,4 @@
-"""Mean KL divergence from float32, of Tilewright's int8 and of llama.cpp's Q8_0.
+"""Mean KL divergence from float32, of Tilewright's precisions and of llama.cpp's Q8_0 and Q4_0.
 
 Both are scored against one file of tokens and log-probabilities, which llama.cpp writes from its
 float32 model, and by the same sum. So the tokens, the positions and the reference cannot differ.
@@ -7,6 +7,7 @@ float32 model, and by the same sum. So the tokens, the positions and the referen
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -60,14 +61,14 @@ def divergence(log_p: np.ndarray, logits: np.ndarray) -> float:
     return float(terms.sum(where=log_p > FLOOR, dtype=np.float64) / len(terms))
 
 
-def tilewright_divergence(model: str, path: Path) -> float:
-    loaded = load_tilewright(MODELS / model, "int8")
+def tilewright_divergence(entrant: Entrant, path: Path) -> float:
+    loaded = load_tilewright(MODELS / entrant.model, entrant.precision)
     windows = read_reference(path)
     return float(np.mean([divergence(log_p, loaded.logits(ids)[SCORED]) for ids, log_p in windows]))
 
 
 def llama_cpp_divergence(entrant: Entrant, path: Path) -> float:
-    kept = path.with_suffix(".q8_0")
+    kept = path.with_suffix(f".{llama_cpp.TYPES[entrant.precision]}")
     if not kept.exists():
         kept.write_text(str(llama_cpp.divergence(entrant, path, WIDTH)))
     return float(kept.read_text())
@@ -76,10 +77,10 @@ def llama_cpp_divergence(entrant: Entrant, path: Path) -> float:
 def measure(
     model: str, texts: dict[str, str], engines: Sequence[str], threads: int
 ) -> Iterator[Figure]:
-    entrant = Entrant("llama.cpp", model, "int8", threads)
-    for name, text in texts.items():
+    for (name, text), precision in product(texts.items(), ("int8", "int4")):
+        entrant, row = Entrant("llama.cpp", model, precision, threads), f"kl:{precision}, {name}"
         path = reference(entrant, text)
         if "llama.cpp" in engines:
-            yield Figure(model, f"kl:{name}", "llama.cpp", [llama_cpp_divergence(entrant, path)])
+            yield Figure(model, row, "llama.cpp", [llama_cpp_divergence(entrant, path)])
         if "tilewright" in engines:
-            yield Figure(model, f"kl:{name}", "tilewright", [tilewright_divergence(model, path)])
+            yield Figure(model, row, "tilewright", [tilewright_divergence(entrant, path)])

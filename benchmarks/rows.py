@@ -3,15 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
-from .home import LARGE, MIXTURES, SMOLLM
+from .home import LARGE, MIXTURES, SMOLLM, TRAINED
 
-Precision = Literal["int8", "lossless"]
+Precision = Literal["int4", "int8", "int16", "lossless"]
 Rate = Literal["prompt", "decode", "embed", "translate", "answer"]
 Kind = Rate | Literal["startup", "first-load", "memory"]
 
 ENGINES = {
     "tilewright": "Tilewright",
     "tilewright-plain": "without speculation",
+    "tilewright-lossless": "Tilewright lossless",
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
     "llama.cpp": "llama.cpp",
@@ -22,6 +23,7 @@ ENGINES = {
 }
 ALONE = ("tilewright",)
 NATIVE = ("tilewright", "openvino", "llama.cpp", "ctranslate2")
+FOUR_BITS = ("tilewright", "openvino", "llama.cpp")
 DECODERS = (*NATIVE, "transformers")
 ENCODERS = ("tilewright", "onnxruntime", "openvino", "ctranslate2")
 TRANSLATORS = ("tilewright", "ctranslate2")
@@ -119,6 +121,13 @@ STARTUP = {
     "startup": Row("startup", "int8", NATIVE, "start to first token"),
     "lossless-startup": Row("startup", "lossless", NATIVE, "start to first token"),
 }
+LOW = {
+    "int4-prompt": Row("prompt", "int4", FOUR_BITS, "prompt of 256", SHORT, "1.3x"),
+    "int4-decode": Row("decode", "int4", FOUR_BITS, "decode after 256", SHORT, "2x or 85%"),
+    "int16-prompt": Row(
+        "prompt", "int16", ("tilewright", "tilewright-lossless"), "prompt of 256", SHORT, "1.6x"
+    ),
+}
 GPT2 = {
     "gpt2-prompt": replace(LLAMA["prompt-256"], target="1.5x"),
     "gpt2-decode": replace(LLAMA["decode-256"], target="1.7x"),
@@ -157,6 +166,7 @@ SPECULATION = {
 ROWS = (
     on((*SMOLLM, LARGE), LLAMA)
     | STARTUP
+    | on(tuple(TRAINED), LOW)
     | on(("gpt2",), GPT2)
     | on(tuple(MIXTURES), EXPERTS)
     | on(("minilm",), MINILM)
@@ -166,6 +176,7 @@ ROWS = (
 )
 GROUPS = {
     "llama": LLAMA | STARTUP,
+    "low": LOW,
     "speculation": SPECULATION,
     "families": GPT2 | EXPERTS | MINILM | BERT | T5,
 }

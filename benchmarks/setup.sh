@@ -81,7 +81,12 @@ decoder() { # NAME HUB_NAME
     fetch "$@"
     to_openvino text-generation-with-past
     step "$model/f32.gguf" to_gguf
-    step "$model/q8_0.gguf" "$llama/build/bin/llama-quantize" "$model"/{f32,q8_0}.gguf q8_0
+    for type in q8_0 q4_0; do
+        step "$model/$type.gguf" "$llama/build/bin/llama-quantize" "$model"/{f32,$type}.gguf $type
+    done
+    step "$model/ov-int4/openvino_model.bin" "$exporter/bin/optimum-cli" export openvino \
+        --model "$model/hf" --library transformers --task text-generation-with-past \
+        --weight-format int4 --group-size 64 --ratio 1 "$model/ov-int4"
 }
 
 encoder() { # NAME HUB_NAME

@@ -42,8 +42,7 @@ def measure(contest: Contest, names: Sequence[str]) -> Iterator[Figure]:
         name: row for name, row in ROWS.items() if name in names and contest.model in row.models
     }
     # One precision at a time, so that fewer models are in memory at once.
-    precisions: tuple[Precision, ...] = "int8", "lossless"
-    for precision in precisions:
+    for precision in get_args(Precision):
         chosen = {name: row for name, row in rows.items() if row.precision == precision}
         yield from rates(
             contest, {name: row for name, row in chosen.items() if row.kind in get_args(Rate)}

@@ -173,7 +173,7 @@ def quality(results: Results) -> str:
                 ratio = f"{found[0]:.2f}" if (found := lead(figures)) else ""
                 values = cells(figures, engines, "{:.5f}".format)
                 body.append([TITLES[model], name.removeprefix("kl:"), *values, ratio])
-    return table(["model", "mean KL, nats", "Tilewright int8", "llama.cpp Q8_0", "ratio"], body)
+    return table(["model", "mean KL, nats", "Tilewright", "llama.cpp Q8_0 or Q4_0", "ratio"], body)
 
 
 def render(results: Results) -> dict[str, str]:
