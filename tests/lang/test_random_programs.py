@@ -1,7 +1,7 @@
 """Whole programs, drawn at random, against the same steps in NumPy."""
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import assert_matches_evaluator, normal
 
@@ -57,6 +57,7 @@ STEPS = [
 def test_compiled_programs_agree_with_numpy_and_the_evaluator(backend, shape, named, steps):
     def concrete(x):
         values = [x]
+        earlier.clear()
         for step, number in steps:
             alike = [index for index, value in enumerate(values) if value.shape == values[-1].shape]
             earlier.append(alike[number % len(alike)])
@@ -71,6 +72,11 @@ def test_compiled_programs_agree_with_numpy_and_the_evaluator(backend, shape, na
 
     earlier, x = [], normal(*shape)
     expected = concrete(x.astype(float))
+    # Nested sines of large products are chaotic: no float32 arithmetic could agree on those.
+    nudged = x * (1 + 2.0**-24 * normal(*shape, seed=1).astype(float))
+    for other in (concrete(x), concrete(nudged)):
+        for each, wanted in zip(other, expected, strict=True):
+            assume(np.allclose(each, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max(initial=1)))
     pattern = [name if use else size for name, use, size in zip("abc", named, shape, strict=False)]
     results = assert_matches_evaluator(traced, x, tolerance=1e-4, shapes={"x": pattern})
     for actual, wanted in zip(results, expected, strict=True):
