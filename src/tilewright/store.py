@@ -100,7 +100,7 @@ def write(key: str, arrays: Mapping[str, np.ndarray]) -> bool:
     parts = [np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8), *arrays.values()]
     size = _round_up(sum(_round_up(part.nbytes, _ALIGNMENT) for part in parts), _BLOCK)
     try:
-        path = _made_folder() / (key + _ENTRY)
+        path = made_folder() / (key + _ENTRY)
         _make_room(path, size + _CHECKSUM_SIZE)
         _publish(path, key, size, _packed_chunks(parts, size))
     except OSError as error:
@@ -120,13 +120,13 @@ def locked() -> Iterator[None]:
     """Take turns with other threads and processes, to read an entry and write it back."""
     with ExitStack() as stack:
         with suppress(OSError):  # `write` reports a folder that cannot be used
-            descriptor = os.open(_made_folder(), os.O_RDONLY)
+            descriptor = os.open(made_folder(), os.O_RDONLY)
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
 
 
-def _made_folder() -> Path:
+def made_folder() -> Path:
     path = folder()
     path.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that we run
     return path

@@ -1,7 +1,11 @@
 """int16, 16-bit floats and int4 against transformers; calibration on a user's text; `eval`."""
 
+import errno
 import json
 import math
+import os
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,12 +13,15 @@ import torch
 from berts import save_encoder
 from fake_model import SMOL_VOCABULARY, smol_copy, smol_tokenizer
 from llamas import divergence, reference, reference_logits, save_llama, save_model
+from support import relative_error
 
 import tilewright as tw
 from tilewright.api import bench, int4
 from tilewright.api.limits import plans_of
 from tilewright.api.sample_texts import SAMPLE_TEXTS
+from tilewright.api.spill import Spill
 from tilewright.cli.app import run
+from tilewright.models.weights import Matrix, OutputMatrix
 
 TOKENS = np.random.default_rng(0).integers(211, size=150).tolist()
 TEXT = "\n".join(SAMPLE_TEXTS * 2)
@@ -44,7 +51,6 @@ def test_widths_of_no_round_size(tmp_path, precision, most):
 
 @pytest.mark.parametrize("layer", [0, 1])
 def test_int4_keeps_more_bits_where_it_measures_the_need(tmp_path, monkeypatch, layer):
-    monkeypatch.setattr(int4, "MOMENT_BYTES", 1)  # one matrix's in each reading
     monkeypatch.setattr(int4, "INT8_SHARE", 0.13)  # room for one down projection
     touchy = reference(save_llama(tmp_path))
     with torch.no_grad():
@@ -52,9 +58,43 @@ def test_int4_keeps_more_bits_where_it_measures_the_need(tmp_path, monkeypatch, 
             each.self_attn.o_proj.weight *= 0.01
         touchy.model.layers[1 - layer].mlp.down_proj.weight *= 0.01
     touchy.save_pretrained(tmp_path)
-    expected = ["int4"] * 10 + ["int8"]  # five for each layer, and the output
+    expected = ["int4"] * 10  # five for each layer
     expected[5 * layer + 4] = "int8"
-    assert formats(tw.load(tmp_path, "int4")) == expected
+    assert formats(tw.load(tmp_path, "int4"))[:10] == expected
+
+
+@pytest.mark.parametrize(("harm", "is_kept"), [(1.0, False), (9.0, True)])
+def test_the_output_layer_keeps_int8_only_if_it_needs_to(harm, is_kept):
+    *inner, output = [(kind({"": 10}, (10,)),) for kind in [Matrix] * 10 + [OutputMatrix]]
+    harms = {group: 1.5 + n for n, group in enumerate(inner)} | {output: harm}
+    assert int4._touchiest(harms) == {inner[-1], *[output] * is_kept}
+
+
+def test_a_tied_embedding_comes_from_an_output_layer_in_int4(tmp_path, monkeypatch):
+    monkeypatch.setattr(int4, "_touchiest", lambda harms: set())
+    model = tw.load(save_llama(tmp_path, tie_word_embeddings=True), "int4")
+    assert set(formats(model)) == {"int4"}
+    (table,) = (
+        n.operands[0]
+        for n in plans_of(model)[0].graph.nodes
+        if n.op == "take" and n.operands[0].op == "constant"
+    )
+    exact = reference(tmp_path).model.embed_tokens.weight.detach().numpy()
+    assert 0.03 < relative_error(table.attributes["value"], exact) < 0.15  # 16 levels cost a tenth
+
+
+def test_spilled_arrays_are_in_files_unless_the_cache_has_no_room(monkeypatch, tmp_path):
+    def is_in_a_file():
+        array = Spill()(100)
+        assert len(array) == 100 and not array.any()
+        maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+        start = array.ctypes.data
+        return any(int(m[0].split("-")[0], 16) == start and str(tmp_path) in str(m) for m in maps)
+
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
+    assert is_in_a_file() and not list(tmp_path.iterdir())
+    monkeypatch.setattr(os, "posix_fallocate", Mock(side_effect=OSError(errno.ENOSPC, "full")))
+    assert not is_in_a_file()
 
 
 @pytest.mark.parametrize("precision", ["int16", "int4"])

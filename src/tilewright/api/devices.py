@@ -22,7 +22,6 @@ class Device:
 
     name = "cpu"
     precisions: tuple[str, ...] = "int16", "bfloat16", "float16", "int8", "int4"
-    kv_precisions: tuple[str, ...] = ("int8",)
     step_tokens, encoder_step_tokens = 256, 1024
     generation_defaults: Mapping[str, Any] = {}
 

@@ -1,74 +1,77 @@
 """The precision int4: int8's conditioning, then fewer bits for all but the touchiest matrices."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from functools import cached_property
 from itertools import product
 
 import numpy as np
 
 from tilewright.api.calibration import Matrices, Observed, Sample
 from tilewright.api.int8 import Int8
-from tilewright.api.precisions import Arrays, allocate, chunks
+from tilewright.api.precisions import Arrays, chunks
+from tilewright.api.spill import Spill
 from tilewright.engine.logits import divergences, log_softmax
 from tilewright.errors import ModelError
 from tilewright.formats.int4 import MAX_DEPTH
 from tilewright.formats.packed import Packed
-from tilewright.lang.conditioned import rotated
+from tilewright.lang.conditioned import in_int8, rotated
 from tilewright.models.base import Encoder
 from tilewright.models.checkpoint import Weights
 from tilewright.models.weights import Matrix, OutputMatrix, Table
 
-SEQUENCES, LENGTH = 32, 128  # that the model writes to round by
-INT8_SHARE = 0.07  # of the weights
+SEQUENCES, LENGTH = 64, 128  # that the model writes to round by
+INT8_SHARE = 0.1  # of the weights, apart from the output layer
 BITS = 4.5  # about, for each weight, with that share and the multipliers
-DAMPING = 0.2  # of a typical input's energy, which stands for the texts that were not seen
-MOMENT_BYTES = 256 << 20  # gathered in one reading of the samples, unless one matrix needs more
+DAMPING = 0.1  # of a typical input's energy, which stands for the texts that were not seen
 CHUNK_COLUMNS = 1024  # rounding takes a Python step for each input channel, so many share it
 
 
-class _Moments:
-    """The second moments of one input, as its matrices see it after conditioning."""
+Rows = list[tuple[np.ndarray, np.ndarray]]
+"""Inputs as a product sees them, conditioned and in int8: each run of rows, and its scales."""
 
-    def __init__(self, depth: int, scales: np.ndarray, means: np.ndarray | None) -> None:
-        self.sums = np.zeros((depth, depth), np.float32)
-        self._conditioning = scales, 0 * scales if means is None else means
-        self._energies: list[np.ndarray] = []
 
-    def add(self, x: np.ndarray) -> None:
-        from tilewright import blas  # slow to import, and needed only on the first load
+def _factored_moments(inputs: Rows) -> tuple[np.ndarray, float]:
+    """The factor of their second moments, and the share of the error that compensating leaves."""
+    from tilewright import blas  # slow to import, and needed only on the first load
+    from tilewright.api.rounding import factor
 
-        rows = rotated(x, *self._conditioning)
-        self._energies.append(np.square(rows).mean(1))
-        blas.gemm(rows.T, rows, self.sums, beta=1.0)
-
-    def factor(self) -> float:
-        """Turn `sums` into its factor. Returns the share of the error that compensating leaves."""
-        from tilewright.api.rounding import factor
-
-        # By the median, since first tokens can have more energy than all the others together.
-        energies, diagonal = np.concat(self._energies), np.diag_indices(len(self.sums))
-        damping = max(DAMPING * np.median(energies) * len(energies), 1e-4 * energies.sum(), 1e-20)
-        self.sums /= damping
-        self.sums[diagonal] += 1
-        before = self.sums[diagonal].sum()
-        return float(factor(self.sums).sum() / before)
+    depth, each = inputs[0][0].shape[1], []
+    sums = np.zeros((depth, depth), np.float32)
+    for first in range(0, len(inputs), 4):
+        rows = np.concat([values * scales for values, scales in inputs[first : first + 4]])
+        each.append(np.square(rows).mean(1))
+        for top in range(0, depth, 512):  # only the lower half is used
+            bottom = top + 512
+            blas.gemm(rows[:, top:bottom].T, rows[:, :bottom], sums[top:bottom, :bottom], beta=1.0)
+    # By the median, since first tokens can have more energy than all the others together.
+    energies, diagonal = np.concat(each), np.diag_indices(depth)
+    sums /= max(DAMPING * np.median(energies) * len(energies), 1e-4 * energies.sum(), 1e-20)
+    sums[diagonal] += 1
+    before = sums[diagonal].sum()
+    return sums, float(factor(sums).sum() / before)
 
 
 class Int4(Int8):
-    """The output layer stays in int8. The whole int8 model is made first, and is the reference."""
+    """The whole int8 model is made first, and is the reference.
+
+    That, the inputs that it sees and the results all lie in files, so few layers need be in memory.
+    """
 
     has_int4 = True
 
     def matrix_bytes(self, stored_type: str) -> int:
-        """Unless it comes quantised, it may have to be prepared beside the whole of int8."""
-        in_int8 = super().matrix_bytes(stored_type)
         inner = sum(
             math.prod(self.shape(m)) for m in self.rounded if not isinstance(m, OutputMatrix)
         )
-        in_int4 = round(inner * BITS / 8)
-        if self.checkpoint.stored_precision():
-            return in_int8 - inner + in_int4
-        return in_int8 + in_int4 + MOMENT_BYTES
+        return super().matrix_bytes(stored_type) - round(inner * (1 - BITS / 8))
+
+    @cached_property
+    def _spill(self) -> Spill:
+        return Spill()
+
+    def _memory(self, nbytes: int) -> np.ndarray:
+        return self._spill(nbytes)
 
     def tied_tables(self, weights: Weights) -> list[Table]:
         outputs = [matrix for matrix in self.matrices if isinstance(matrix, OutputMatrix)]
@@ -86,13 +89,15 @@ class Int4(Int8):
         for table in self.tied_tables(weights):
             (output,) = (matrix for matrix in self.matrices if matrix.tied_to == table.name)
             packed, (scales, _) = self.packed(output, arrays), self._input(output, arrays)
-            columns, sizes = packed.layout.columns(packed.data), arrays[f"{output.name}.scales"]
-            arrays[table.name] = rows = np.empty(table.shape, np.float32)
-            ones = np.ones(columns.shape[1], np.float32)
+            sizes, panel = arrays[f"{output.name}.scales"], packed.layout.panel
+            arrays[table.name] = rows = self.zeros(table.shape, np.float32)
+            ones = np.ones(packed.shape[0], np.float32)
             for start in range(0, len(rows), CHUNK_COLUMNS):
-                part = slice(start, min(start + CHUNK_COLUMNS, len(rows)))
-                values = rotated(columns[part] * sizes[part, None], ones, 0 * ones)
-                rows[part] = values[:, : len(scales)] * scales
+                stop = min(start + CHUNK_COLUMNS, len(rows))
+                panels = packed.data[:, start // panel : -(-stop // panel)]
+                columns = packed.layout.restore(panels).T[: stop - start]
+                values = rotated(columns * sizes[start:stop, None], ones, 0 * ones)
+                rows[start:stop] = values[:, : len(scales)] * scales
 
     def prepare(self, weights: Weights, arrays: Arrays) -> None:
         for matrix in self.rounded:
@@ -104,17 +109,16 @@ class Int4(Int8):
         harms = self._probe(model, samples, groups, arrays)
 
         results: dict[Matrix, tuple[np.ndarray, np.ndarray]] = {}
-        self.progress("Rounding", 0, len(groups))
-        for done, (group, moments) in enumerate(self._moments(model, samples, groups, arrays), 1):
-            harms[group] *= moments.factor()
-            results |= {each: self._round(each, moments.sums, weights, arrays) for each in group}
+        inputs = self._record(model, samples, groups, arrays)
+        del model
+        for done, group in enumerate(groups, 1):
+            lower, share = _factored_moments(inputs.pop(group))
+            harms[group] *= share
+            results |= {each: self._round(each, lower, weights, arrays) for each in group}
             self.progress("Rounding", done, len(groups))
 
-        room = INT8_SHARE * sum(map(_size, groups))
-        for group in sorted(groups, key=lambda group: -harms[group] / _size(group)):
-            if _size(group) <= room:
-                room -= _size(group)
-                continue
+        kept = _touchiest(harms)
+        for group in (group for group in groups if group not in kept):
             for matrix in group:
                 del arrays[matrix.name]
                 arrays[f"{matrix.name}.int4"], arrays[f"{matrix.name}.scales"] = results[matrix]
@@ -123,9 +127,8 @@ class Int4(Int8):
         """The matrices of one input may share a kernel, and so have one format."""
         groups: dict[int, Matrices] = {}
         for matrix in self.rounded:
-            if not isinstance(matrix, OutputMatrix):
-                number = int(arrays[f"{matrix.name}.input"])
-                groups[number] = (*groups.get(number, ()), matrix)
+            number = int(arrays[f"{matrix.name}.input"])
+            groups[number] = (*groups.get(number, ()), matrix)
         return list(groups.values())
 
     def _probe(
@@ -136,7 +139,8 @@ class Int4(Int8):
         With four, the change would drown in that of the activations' rounding.
         """
         sample, harms = max(samples, key=lambda sample: len(set(sample.ids))), {}
-        expected = model.read(sample)
+        is_encoder, expected = isinstance(self.family, Encoder), model.read(sample)
+        expected = expected if is_encoder else log_softmax(expected)
         for done, group in enumerate(groups, 1):
             stored = [arrays[matrix.name].view(np.uint8) for matrix in group]
             kept = [values.copy() for values in stored]
@@ -145,34 +149,33 @@ class Int4(Int8):
             actual = model.read(sample)
             for values, before in zip(stored, kept, strict=True):
                 values[...] = before
-            if isinstance(self.family, Encoder):
+            if is_encoder:
                 harms[group] = float(np.square(actual - expected).mean())
             else:
-                harms[group] = float(divergences(*map(log_softmax, (expected, actual))).mean())
+                harms[group] = float(divergences(expected, log_softmax(actual)).mean())
             self.progress("Probing", done, len(groups))
         return harms
 
-    def _moments(
+    def _record(
         self, model: Observed, samples: list[Sample], groups: list[Matrices], arrays: Arrays
-    ) -> Iterator[tuple[Matrices, _Moments]]:
-        """A few layers' at a time, since all of them would outweigh the model."""
-        gathered: dict[Matrix, _Moments] = {}
+    ) -> dict[Matrices, Rows]:
+        """The rows are far smaller than their moments, so one reading serves all layers."""
+        inputs: dict[Matrices, Rows] = defaultdict(list)
+        by_first = {group[0]: group for group in groups}
 
         def listen(matrices: Matrices, x: np.ndarray) -> None:
-            for matrix in gathered.keys() & matrices:
-                gathered[matrix].add(x)
+            for matrix in by_first.keys() & matrices:
+                scales, means = self._input(matrix, arrays)
+                values, sizes = in_int8(x, scales, 0 * scales if means is None else means)
+                kept = self.zeros(values.shape, np.int8)
+                kept[...] = values
+                inputs[by_first[matrix]].append((kept, sizes))
 
-        model.listener, waiting = listen, list(groups)
-        while waiting:
-            batch, room = [], MOMENT_BYTES
-            while waiting and room > 0:
-                batch.append(group := waiting.pop(0))
-                depth = self.shape(group[0])[-2]
-                gathered[group[0]] = _Moments(depth, *self._input(group[0], arrays))
-                room -= 4 * depth**2
-            for sample in samples:
-                model.read(sample)
-            yield from ((group, gathered.pop(group[0])) for group in batch)
+        model.listener = listen
+        for done, sample in enumerate(samples, 1):
+            model.read(sample)
+            self.progress("Reading", done, len(samples))
+        return inputs
 
     def _round(
         self, matrix: Matrix, lower: np.ndarray, weights: Weights, arrays: Arrays
@@ -180,7 +183,7 @@ class Int4(Int8):
         from tilewright.api.rounding import round_to_int4
 
         layout, (scales, _) = self.device.layout("int4"), self._input(matrix, arrays)
-        data, column_scales = allocate(layout, self.shape(matrix)), []
+        data, column_scales = self.allocate(layout, self.shape(matrix)), []
         for start, columns in chunks(matrix, weights, layout, CHUNK_COLUMNS // layout.panel):
             values, own = round_to_int4(rotated(columns, 1 / scales, 0 * scales), lower)
             layout.arrange(values, data, start)
@@ -191,6 +194,24 @@ class Int4(Int8):
         if (data := arrays.get(f"{matrix.name}.int4")) is None:
             return super().packed(matrix, arrays)
         return Packed(self.device.layout("int4"), self.shape(matrix), data)
+
+
+def _touchiest(harms: dict[Matrices, float]) -> set[Matrices]:
+    """Those that do the most harm for their size, and so stay in int8.
+
+    The output layer would take all the room. It has its own, unless most weights are touchier.
+    """
+    outputs = [group for group in harms if isinstance(group[0], OutputMatrix)]
+    total, touchier, kept = sum(map(_size, harms)), 0, set()
+    room = INT8_SHARE * (total - sum(map(_size, outputs)))
+    for group in sorted(harms, key=lambda group: -harms[group] / _size(group)):
+        if group in outputs:
+            kept |= {group} if touchier < total / 2 else set()
+        elif _size(group) <= room:
+            kept.add(group)
+            room -= _size(group)
+        touchier += _size(group)
+    return kept
 
 
 def _size(group: Matrices) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.api.calibration import Input, Matrices, Observed
-from tilewright.api.precisions import Arrays, Precision, allocate, check_finite, chunks
+from tilewright.api.precisions import Arrays, Precision, check_finite, chunks
 from tilewright.formats.int8 import DEPTH_MULTIPLE
 from tilewright.lang.conditioned import Conditioned, channel_scales, quantize
 from tilewright.models.base import Encoder
@@ -38,7 +38,7 @@ class Int8(Precision):
                 self.pack(matrix, weights, arrays)
                 continue
             depth = matrix.shape[1]
-            arrays[matrix.name] = allocate(self.device.layout(self.dtype), self.shape(matrix))
+            arrays[matrix.name] = self.allocate(self.device.layout(self.dtype), self.shape(matrix))
             self._share_input(arrays, [matrix], depth, np.ones(depth, np.float32))
         weight_squares = self._quantize(weights, arrays, "Measuring")
 

@@ -52,7 +52,7 @@ def load(
 
     `precision` is None, which loses nothing, or "int16", "bfloat16", "float16", "int8" or "int4".
     The last two take `calibration`: a text, a list of them or a file's Path. `device="cuda"` has
-    "float8" too, but no "int16" or "int4". `kv_precision="int8"` makes the KV cache smaller.
+    "float8" too. `kv_precision="int8"` makes the KV cache smaller.
 
     `max_context` (tokens per sequence) and `kv_memory` (bytes,
     or a size such as "2GiB") default to what the model allows and what fits. Up to
@@ -62,19 +62,18 @@ def load(
     default `kv_memory`, and one whose context is under `max_context` keeps its own.
     """
     prefix_bytes = parse_size(prefix_memory)
-    chosen, weights, text, page_count, cache_type, max_context = plan(
+    chosen, weights, text, page_count, cache_type, max_context, precision = plan(
         name,
         precision,
-        device,
-        max_context,
-        kv_memory,
-        progress,
-        company,
-        calibration,
-        kv_precision,
+        device=device,
+        max_context=max_context,
+        kv_memory=kv_memory,
+        progress=progress,
+        company=company,
+        calibration=calibration,
+        kv_precision=kv_precision,
     )
     checkpoint, family, place = chosen.checkpoint, chosen.family, chosen.device
-    precision = next(each for each, kind in PRECISIONS.items() if kind is type(chosen))
     arrays = prepared(chosen, weights)
     parameters, weight_bytes = chosen.tree(arrays), sum(array.nbytes for array in arrays.values())
     if isinstance(family, Encoder):
@@ -106,11 +105,13 @@ class Plan(NamedTuple):
     page_count: int
     cache_type: str
     max_context: int | None
+    precision_name: str | None
 
 
 def plan(
     name: str | os.PathLike[str],
     precision: str | None = None,
+    *,
     device: str = "cpu",
     max_context: int | None = None,
     kv_memory: int | str | None = None,
@@ -123,9 +124,8 @@ def plan(
     place, progress = open_device(device), progress or silent
     precision = place.checked(precision)
     kv_precision = kv_precision.lower() if isinstance(kv_precision, str) else kv_precision
-    if kv_precision not in (None, *place.kv_precisions):
-        choices = "".join(f"{each} or " for each in place.kv_precisions)
-        raise InputError(f"kv_precision is {kv_precision!r}, but {place.name} takes {choices}None")
+    if kv_precision not in (None, "int8"):
+        raise InputError(f"kv_precision is {kv_precision!r}, but must be int8 or None")
     if not (is_integer(company) and company > 0):
         raise InputError(f"company is {company!r}, but must be a positive integer")
     kv_bytes = None if kv_memory is None else parse_size(kv_memory)
@@ -169,4 +169,5 @@ def plan(
     if not stored:
         stored_type = chosen.matrices[0].tensors(weights)[0].dtype.name
     page_count = count_pages(chosen, stored_type, kv_bytes, max_context, company)
-    return Plan(chosen, weights, text, page_count, chosen.cache_type(stored_type), max_context)
+    cache_type = chosen.cache_type(stored_type)
+    return Plan(chosen, weights, text, page_count, cache_type, max_context, precision)

@@ -20,14 +20,14 @@ from tilewright.backends.gpu.tiles import FEW_ROWS
 from tilewright.engine.logits import Logits
 from tilewright.engine.step import Choose
 from tilewright.formats import FLOAT8
+from tilewright.formats.int4 import INT4_BY_COLUMNS
 from tilewright.formats.packed import Layout, by_columns
 from tilewright.lang import jit, trees
 from tilewright.models.batch import Batch, Cross
 
 
 class Gpu(Device):
-    precisions = "bfloat16", "float16", "float8", "int8"
-    kv_precisions = ()
+    precisions = *Device.precisions, "float8"
     step_tokens, encoder_step_tokens = 2048, 16384
     # A row's bits here depend on its company, so drafts could change the output.
     generation_defaults = {"prompt_lookup_num_tokens": 0}  # noqa: RUF012
@@ -40,7 +40,7 @@ class Gpu(Device):
         return f"gpu {self.gpu.target.float8}"
 
     def layout(self, dtype: str, may_round: bool = False) -> Layout:
-        return by_columns(dtype)
+        return INT4_BY_COLUMNS if dtype == "int4" else by_columns(dtype)
 
     def cache_type(self, weights_type: str) -> str:
         return attention_type(weights_type)

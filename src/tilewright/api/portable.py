@@ -9,7 +9,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from tilewright.api.precisions import Arrays, Precision, allocate
+from tilewright.api.precisions import Arrays, Precision
 from tilewright.errors import ModelError
 from tilewright.formats import INT4
 from tilewright.formats.int4 import GROUP
@@ -29,6 +29,11 @@ def _spans(matrix: Matrix, layout: Layout | None = None) -> Iterator[tuple[str, 
 
 
 def export(precision: Precision, arrays: Arrays) -> Arrays:
+    def kept(values: np.ndarray) -> np.ndarray:
+        copy = precision.zeros(values.shape, values.dtype)
+        copy[...] = values
+        return copy
+
     stored: Arrays = {}
     for matrix in precision.rounded:
         packed: Packed = precision.packed(matrix, arrays)
@@ -37,7 +42,7 @@ def export(precision: Precision, arrays: Arrays) -> Arrays:
         if packed.layout.format == INT4:
             kinds = {"codes": columns[:, : depth // 2], "multipliers": columns[:, depth // 2 :]}
         for name, span in _spans(matrix, packed.layout):
-            stored |= {f"{name}.{kind}": values[span] for kind, values in kinds.items()}
+            stored |= {f"{name}.{kind}": kept(values[span]) for kind, values in kinds.items()}
         number = arrays.get(f"{matrix.name}.input")
         for name, span in _spans(matrix):
             for kind, own in _BY_COLUMN.items():
@@ -46,7 +51,7 @@ def export(precision: Precision, arrays: Arrays) -> Arrays:
             for kind, own in _BY_CHANNEL.items():
                 if (values := arrays.get(f"input{number}.{own}")) is not None:
                     stored[f"{name}.{kind}"] = values
-    return {name: np.array(values, order="C") for name, values in stored.items()}
+    return {name: np.ascontiguousarray(values) for name, values in stored.items()}
 
 
 def unpack(precision: Precision, stored: Mapping[str, np.ndarray], arrays: Arrays) -> None:
@@ -86,7 +91,7 @@ def _unpack_values(
         columns = np.concat([tensors.by_column(k, "int8", n) for k, n in widths.items()], axis=1)
     else:
         layout, columns = precision.layout(matrix, dtype), tensors.by_column("values", dtype, depth)
-    arrays[name] = data = allocate(layout, shape)
+    arrays[name] = data = precision.allocate(layout, shape)
     for number, group in enumerate(np.split(columns, len(columns) // shape[-1])):
         layout.arrange(group, data, number * layout.span(shape[-1]))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tilewright.api.on_gpu import Gpu
 
 Arrays = dict[str, np.ndarray]
+Quantize = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 CHUNK_VALUES = 1 << 20  # converted at a time, which bounds the memory that preparing takes
 
 
@@ -91,6 +92,16 @@ class Precision:
         """Of a matrix that it rounds."""
         return matrix.operand_shape
 
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        """For an array of which the model has many, or that is as large as its vocabulary."""
+        return np.ndarray(shape, dtype, self._memory(math.prod(shape) * np.dtype(dtype).itemsize))
+
+    def _memory(self, nbytes: int) -> np.ndarray:
+        return lazy_zeros(nbytes, huge_pages=False)
+
+    def allocate(self, layout: Layout, operand_shape: tuple[int, ...]) -> np.ndarray:
+        return self.zeros(layout.stack_shape(*operand_shape), layout.format.dtype)
+
     def prepare(self, weights: Weights, arrays: Arrays) -> None:
         """Add the arrays of all matrices."""
         for matrix in self.each_matrix("Packing", self.matrices):
@@ -100,7 +111,7 @@ class Precision:
         own = _common_type(matrix.tensors(weights)).name
         dtype = self.dtype if self.dtype and self.rounds(matrix) else own
         layout = self.layout(matrix, dtype)
-        arrays[matrix.name] = data = allocate(layout, matrix.operand_shape)
+        arrays[matrix.name] = data = self.allocate(layout, matrix.operand_shape)
         for start, columns in chunks(matrix, weights, layout):
             if dtype != own:
                 with np.errstate(over="ignore"):
@@ -108,6 +119,20 @@ class Precision:
                 if not np.isfinite(columns).all():
                     raise ModelError(f"{matrix.name} has values that {dtype} cannot hold")
             layout.arrange(columns, data, start)
+
+    def pack_scaled(
+        self, matrix: Matrix, weights: Weights, arrays: Arrays, quantize: Quantize, panels: int = 1
+    ) -> np.ndarray:
+        """`quantize` is given a multiple of so many `panels`. Returns all its scales."""
+        layout, scales = self.device.layout(str(self.dtype)), []
+        arrays[matrix.name] = data = self.allocate(layout, matrix.operand_shape)
+        for start, columns in chunks(matrix, weights, layout, panels):
+            with np.errstate(invalid="ignore", over="ignore"):
+                values, own_scales = quantize(columns)
+            check_finite(matrix, own_scales)
+            layout.arrange(values, data, start)
+            scales.append(own_scales)
+        return np.concat(scales)
 
     def _matrix(self, matrix: Matrix, arrays: Arrays) -> Any:
         """What the model multiplies by."""
@@ -171,13 +196,6 @@ def chunks(
             weights.release()
 
 
-def allocate(layout: Layout, operand_shape: tuple[int, ...]) -> np.ndarray:
-    shape, dtype = layout.stack_shape(*operand_shape), np.dtype(layout.format.dtype)
-    return (
-        lazy_zeros(math.prod(shape) * dtype.itemsize, huge_pages=False).view(dtype).reshape(shape)
-    )
-
-
 class Lossless(Precision):
     """The checkpoint's own values, only rearranged."""
 
@@ -198,15 +216,11 @@ class Float8(Precision):
     def pack(self, matrix: Matrix, weights: Weights, arrays: Arrays) -> None:
         if not self.rounds(matrix):
             return super().pack(matrix, weights, arrays)
-        layout, scales = self.device.layout(self.dtype), []
-        arrays[matrix.name] = data = allocate(layout, matrix.operand_shape)
-        for start, columns in chunks(matrix, weights, layout, BLOCK):
-            values, own_scales = cast("Gpu", self.device).to_float8(columns)
-            check_finite(matrix, own_scales)
-            layout.arrange(values, data, start)
-            scales.append(own_scales)
-        shape = math.prod(matrix.operand_shape[:-2]), -1, scales[0].shape[1]
-        arrays[f"{matrix.name}.scales"] = np.concat(scales).reshape(shape)
+        scales = self.pack_scaled(
+            matrix, weights, arrays, cast("Gpu", self.device).to_float8, BLOCK
+        )
+        shape = math.prod(matrix.operand_shape[:-2]), -1, scales.shape[1]
+        arrays[f"{matrix.name}.scales"] = scales.reshape(shape)
         return None
 
     def _matrix(self, matrix: Matrix, arrays: Arrays) -> Any:
@@ -225,16 +239,10 @@ class Int16(Precision):
     def pack(self, matrix: Matrix, weights: Weights, arrays: Arrays) -> None:
         if not self.rounds(matrix):
             return super().pack(matrix, weights, arrays)
-        layout, scales = self.device.layout(self.dtype), []
-        arrays[matrix.name] = data = allocate(layout, matrix.operand_shape)
-        for start, columns in chunks(matrix, weights, layout):
-            with np.errstate(invalid="ignore", over="ignore"):
-                values, own_scales = INT16.quantize(np, columns.astype(np.float32))
-            check_finite(matrix, own_scales)
-            layout.arrange(values, data, start)
-            scales.append(own_scales)
-        *stack, _, count = matrix.operand_shape
-        arrays[f"{matrix.name}.scales"] = np.concat(scales).reshape(*stack, count)
+        scales = self.pack_scaled(
+            matrix, weights, arrays, lambda columns: INT16.quantize(np, columns.astype(np.float32))
+        )
+        arrays[f"{matrix.name}.scales"] = scales.reshape(*matrix.operand_shape[:-2], -1)
         return None
 
     def _matrix(self, matrix: Matrix, arrays: Arrays) -> Any:

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Mapping
+from copy import copy
 
 import numpy as np
 
 from tilewright import store
 from tilewright.api import portable
+from tilewright.api.devices import CPU
 from tilewright.api.precisions import Arrays, Precision
 from tilewright.models.checkpoint import Weights
 from tilewright.models.weights import Matrix, Table, Vector, Weight
@@ -18,7 +20,7 @@ def prepared(precision: Precision, weights: Weights) -> Arrays:
     tensors = {leaf: leaf.tensors(weights) for leaf in leaves}
     if not weights.precision:
         _warn_of_unused(precision, weights)
-    key = store.key(portable_key(precision, weights), precision.device.key)
+    portable_key, key = cache_keys(precision, weights)
     if (cached := store.read(key)) is not None:
         return cached
 
@@ -28,9 +30,13 @@ def prepared(precision: Precision, weights: Weights) -> Arrays:
             (arrays[leaf.name],) = parts
         elif isinstance(leaf, Vector):
             arrays[leaf.name] = np.concat([part.astype(np.float32) for part in parts])
-    stored: Mapping[str, np.ndarray] | None = store.read(portable_key(precision, weights))
+    stored: Mapping[str, np.ndarray] | None = store.read(portable_key)
     if weights.precision:
         stored = weights.as_stored()
+    elif stored is None and precision.has_int4 and precision.device is not CPU:
+        on_cpu = copy(precision)  # probing changes weights under a compiled model
+        on_cpu.device = CPU
+        stored = portable.export(on_cpu, prepared(on_cpu, weights))
     if stored is None or not precision.rounded:
         precision.prepare(weights, arrays)
     else:
@@ -46,10 +52,10 @@ def prepared(precision: Precision, weights: Weights) -> Arrays:
     return arrays
 
 
-def portable_key(precision: Precision, weights: Weights) -> str:
-    """Of the cache's entry that any processor can repack."""
+def cache_keys(precision: Precision, weights: Weights) -> tuple[str, str]:
+    """Of the entry that any processor can repack, and of the one that is packed for this one."""
     checkpoint = precision.checkpoint
-    return store.key(
+    portable_key = store.key(
         type(precision).__name__,
         store.source_digest(),
         checkpoint.folder.resolve(),
@@ -57,6 +63,7 @@ def portable_key(precision: Precision, weights: Weights) -> str:
         weights.fingerprint(),
         precision.texts,
     )
+    return portable_key, store.key(portable_key, precision.device.key)
 
 
 def plain_leaves(precision: Precision, weights: Weights) -> list[Weight]:

@@ -11,7 +11,7 @@ from tilewright import store
 from tilewright.api import portable
 from tilewright.api.devices import CPU
 from tilewright.api.load import load, plan
-from tilewright.api.preparing import plain_leaves, portable_key, prepared
+from tilewright.api.preparing import cache_keys, plain_leaves, prepared
 from tilewright.api.sentence_files import settings_files
 from tilewright.errors import InputError, TilewrightError
 from tilewright.models.checkpoint import FORMAT_VERSION, QUANTIZED
@@ -62,10 +62,10 @@ def fill_cache(name: str, progress: Progress, **settings: Any) -> None:
     """Leave all that a later load needs, here or after repacking on another processor."""
     load(name, progress=progress, **settings).warm_up()
     chosen, weights, *_ = plan(name, progress=progress, **settings)
-    keys = [store.key(key := portable_key(chosen, weights), chosen.device.key)]
+    portable_key, *keys = cache_keys(chosen, weights)
     if chosen.calibrates and not weights.precision:
-        store.write(key, portable.export(chosen, prepared(chosen, weights)))
-        keys.append(key)
+        store.write(portable_key, portable.export(chosen, prepared(chosen, weights)))
+        keys.append(portable_key)
     if any(store.read(each) is None for each in keys):
         raise TilewrightError(
             "the cache does not hold the model: set TILEWRIGHT_CACHE to a writable folder with "

@@ -12,6 +12,7 @@ from tilewright.formats.base import Format
 from tilewright.formats.packed import Layout, Strides
 
 GROUP = 64
+GROUP_BYTES = GROUP // 2 + 1
 RUN = 8  # codes in a 32-bit word: the first four in the low halves of its bytes
 ZERO = 8  # a code is stored this much higher, so codes are from -8 to 7
 MAX_MULTIPLIER = 63  # of either sign, which lets a group's largest value take the code -8
@@ -30,12 +31,45 @@ class Int4(Format):
         pairs = (halves[:, :, 0] | halves[:, :, 1] << 4).reshape(len(codes), -1)
         return np.concat([pairs.view(np.int8), multipliers.astype(np.int8)], axis=1)
 
+    def values(self, columns: np.ndarray) -> np.ndarray:
+        """From what `join` gave: codes times multipliers, [N, K]."""
+        groups = columns.shape[1] // GROUP_BYTES
+        pairs = columns[:, :-groups].reshape(len(columns), -1, 1, RUN // 2)
+        codes = np.concat([pairs, pairs >> 4], axis=2).astype(np.int16) & 15
+        values = (codes.reshape(len(columns), groups, GROUP) - ZERO) * columns[:, -groups:, None]
+        return np.reshape(values, (len(columns), -1))
+
 
 INT4 = Int4("int8")
 
 
+class _Int4Layout(Layout):
+    def byte_count(self, values: int) -> int:
+        return values * GROUP_BYTES // GROUP
+
+    def restore(self, data: np.ndarray) -> np.ndarray:
+        return INT4.values(self.columns(data)).T
+
+
+class _JoinedLayout(_Int4Layout):
+    """Each column as `Int4.join` gave it, for a GPU. Padding starts it on 16 bytes."""
+
+    def shape(self, depth: Any, columns: Any) -> tuple[Any, ...]:
+        groups = depth // GROUP
+        return 1, columns, depth // 2 + groups + -groups % 16, 1, 1
+
+    def arrange(self, columns: np.ndarray, out: np.ndarray, first: int = 0) -> None:
+        out[0, first : first + len(columns), : columns.shape[1], 0, 0] = columns
+
+    def columns(self, data: np.ndarray) -> np.ndarray:
+        return data[0, :, : data.shape[2] // GROUP_BYTES * GROUP_BYTES, 0, 0]
+
+
+INT4_BY_COLUMNS = _JoinedLayout(INT4, panel=1, lanes=1, streams=1)
+
+
 @dataclass(frozen=True)
-class GroupedLayout(Layout):
+class GroupedLayout(_Int4Layout):
     """Runs of codes lie as in any layout, and each stream of a panel is led by multipliers.
 
     Groups are dealt to the streams in turn, and go backwards from the codes. So they are found
@@ -49,9 +83,6 @@ class GroupedLayout(Layout):
     def lead(self, depth: Any) -> Any:
         return self._leading_runs(depth) * self.run_bytes(self.panel)
 
-    def byte_count(self, values: int) -> int:
-        return values // 2 + values // GROUP
-
     def multiplier_offset(self, strides: Strides, group: Any, column: Any) -> Any:
         """From the first code."""
         along = group % self.streams * strides.stream - (group // self.streams + 1) * self.panel
@@ -59,7 +90,7 @@ class GroupedLayout(Layout):
 
     def arrange(self, columns: np.ndarray, out: np.ndarray, first: int = 0) -> None:
         """`columns` is what `Int4.join` gave."""
-        groups = columns.shape[1] // (GROUP // 2 + 1)
+        groups = columns.shape[1] // GROUP_BYTES
         columns = np.pad(columns, [(0, -len(columns) % self.panel), (0, 0)])
         codes, multipliers = self._parts(
             out[:, first // self.panel :][:, : len(columns) // self.panel]
@@ -80,15 +111,6 @@ class GroupedLayout(Layout):
         )
         groups = words.shape[1] * RUN // GROUP
         return np.concat([words.view(np.int8), multipliers[:, :groups]], axis=1)
-
-    def restore(self, data: np.ndarray) -> np.ndarray:
-        """Codes times multipliers."""
-        columns = self.columns(data)
-        groups = columns.shape[1] // (GROUP // 2 + 1)
-        pairs = columns[:, :-groups].reshape(len(columns), -1, 1, RUN // 2)
-        codes = np.concat([pairs, pairs >> 4], axis=2).astype(np.int16) & 15
-        values = (codes.reshape(len(columns), groups, GROUP) - ZERO) * columns[:, -groups:, None]
-        return np.reshape(values, (len(columns), -1)).T
 
     def _leading_runs(self, depth: Any) -> Any:
         held = GROUP * self.streams * RUN // 2  # the depth that one such run in each stream serves

@@ -19,7 +19,7 @@ from tilewright.ir.types import HALF_TYPES, ITEM_BYTES, Type, known, same_shape,
 
 PAGE = 64
 VALUES, KEYS = 0, 1
-SCALED_TYPES = ("int16", "int8")  # the latter only on the CPU
+SCALED_TYPES = ("int16", "int8")
 CACHE_TYPES = ("float32", *SCALED_TYPES, *HALF_TYPES)  # the last two only on a GPU
 INT16_NORM = 32000  # of each key and value; rounding leaves it within int16
 
@@ -144,15 +144,17 @@ def attention(
 def copy_slots(source: Any, target: Any, size: int, start: int, stop: int) -> None:
     """From one page of a cache with heads of `size` to another, in every layer.
 
-    A cache of floats may be a GPU's tensor.
+    The cache may be a GPU's tensor.
     """
-    run = 2 if str(source.dtype) in SCALED_TYPES else 1
-    old, new = (page[:, :, KEYS, : PAGE * size] for page in (source, target))
-    if run == 2:
-        _scales(target)[..., start:stop] = _scales(source)[..., start:stop]
-        old, new = (keys.view(f"i{2 * keys.itemsize}") for keys in (old, new))  # pairs move whole
-    old, new = (keys.reshape(*keys.shape[:2], -1, PAGE) for keys in (old, new))
-    new[..., start:stop] = old[..., start:stop]
+    run = 2 if str(source.dtype).removeprefix("torch.") in SCALED_TYPES else 1
+    if items := source.shape[-1] // PAGE - size:  # of each scale
+        scales = slice(PAGE * size + start * items, PAGE * size + stop * items)
+        target[..., scales] = source[..., scales]
+    old, new = (
+        page[:, :, KEYS, : PAGE * size].reshape(*page.shape[:2], -1, PAGE * run)
+        for page in (source, target)
+    )
+    new[..., start * run : stop * run] = old[..., start * run : stop * run]
     old, new = (
         page[:, :, VALUES, : PAGE * size].reshape(*page.shape[:2], -1, size, run)
         for page in (source, target)

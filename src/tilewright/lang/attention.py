@@ -37,7 +37,7 @@ def write_cache(
 ) -> Tensor:
     """The cache with the rows' keys and values in it.
 
-    A cache is float32 or int16, on the CPU int8, or on a GPU a 16-bit float, in the shape
+    A cache is float32, int16 or int8, or on a GPU a 16-bit float, in the shape
     that `tilewright.ir.paged.cache_shape` gives.
     """
     place = _place(layer, positions, sequences, page_table)

@@ -63,6 +63,12 @@ def rotated(rows: Tensor, scales: Tensor, means: Tensor) -> Tensor:
     return tw.hadamard((rows - means) * scales)
 
 
+@tw.jit(shapes={"rows": ["count", ...]})
+def in_int8(rows: Tensor, scales: Tensor, means: Tensor) -> tuple[Tensor, ...]:
+    """Conditioned rows' values and scales."""
+    return INT8.quantize(tw, rotated(rows, scales, means))
+
+
 @tw.jit(shapes={"columns": ["count", ...]})
 def quantize(columns: Tensor, scales: Tensor, means: Tensor) -> tuple[Tensor, ...]:
     """For [N, K] weights: int8 values, column scales, the bias, and sums of squares by channel."""

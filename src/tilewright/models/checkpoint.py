@@ -96,7 +96,11 @@ class Checkpoint:
 
     def stored_precision(self) -> str | None:
         """If the folder is one that `tilewright quantize` wrote."""
-        if self._on_hub or not self._has(QUANTIZED):
+        if self._on_hub:
+            if not hub.has_only(self.folder, QUANTIZED):
+                return None
+            hub.fetch_weights(self.name, self.folder, [QUANTIZED], self._progress)
+        if not self._has(QUANTIZED):
             return None
         if self._has(hub.WEIGHTS) or self._has(hub.INDEX):
             raise ModelError(

@@ -67,6 +67,12 @@ def fetch_files(name: str, snapshot: Path, files: Sequence[str]) -> None:
         _download(name, snapshot, missing, missing[0])
 
 
+def has_only(snapshot: Path, weights: str) -> bool:
+    """Whether its revision has this file in place of the usual weights."""
+    files = _listing(snapshot) or {path.name for path in snapshot.iterdir()}
+    return weights in files and files.isdisjoint((WEIGHTS, INDEX))
+
+
 def fetch_weights(name: str, snapshot: Path, files: list[str], progress: Progress) -> None:
     """Add the files that the snapshot lacks; or none, if its revision does not have them all."""
     missing = [file for file in files if not (snapshot / file).exists()]

@@ -22,6 +22,7 @@ from tilewright.blas.kernels import traced
 from tilewright.compiler.plan import make_plan
 from tilewright.formats import FLOAT8
 from tilewright.formats.float8 import BlockScaled
+from tilewright.formats.int4 import INT4_BY_COLUMNS
 from tilewright.formats.packed import Packed, by_columns
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.paged import cache_shape
@@ -33,7 +34,11 @@ WIDTH = 4096
 
 
 def weights(kind, *shape):
-    layout = by_columns(FLOAT8.dtype if kind == "float8" else kind)
+    layout = (
+        by_columns(FLOAT8.dtype if kind == "float8" else kind)
+        if kind != "int4"
+        else INT4_BY_COLUMNS
+    )
     packed = layout, shape, np.empty(layout.stack_shape(*shape), layout.format.dtype)
     blocks = int(np.prod(shape[:-2])), shape[-1] // 128, shape[-2] // 128
     return BlockScaled(*packed, np.empty(blocks, "f")) if kind == "float8" else Packed(*packed)
@@ -135,6 +140,9 @@ CASES = {
         for kind in ("bfloat16", "int8", "float8")
         for rows in (16, 2048)
     },
+    "int4 layer, 16 rows": lambda: gated("int4", 16),
+    "int4 layer, 2048 rows": lambda: gated("int4", 2048),
+    "attention on bytes": lambda: attention(1, "int8", 128),
     "experts": lambda: experts(4),
     "prompt attention": lambda: attention(2048, "bfloat16", 128),
     "decode attention": lambda: attention(1, "float16", 64, window=900, bias=np.ones((32, 9), "f")),

@@ -56,7 +56,9 @@ def test_products_use_the_matrix_units(compiled):
         assert instructions.startswith("mma" if is_older else target.matrix_instruction), name
         assert facts["is_pipelined"] or target.backend != "cuda", name
         if facts["kernel"] == "gemm":
-            assert facts["has_tma"] == (target.has_tma and facts["rows"] > 16), name
+            assert facts["has_tma"] == (
+                target.has_tma and facts["rows"] > 16 and "int4" not in name
+            ), name
             is_narrow = any(kind in instructions for kind in ("s8", "i8", "e4m3", "fp8"))
             can_be = "int8" in name or ("float8" in name and target.float8 is not None)
             assert is_narrow == (can_be and facts["rows"] > 16), name

@@ -6,7 +6,7 @@ from support import assert_matches_evaluator, normal, relative_error
 
 import tilewright as tw
 from tilewright.api.on_gpu import Gpu
-from tilewright.formats import FLOAT8, INT8
+from tilewright.formats import FLOAT8, INT4, INT8
 from tilewright.formats.float8 import BlockScaled
 from tilewright.formats.packed import Packed, by_columns
 from tilewright.ir.evaluate import evaluate
@@ -52,6 +52,22 @@ def test_twin_products_with_a_prologue_and_an_epilogue(gpu, target, kind, rows):
     )
     assert error_of(layer, *arguments) < ERRORS["bfloat16" if is_decoded else kind]
     assert tw.jit(layer).inspect(*arguments).kernel_count == 1
+
+
+@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize(("kind", "arithmetic"), [("int4", "bfloat16"), ("int16", "float16")])
+def test_integers_that_no_unit_multiplies_are_decoded(gpu, target, kind, arithmetic, rows):
+    random = np.random.default_rng(0)
+    codes, multipliers = random.integers(-8, 8, (150, 192)), random.integers(-63, 64, (150, 3))
+    values = codes * multipliers.repeat(64, 1)
+    layout = Gpu(gpu).layout(kind)
+    data = np.zeros(layout.stack_shape(2, 192, 75), layout.format.dtype)
+    layout.arrange(INT4.join(codes, multipliers) if kind == "int4" else values.astype(kind), data)
+    stack, x, choices = Packed(layout, (2, 192, 75), data), normal(rows, 192), np.arange(rows) % 2
+    actual = tw.jit(lambda x, choices: tw.routed_matmul(x, stack, choices))(x, choices)
+    expected = np.einsum("rk,rnk->rn", x, values.reshape(2, 75, 192)[choices])
+    assert relative_error(actual, expected) < ERRORS[arithmetic]
+    np.testing.assert_array_equal(stack.unpack(), values.reshape(2, 75, 192).mT)
 
 
 def test_float8_weights_are_rounded_to_nearest_in_their_blocks(gpu, target):
@@ -131,6 +147,7 @@ def attend(q, k, v, cache, positions, sequences, table, bias, window):
         (6, 2, 64, "bfloat16", None),
         (2, 2, 10, "float32", 70),
         (5, 1, 6, "int16", None),
+        (4, 2, 10, "int8", None),
         (70, 1, 128, "float16", 3),
     ],
 )
@@ -155,8 +172,10 @@ def test_prompts_and_then_decoding(gpu, monkeypatch, heads, kv_heads, size, dtyp
         graph = step.executable(*arrays, bias, window).plan.graph
         expected, expected_cache = evaluate(graph, *arrays, *[bias] * (bias is not None))
         context, cache = step(*arrays, bias, window)
-        assert relative_error(context, expected) < 2 * ERRORS.get(dtype, 1e-4)
-        if dtype != "int16":
+        assert relative_error(context, expected) < 2 * ERRORS.get(
+            dtype.replace("int8", "float16"), 1e-4
+        )
+        if not dtype.startswith("int"):
             np.testing.assert_array_equal(cache.astype("f"), expected_cache.astype("f"))
 
 

@@ -8,7 +8,7 @@ from support import relative_error, run_python
 
 import tilewright as tw
 from tilewright import store
-from tilewright.api import calibration, on_gpu
+from tilewright.api import calibration, int4, on_gpu
 from tilewright.backends.gpu.launch import Launch
 
 pytestmark = pytest.mark.gpu
@@ -75,6 +75,17 @@ def test_int8_without_a_cache_gets_the_final_weights(gpu, folder, monkeypatch):
     monkeypatch.setattr(store, "write", lambda *_: False)
     exact = tw.load(folder, device="cpu").logits([1, 2])
     assert relative_error(tw.load(folder, "int8").logits([1, 2]), exact) < 0.05
+
+
+@pytest.mark.parametrize(("precision", "most"), [("int16", 2e-3), ("int4", 0.03)])
+def test_integers_and_an_int8_cache_agree_with_the_cpu(gpu, folder, monkeypatch, precision, most):
+    monkeypatch.setattr(int4, "SEQUENCES", 4)
+    ours, theirs = (tw.load(folder, precision, device=each) for each in ("cuda", "cpu"))
+    assert relative_error(ours.logits([1, 2, 3]), theirs.logits([1, 2, 3])) < most
+    if precision == "int16":
+        small = tw.load(folder, precision, kv_precision="int8")
+        beams = [m.generate([1, 2], max_new_tokens=3, num_beams=2) for m in (small, theirs)]
+        assert small.page_bytes < ours.page_bytes and beams[0].token_ids == beams[1].token_ids
 
 
 def test_options_that_leave_no_token_fail_alone(gpu, folder):

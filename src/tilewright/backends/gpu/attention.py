@@ -15,7 +15,6 @@ from tilewright.backends.gpu.kv_cache import (
     KEY_PART,
     PAGE,
     VALUE_PART,
-    check_type,
     locator,
     pager,
     read,
@@ -68,6 +67,7 @@ def attention(
             keys = read(page, kv_head, slot[None, :], channel[:, None], exists, KEY_PART, SIZE)
             exists = key[:, None] < tl.where(has_page, end, 0)
             values = read(page, kv_head, slot[:, None], channel[None, :], exists, VALUE_PART, SIZE)
+            keys, values = numbers.convert(keys, DOT), numbers.convert(values, DOT)
             sees = is_member & (key[None, :] <= position) & (key[None, :] >= first)
             sums, peak, total = softmax.attend(
                 sums, peak, total, queries, keys, values, sees, scale,
@@ -100,13 +100,12 @@ def merge_parts(
 
 
 def launches(frame: Frame) -> list[Launch]:
-    check_type(frame)
     root, sizes, target = frame.kernel.root, frame.sizes, frame.target
     cache, queries, *bias, _, _, _, table = root.operands
     heads, size, kv_heads = known(*queries.type.shape[1:], cache.type.shape[2])
     rows, group = sizes.bound(queries.type.shape[:1]), heads // kv_heads
     sequences, pages = (max(sizes.bound((size,)), 1) for size in table.type.shape)
-    dtype = "float32" if cache.type.dtype == "int16" else cache.type.dtype
+    dtype = {"int16": "float32", "int8": "float16"}.get(cache.type.dtype, cache.type.dtype)
 
     # With a token for each sequence, no two tokens could share their keys.
     wanted = group * (rows if rows > sequences else 1)

@@ -43,6 +43,7 @@ class Matrix(NamedTuple):
     strides: tuple[int, ...]
     scales: torch.Tensor | None = None  # [groups, lines or blocks of them, blocks of the depth]
     is_float8: bool = False
+    is_int4: bool = False  # then a line is its bytes of codes, and then its multipliers
 
     @classmethod
     def of(

@@ -23,22 +23,24 @@ from tilewright.backends.gpu.targets import Target
 from tilewright.backends.gpu.tiles import FEW_ROWS
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.strides import dense_strides, view_of
-from tilewright.formats import FLOAT8
+from tilewright.formats import FLOAT8, INT4
 from tilewright.ir.graph import Node
 from tilewright.ir.types import HALF_TYPES, resolve
 
 
 def arithmetic(kind: str, has_few_rows: bool, target: Target) -> str:
     """What the matrix units multiply, for weights of this kind."""
-    is_decoded = has_few_rows or (kind == "float8" and not target.float8)
-    return "bfloat16" if kind in ("int8", "float8") and is_decoded else kind
+    is_decoded = has_few_rows or kind == "int4" or (kind == "float8" and not target.float8)
+    if kind in ("int4", "int8", "float8") and is_decoded:
+        return "bfloat16"
+    return "float16" if kind == "int16" else kind  # no unit multiplies int16
 
 
 def kind_of(kernel: Kernel, sizes: Sizes, target: Target) -> str:
     left, right, *_ = kernel.products[0].operands
     if not right.type.layout:  # the product of two 16-bit numbers is exact in float32
         return right.type.dtype if _unwidened(left).type.dtype == right.type.dtype else "float32"
-    kind = "float8" if right.type.layout.format == FLOAT8 else right.type.dtype
+    kind = "float8" if right.type.layout.format == FLOAT8 else repr(right.type.layout.format)
     return arithmetic(kind, _has_few_rows(kernel, sizes), target)
 
 
@@ -101,14 +103,16 @@ def _rights(frame: Frame) -> list[Matrix]:
     for right in (product.operands[1] for product in frame.kernel.products):
         *stack, depth, columns = resolve(right.type.shape, frame.sizes.bounds)
         shape, scales = (*(stack or [1]), columns, depth), frame.scales.get(right)
-        if right.type.layout:
-            values, strides = frame.buffers[right], dense_strides(shape)
+        if layout := right.type.layout:
+            stored = *shape[:2], layout.shape(depth, columns)[2]
+            values, strides = frame.buffers[right], dense_strides(stored)
         else:
             base, offset, (*group, along, across) = view_of(right, frame.sizes.bounds)
             values, strides = frame.buffers[base][offset:], [*(group or [0]), across, along]
         if scales is not None:
             values = values.view(torch_type(storage_type("float8", frame.target)))
-        matrices.append(Matrix(values, shape, tuple(strides), scales, scales is not None))
+        is_int4 = layout is not None and layout.format == INT4
+        matrices.append(Matrix(values, shape, tuple(strides), scales, scales is not None, is_int4))
     return matrices
 
 

@@ -14,13 +14,32 @@ from tilewright.backends.gpu.frame import Size
 from tilewright.backends.gpu.launch import Launch, ceil_div, power_of_two
 from tilewright.backends.gpu.targets import Target
 from tilewright.backends.gpu.tiles import FEW_ROWS, Tiles, Work, choose_tiles
+from tilewright.formats import int4
 from tilewright.formats.float8 import BLOCK
 
 BAND = tl.constexpr(8)  # blocks of rows that go through the columns together, and share B in L2
 _BLOCK = tl.constexpr(BLOCK)
+_GROUP, _RUN, _ZERO = map(tl.constexpr, (int4.GROUP, int4.RUN, int4.ZERO))
 # How an operand's tile is fetched: by the copy engine, in the order of its memory; or by pointers,
-# whose offsets within the tile take half the registers unless they are far apart.
-BY_LINE, BY_DEPTH, POINTERS, FAR_POINTERS = map(tl.constexpr, range(4))
+# whose offsets within the tile take half the registers unless they are far apart; or decoded.
+BY_LINE, BY_DEPTH, POINTERS, FAR_POINTERS, CODES = map(tl.constexpr, range(5))
+
+
+@triton.jit
+def _decode_int4(lines, is_wanted, start, depth, LINES: tl.constexpr, DEPTH: tl.constexpr):
+    """[LINES, DEPTH] of codes times multipliers, from where each line begins."""
+    run, group = (
+        start // _RUN + tl.arange(0, DEPTH // _RUN)[None, :],
+        start // _GROUP + tl.arange(0, DEPTH // _GROUP)[None, :],
+    )
+    words = tl.load(lines.to(tl.pointer_type(tl.int32)) + run, is_wanted & (run < depth // _RUN), 0)
+    multipliers = tl.load(lines + depth // 2 + group, is_wanted & (group < depth // _GROUP), 0)
+    member = tl.arange(0, _RUN)[None, None, :]
+    codes = words[:, :, None] >> member % 4 * 8 + member // 4 * 4 & 15
+    # In the low bits of 2^23 a code is a float already. Converting would outlast the loads.
+    values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + _ZERO)
+    values = values.reshape(LINES, DEPTH // _GROUP, _GROUP) * multipliers.to(tl.float32)[:, :, None]
+    return values.reshape(LINES, DEPTH)
 
 
 @triton.jit
@@ -35,6 +54,10 @@ def _fetch(
     elif HOW == BY_DEPTH:
         tile = matrix.load([group * strides[0], start, first]).reshape(DEPTH, LINES)
         tile = tile.T if IS_LEFT else tile
+    elif HOW == CODES:
+        line = first + tl.arange(0, LINES)[:, None]
+        lines = matrix + group.to(tl.int64) * strides[0] + line.to(tl.int64) * strides[1]
+        tile = _decode_int4(lines, line < stop, start, depth, LINES, DEPTH).T
     else:
         line, step = tl.arange(0, LINES), tl.arange(0, DEPTH)
         line = line[:, None] if IS_LEFT else line[None, :]
@@ -191,7 +214,8 @@ class Product(NamedTuple):
             rows, groups = ceil_div(rows, groups), min(groups, rows)
         widths = self.a.values.itemsize, b.values.itemsize, self.out_bytes
         sizes = max(power_of_two(rows), FEW_ROWS), b.shape[1], depth, power_of_two(groups)
-        return Work(self.kind, *widths, b.is_float8, b.strides[2] != 1, *sizes, len(self.bs))
+        kinds = b.is_float8, b.strides[2] != 1
+        return Work(self.kind, *widths, *kinds, *sizes, len(self.bs), b.is_int4)
 
 
 def multiply(
@@ -208,7 +232,7 @@ def multiply(
     fetch_a, fetch_b, *others = orders = list(map(_engine_order, (a, *bs)))
     # A tile of few rows is mostly padding, which pointers leave out and the copy engine does not.
     uses_tma = target.has_tma and tiles.rows > FEW_ROWS and max(tiles[:3]) <= 256
-    uses_tma = uses_tma and None not in orders and others in ([], [fetch_b])
+    uses_tma = uses_tma and None not in orders and others in ([], [fetch_b]) and not b.is_int4
     # The copy engine starts on 16 bytes of the dense axis, and a group may start on any row.
     uses_tma = uses_tma and not (product.is_ragged and fetch_a == BY_DEPTH.value)
     if uses_tma:
@@ -217,6 +241,7 @@ def multiply(
     else:
         steps = [abs(step) for each in (a, *bs) for step in each.strides[1:]]
         fetch_a = fetch_b = (FAR_POINTERS if max(steps) * sum(tiles[:3]) >> 31 else POINTERS).value
+        fetch_b = CODES.value if b.is_int4 else fetch_b
     operands = [_operand(a, tiles.rows, tiles.depth, fetch_a)]
     operands += [_operand(each, tiles.columns, tiles.depth, fetch_b) for each in bs]
     values, strides = zip(*operands, *[(None, None)] * (2 - len(bs)), strict=True)

@@ -14,7 +14,6 @@ from tilewright.backends.gpu.lines import LIVE, ROW, Lines
 from tilewright.backends.gpu.softmax import head_reader
 from tilewright.backends.gpu.source import Expr
 from tilewright.compiler.fusion import Kernel
-from tilewright.errors import InputError
 from tilewright.ir import paged
 from tilewright.ir.types import known
 
@@ -47,9 +46,11 @@ def pager(kernel: Kernel) -> Any:
 
 @triton.jit
 def places(cache, kv_head, slot, channel, WHICH: tl.constexpr, SIZE: tl.constexpr):
-    """In a page's layer: the addresses of a head's keys or values, and of int16's scales."""
-    run: tl.constexpr = 2 if cache.dtype.element_ty == tl.int16 else 1
-    part = cache + (2 * kv_head + WHICH) * (PAGE * (SIZE + 2 * (run - 1)))
+    """In a page's layer: the addresses of a head's keys or values, and of integers' scales."""
+    item: tl.constexpr = cache.dtype.element_ty
+    run: tl.constexpr = 2 if item.is_int() else 1
+    scale_items: tl.constexpr = 32 // item.primitive_bitwidth if item.is_int() else 0
+    part = cache + (2 * kv_head + WHICH) * (PAGE * (SIZE + scale_items))
     if WHICH == KEY_PART:
         offset = (channel // run * PAGE + slot) * run + channel % run
     else:
@@ -62,7 +63,7 @@ def read(cache, kv_head, slot, channel, exists, WHICH: tl.constexpr, SIZE: tl.co
     """A slot that does not exist may hold an earlier sequence's NaN, so it gives zeros."""
     addresses, scales = places(cache, kv_head, slot, channel, WHICH, SIZE)
     heads = tl.load(addresses, exists & (channel < SIZE), 0)
-    if heads.dtype == tl.int16:
+    if heads.dtype.is_int():
         heads = heads.to(tl.float32) * tl.load(scales, exists, 0)
     return heads
 
@@ -70,10 +71,13 @@ def read(cache, kv_head, slot, channel, exists, WHICH: tl.constexpr, SIZE: tl.co
 @triton.jit
 def _write(cache, kv_head, slot, channel, heads, live, WHICH: tl.constexpr, SIZE: tl.constexpr):
     addresses, scales = places(cache, kv_head, slot, channel, WHICH, SIZE)
-    if cache.dtype.element_ty == tl.int16:
+    if cache.dtype.element_ty.is_int():
         heads = tl.where(live & (channel < SIZE), heads, 0)
-        norm = tl.sqrt(tl.sum(heads * heads, 1, keep_dims=True))
-        scale = tl.maximum(norm / _INT16_NORM, 1e-18, tl.PropagateNan.ALL)
+        if cache.dtype.element_ty == tl.int8:
+            scale = numbers.largest(tl.abs(heads), 1) / 127
+        else:
+            scale = tl.sqrt(tl.sum(heads * heads, 1, keep_dims=True)) / _INT16_NORM
+        scale = tl.maximum(scale, 1e-18, tl.PropagateNan.ALL)
         tl.store(scales, scale, live)
         heads = numbers.round_to_even(heads / scale)
     tl.store(addresses, numbers.convert(heads, cache.dtype.element_ty), live & (channel < SIZE))
@@ -98,13 +102,7 @@ def write_cache(
     _write(page, kv_head, slot, channel, values, is_placed, VALUE_PART, SIZE)
 
 
-def check_type(frame: Frame) -> None:
-    if frame.kernel.root.operands[0].type.dtype == "int8":
-        raise InputError("on a GPU, a KV cache holds floats or int16, not int8")
-
-
 def launches(frame: Frame) -> list[Launch]:
-    check_type(frame)
     tokens, *head_shape = frame.kernel.root.operands[1].type.shape
     (kv_heads, size), rows = known(*head_shape), frame.sizes.bound((tokens,))
     channels = power_of_two(size)

@@ -7,6 +7,7 @@ from tilewright.backends.gpu.launch import ceil_div, power_of_two
 from tilewright.backends.gpu.targets import Target
 from tilewright.compiler.records import Records, Settings
 from tilewright.formats.float8 import BLOCK
+from tilewright.formats.int4 import GROUP
 
 FEW_ROWS = 16
 """The least that the matrix units take. Up to here, reading the weights is all that counts."""
@@ -37,10 +38,11 @@ class Work(NamedTuple):
     depth: int
     groups: int = 1
     products: int = 1  # that share A and a kernel
+    is_int4: bool = False  # whether B is
 
     @property
     def name(self) -> str:
-        weights = "float8" if self.is_float8 else f"{8 * self.b_bytes}-bit"
+        weights = "float8" if self.is_float8 else f"{4 if self.is_int4 else 8 * self.b_bytes}-bit"
         counts = f"{self.groups} of " * (self.groups > 1) + "twin " * (self.products > 1)
         shape = f"{self.rows}x{self.columns}x{self.depth}:N{'N' if self.is_by_rows else 'T'}"
         return f"{self.kind}, {weights} weights, {8 * self.out_bytes}-bit result, {counts}{shape}"
@@ -92,6 +94,8 @@ def fitted(work: Work, target: Target, wanted: Tiles) -> Tiles:
     depth = max(min(depth, power_of_two(work.depth)), 32 // min(work.a_bytes, work.b_bytes), 16)
     if work.is_float8:  # a step has one scale of B
         columns, depth = min(columns, BLOCK), BLOCK
+    if work.is_int4:  # whole groups, and no more than decode in registers
+        depth = max(min(depth, 8192 // (columns * work.products)), GROUP)
     stages = min(wanted.stages, stages_that_fit(work, target, rows, columns, depth))
     return Tiles(rows, columns, depth, max(wanted.warps, 1), max(stages, 1))
 
@@ -112,7 +116,9 @@ def _depth(work: Work) -> int:
 
 def _words_per_sum(work: Work) -> int:
     """Float8 sums each block apart from the total. Wide or decoded operands need room too."""
-    return {"float64": 8, "float32": 4, "float8": 2}.get(work.kind, 4 if work.is_float8 else 1)
+    return {"float64": 8, "float32": 4, "float8": 2}.get(
+        work.kind, 4 if work.is_float8 else 1 + work.is_int4
+    )
 
 
 def _fits(work: Work, target: Target, rows: int, columns: int) -> bool:
