@@ -34,9 +34,12 @@ class Engine(Protocol):
 def load_tilewright(folder: Path, precision: Precision) -> "Model":
     import tilewright as tw
 
-    # Rounds repeat their prompts, which must be computed each time.
+    weights, _, cache = precision.removesuffix(" KV").partition(" and ")
     return tw.load(
-        str(folder / "hf"), None if precision == "lossless" else precision, prefix_memory=0
+        str(folder / "hf"),
+        None if weights == "lossless" else weights,
+        kv_precision=cache or None,
+        prefix_memory=0,  # rounds repeat their prompts, which must be computed each time
     )
 
 

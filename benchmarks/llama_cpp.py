@@ -10,7 +10,7 @@ from .home import HOME, MODELS
 from .processes import Entrant, peak_resident, spawn
 from .rows import STARTUP_PROMPT, Decoding
 
-TYPES = {"int4": "q4_0", "int8": "q8_0", "lossless": "f32"}
+TYPES = {"int4": "q4_0", "Q4_K_M": "q4_k_m", "int8": "q8_0", "lossless": "f32"}
 
 
 def command(tool: str, entrant: Entrant, *options: object) -> list[object]:

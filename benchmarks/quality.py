@@ -12,15 +12,19 @@ from pathlib import Path
 
 import numpy as np
 
+from tilewright.engine.logits import divergences, log_softmax
+
 from . import llama_cpp
-from .engines import load_tilewright
+from .engines import load_tilewright, load_tokenizer
 from .home import HOME, MODELS
 from .processes import Entrant
 from .results import Figure
+from .rows import Precision
 
 WINDOWS, WIDTH = 8, 512
 SCORED = slice(WIDTH // 2, WIDTH - 1)  # llama.cpp scores only these positions of a window
 CHARACTERS = 16 * WINDOWS * WIDTH  # ample to fill the windows
+LONG_WIDTH = 4096
 FLOOR = -16  # the reference keeps no log-probability below this
 
 
@@ -74,6 +78,23 @@ def llama_cpp_divergence(entrant: Entrant, path: Path) -> float:
     return float(kept.read_text())
 
 
+def long_divergences(model: str, name: str, text: str) -> Iterator[Figure]:
+    """At the end of one long window, and from our own lossless model.
+
+    The reference's 16 bits are too few for int16.
+    """
+    ids = load_tokenizer(MODELS / model).encode(text[: 16 * LONG_WIDTH]).ids
+
+    def last_logits(precision: Precision) -> np.ndarray:
+        loaded = load_tilewright(MODELS / model, precision)
+        return loaded.logits(ids[: min(LONG_WIDTH, loaded.max_context)])[-WIDTH:].astype(float)
+
+    log_p = log_softmax(last_logits("lossless"))
+    for precision in ("int16", "int8", "int8 and int8 KV"):
+        kl = float(divergences(log_p, log_softmax(last_logits(precision))).mean())
+        yield Figure(model, f"kl:{precision}, long {name}", "tilewright", [kl])
+
+
 def measure(
     model: str, texts: dict[str, str], engines: Sequence[str], threads: int
 ) -> Iterator[Figure]:
@@ -82,5 +103,10 @@ def measure(
         path = reference(entrant, text)
         if "llama.cpp" in engines:
             yield Figure(model, row, "llama.cpp", [llama_cpp_divergence(entrant, path)])
+        if "llama.cpp" in engines and precision == "int4":
+            kl = llama_cpp_divergence(replace(entrant, precision="Q4_K_M"), path)
+            yield Figure(model, f"kl:Q4_K_M, {name}", "llama.cpp", [kl])
         if "tilewright" in engines:
             yield Figure(model, row, "tilewright", [tilewright_divergence(entrant, path)])
+    if "tilewright" in engines:
+        yield from long_divergences(model, *next(iter(texts.items())))

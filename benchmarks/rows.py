@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 from .home import LARGE, MIXTURES, SMOLLM, TRAINED
 
-Precision = Literal["int4", "int8", "int16", "lossless"]
+Precision = Literal["int4", "int8", "int16", "lossless", "int8 and int8 KV", "Q4_K_M"]
 Rate = Literal["prompt", "decode", "embed", "translate", "answer"]
 Kind = Rate | Literal["startup", "first-load", "memory"]
 
@@ -128,6 +128,9 @@ LOW = {
         "prompt", "int16", ("tilewright", "tilewright-lossless"), "prompt of 256", SHORT, "1.6x"
     ),
 }
+SMALL_CACHE = {
+    "int8-kv": Row("decode", "int8 and int8 KV", ALONE, "decode after 4,096", Decoding(4096), "85%")
+}
 GPT2 = {
     "gpt2-prompt": replace(LLAMA["prompt-256"], target="1.5x"),
     "gpt2-decode": replace(LLAMA["decode-256"], target="1.7x"),
@@ -166,6 +169,7 @@ SPECULATION = {
 ROWS = (
     on((*SMOLLM, LARGE), LLAMA)
     | STARTUP
+    | SMALL_CACHE
     | on(tuple(TRAINED), LOW)
     | on(("gpt2",), GPT2)
     | on(tuple(MIXTURES), EXPERTS)
@@ -176,7 +180,7 @@ ROWS = (
 )
 GROUPS = {
     "llama": LLAMA | STARTUP,
-    "low": LOW,
+    "low": LOW | SMALL_CACHE,
     "speculation": SPECULATION,
     "families": GPT2 | EXPERTS | MINILM | BERT | T5,
 }

@@ -81,7 +81,7 @@ decoder() { # NAME HUB_NAME
     fetch "$@"
     to_openvino text-generation-with-past
     step "$model/f32.gguf" to_gguf
-    for type in q8_0 q4_0; do
+    for type in q8_0 q4_0 q4_k_m; do
         step "$model/$type.gguf" "$llama/build/bin/llama-quantize" "$model"/{f32,$type}.gguf $type
     done
     step "$model/ov-int4/openvino_model.bin" "$exporter/bin/optimum-cli" export openvino \

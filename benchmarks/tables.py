@@ -171,9 +171,9 @@ def quality(results: Results) -> str:
         for name in dict.fromkeys(row for _, row, _ in results.figures if row.startswith("kl:")):
             if figures := results.row(model, name):
                 ratio = f"{found[0]:.2f}" if (found := lead(figures)) else ""
-                values = cells(figures, engines, "{:.5f}".format)
+                values = cells(figures, engines, "{:.3g}".format)
                 body.append([TITLES[model], name.removeprefix("kl:"), *values, ratio])
-    return table(["model", "mean KL, nats", "Tilewright", "llama.cpp Q8_0 or Q4_0", "ratio"], body)
+    return table(["model", "mean KL, nats", "Tilewright", "llama.cpp", "ratio"], body)
 
 
 def render(results: Results) -> dict[str, str]:

@@ -267,3 +267,13 @@ def test_a_real_model_reads_as_the_safetensors_package_reads_it():
         for name in weights:
             tensor = reference.get_tensor(name)
             assert weights.read(name, tensor.shape).tobytes() == tensor.tobytes()
+
+
+def test_a_quantised_folder_is_recognised_unless_the_original_is_beside_it(hub):
+    metadata = {"tilewright_format": "1", "precision": "int8"}
+    quantised = {"tilewright.safetensors": safetensors.numpy.save({"q": np.ones(1, "f")}, metadata)}
+    hub.commits[FIRST] |= quantised
+    assert hub.load()["tensors"] == ["a", "b"]
+    shutil.rmtree(hub.repository)
+    del hub.commits[FIRST]["model.safetensors.index.json"]
+    assert hub.load()["tensors"] == hub.load(HF_HUB_OFFLINE="1")["tensors"] == ["q"]
