@@ -87,7 +87,7 @@ def long_divergences(model: str, name: str, text: str) -> Iterator[Figure]:
 
     def last_logits(precision: Precision) -> np.ndarray:
         loaded = load_tilewright(MODELS / model, precision)
-        return loaded.logits(ids[: min(LONG_WIDTH, loaded.max_context)])[-WIDTH:].astype(float)
+        return loaded.logits(ids[: min(LONG_WIDTH, loaded.max_context)])[-WIDTH:].copy()
 
     log_p = log_softmax(last_logits("lossless"))
     for precision in ("int16", "int8", "int8 and int8 KV"):
