@@ -20,6 +20,7 @@ from .results import Figure, Results, Run
 from .rows import ENGINES, GROUPS, ROWS
 from .serving import command as serving
 from .serving import tables as serving_tables
+from .training import command as training
 
 
 def parse() -> argparse.Namespace:
@@ -33,11 +34,13 @@ def parse() -> argparse.Namespace:
     gpu.add_options(on_gpu)
     over_http = commands.add_parser("serve", help="measure the server")
     serving.add_options(over_http)
+    learning = commands.add_parser("train", help="measure training and fused chains")
+    training.add_options(learning)
     report = commands.add_parser("report", help="rewrite the tables and the chart in the docs")
     writing = commands.add_parser("random", help="write a checkpoint with random weights")
     writing.add_argument("model", choices=RANDOM)
 
-    for command in timing, scoring, on_gpu, over_http, report:
+    for command in timing, scoring, on_gpu, over_http, learning, report:
         command.add_argument("--results", type=Path, default=CHECKOUT / "benchmarks/results.json")
         command.add_argument("--gemm-results", type=Path, default=gemm_results.FILE)
         command.add_argument("--gpu-results", type=Path, default=gpu_results.FILE)
@@ -96,8 +99,8 @@ def measure_gpu(args: argparse.Namespace) -> None:
         raise SystemExit("some contenders failed or gave wrong results")
 
 
-def measure_server(args: argparse.Namespace) -> None:
-    serving.measure(args)
+def measure_and_rewrite(args: argparse.Namespace) -> None:
+    (serving if args.command == "serve" else training).measure(args)
     if args.save:
         rewrite_page(args)
 
@@ -107,6 +110,7 @@ def rewrite_page(args: argparse.Namespace) -> None:
     parts |= gemm_tables.render(gemm_results.read(args.gemm_results))
     parts |= gpu_tables.render(gpu_results.read(args.gpu_results))
     parts |= serving_tables.render(serving_tables.read())
+    parts |= training.render(training.read())
     args.page.write_text(tables.rewrite(args.page.read_text(), parts))
 
 
@@ -129,7 +133,7 @@ def main() -> None:
         if "threads" in args:
             limit_threads(args.threads)
         commands = {"gemm": gemm.measure, "tuned": tuned.measure, "gpu": measure_gpu}
-        commands["serve"] = measure_server
+        commands |= dict.fromkeys(("serve", "train"), measure_and_rewrite)
         commands.get(args.command, measure)(args)
 
 

@@ -21,10 +21,13 @@ from tilewright.errors import (
 if TYPE_CHECKING:
     from tilewright.api.load import load
     from tilewright.api.model import Generation, Model, Stream
+    from tilewright.api.trainable import load_trainable
     from tilewright.api.tune import tune
     from tilewright.blas import gemm, grouped_matmul, matmul, pack
     from tilewright.lang import *  # noqa: F403
-    from tilewright.lang import Tensor, jit
+    from tilewright.lang import Tensor, jit, nn
+    from tilewright.lang.dialect import import_file
+    from tilewright.train import optim
 
 __version__ = "0.1.0"
 
@@ -32,11 +35,14 @@ __version__ = "0.1.0"
 _HOMES = {
     **dict.fromkeys(("gemm", "grouped_matmul", "matmul", "pack"), "blas"),
     "load": "api.load",
+    "load_trainable": "api.trainable",
+    "import_file": "lang.dialect",
     "tune": "api.tune",
     "Generation": "api.model",
     "Model": "api.model",
     "Stream": "api.model",
 }
+_MODULES = {"blas": "blas", "nn": "lang.nn", "optim": "train.optim"}
 
 __all__ = [
     "DeviceError",
@@ -52,21 +58,25 @@ __all__ = [
     "TruncationWarning",
     "gemm",
     "grouped_matmul",
+    "import_file",
     "jit",
     "load",
+    "load_trainable",
     "matmul",
+    "nn",
+    "optim",
     "pack",
     "tune",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "blas":
-        return import_module("tilewright.blas")
+    if name in _MODULES:
+        return import_module(f"tilewright.{_MODULES[name]}")
     # `from tilewright import store` asks here first, while the layers above may be half imported.
     is_layer = not name.isidentifier() or find_spec(f"tilewright.{name}")
     if is_layer or (name not in _HOMES and name not in _language()):
-        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+        raise AttributeError(f"module 'tilewright' has no attribute {name!r}: see dir(tw)")
     home = import_module(f"tilewright.{_HOMES.get(name, 'lang')}")
     return globals().setdefault(name, getattr(home, name))
 

@@ -1,6 +1,8 @@
-"""What a kernel leaves in its call's status word when an index is out of range."""
+"""What can go wrong in a call: an index out of range, as its status word says, or an overlap."""
 
-from tilewright.errors import OutOfRangeError
+from collections.abc import Iterable, Mapping
+
+from tilewright.errors import InputError, OutOfRangeError
 from tilewright.ir.attention import BAD_STARTS
 
 BAD_INDEX, BAD_PAGE, BAD_START = 1, 2, 3
@@ -14,3 +16,17 @@ _MESSAGES = {
 
 def fault(status: int) -> OutOfRangeError:
     return OutOfRangeError(_MESSAGES[status])
+
+
+def check_overlaps(spans: Iterable[tuple[int, int]], donated: Mapping[int, str]) -> None:
+    """From each operand's first and last address. `donated` names some of them by their place."""
+    end, donated_end, holder = 0, 0, ""
+    for index, (start, stop) in sorted(enumerate(spans), key=lambda entry: entry[1]):
+        if start == stop:
+            continue
+        if start < (end if index in donated else donated_end):
+            name = donated.get(index, holder)
+            raise InputError(f"{name} is donated, so it cannot overlap another operand")
+        end = max(end, stop)
+        if index in donated:
+            donated_end, holder = stop, donated[index]

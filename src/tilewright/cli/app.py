@@ -13,6 +13,7 @@ from tilewright.cli.evaluate import evaluate
 from tilewright.cli.export import export
 from tilewright.cli.generate import generate
 from tilewright.cli.output import report_error
+from tilewright.cli.run import run_file
 from tilewright.cli.saving import cache, quantize
 from tilewright.cli.serve import serve
 from tilewright.cli.tune import tune
@@ -28,6 +29,7 @@ app.command("eval")(evaluate)
 app.command()(quantize)
 app.command()(bench)
 app.command()(tune)
+app.command("run", context_settings={"allow_interspersed_args": False})(run_file)
 app.add_typer(cache, name="cache")
 app.add_typer(export, name="export")
 

@@ -31,7 +31,7 @@ def place(plan: Plan, sizes: Mapping[str, int], workspaces: Sequence[int]) -> Pl
     last_use = {
         plan.buffer(node): index
         for index, kernel in enumerate(plan.kernels)
-        for node in (*kernel.reads, kernel.root)
+        for node in (*kernel.reads, *kernel.writes)
     }
     offsets: dict[Node | Kernel, int] = {}
     taken: list[tuple[int, int]] = []
@@ -53,9 +53,9 @@ def place(plan: Plan, sizes: Mapping[str, int], workspaces: Sequence[int]) -> Pl
             peak = max(peak, offset + byte_count)
 
     for index, (kernel, workspace) in enumerate(zip(plan.kernels, workspaces, strict=True)):
-        buffer = plan.buffer(kernel.root)
-        if buffer not in offsets and buffer not in returned and buffer.kind is not Kind.STORED:
-            reserve(buffer, buffer.type.byte_count(sizes), last_use[buffer])
+        for buffer in map(plan.buffer, kernel.writes):
+            if buffer not in offsets and buffer not in returned and buffer.kind is not Kind.STORED:
+                reserve(buffer, buffer.type.byte_count(sizes), last_use[buffer])
         reserve(kernel, workspace, index)
         for span in expiring.pop(index, ()):
             del taken[bisect.bisect_left(taken, span)]

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilewright.ir.graph import Node, dense_operands
+from tilewright.ir.graph import Node, dense_operands, is_general_product
 from tilewright.ir.ops import Kind
 
 # Kernels are emitted recursively, so a longer chain of operations is cut at this depth.
@@ -22,10 +22,17 @@ class Kernel:
     products: list[Node] = field(default_factory=list)  # the matmuls that `root` is an epilogue of
     nodes: list[Node] = field(default_factory=list)  # all that it computes, operands first
     reads: list[Node] = field(default_factory=list)
+    extras: list[Node] = field(default_factory=list)  # what it stores beside `root`
+
+    @property
+    def writes(self) -> list[Node]:
+        return [self.root, *self.extras]
 
     @property
     def template(self) -> str:
         if self.products:
+            if is_general_product(self.products[0]):
+                return "general_gemm"
             return "routed_gemm" if self.products[0].operands[2:] else "gemm"
         return self.root.op if self.root.kind is Kind.TEMPLATE else "map"
 
@@ -42,24 +49,28 @@ class Kernel:
             (node.op, [numbers[operand] for operand in node.operands], node.attributes)
             for node in self.nodes
         ]
-        return repr(([tuple(node.type) for node in self.reads], steps))
+        written = [numbers[node] for node in self.writes]
+        return repr(([tuple(node.type) for node in self.reads], steps, written))
 
     def collect(self, stored: set[Node]) -> None:
         """Fill `nodes` and `reads`, in an order that depends only on the kernel's structure."""
         seen: set[Node] = set()
+        writes = self.writes
 
         def visit(node: Node) -> None:
             if node in seen:
                 return
             seen.add(node)
-            if node in stored and node is not self.root:
+            if node in stored and node not in writes:
                 self.reads.append(node)
                 return
             for operand in node.operands:
                 visit(operand)
             self.nodes.append(node)
 
-        visit(self.root)
+        for node in writes:
+            visit(node)
+        self.products = [node for node in self.nodes if node.op == "matmul"]
 
 
 def fuse(nodes: list[Node], outputs: set[Node]) -> list[Kernel]:
@@ -70,6 +81,8 @@ def fuse(nodes: list[Node], outputs: set[Node]) -> list[Kernel]:
             users[operand].append(node)
     products = _epilogues(nodes, users, outputs)
     fused_products = {product: root for root, group in products.items() for product in group}
+
+    general = {root for root, group in products.items() if is_general_product(group[0])}
 
     # From the outputs backwards, each node joins the one kernel that uses it or starts its own.
     # A place is a kernel's root, and whether this part of the kernel is an epilogue.
@@ -82,7 +95,14 @@ def fuse(nodes: list[Node], outputs: set[Node]) -> list[Kernel]:
     for node in reversed(nodes):
         if node.kind in (Kind.STORED, Kind.LITERAL, Kind.VIEW):
             continue
-        if node not in outputs and node not in products and _can_inline(node, users[node]):
+        # A general product works out what depends only on the column once for many rows.
+        is_per_column = len(node.type.shape) == 1 and node.kind is Kind.ELEMENTWISE
+        is_per_column = is_per_column and all(
+            user.kind is Kind.ELEMENTWISE and places[user][1] and places[user][0] in general
+            for user in users[node]
+        )
+        is_free = node not in outputs and node not in products
+        if is_free and (is_per_column or _can_inline(node, users[node])):
             wanted = {(places[u][0], places[u][1] and u.op != "matmul") for u in users[node]}
             root, in_epilogue = next(iter(wanted))
             depth = 1 + max(depths[user] for user in users[node])
@@ -106,7 +126,6 @@ def fuse(nodes: list[Node], outputs: set[Node]) -> list[Kernel]:
 
     for kernel in kernels:
         kernel.collect(stored)
-        kernel.products = [node for node in kernel.nodes if node.op == "matmul"]
     return kernels[::-1]
 
 
@@ -136,6 +155,8 @@ def _random_access(user: Node) -> tuple[Node, ...]:
         return user.operands[0], *dense_operands(user), *user.operands[-4:]
     if user.op == "packed_attention":
         return user.operands[3:]
+    if user.op in ("attention_gradient", "scatter_add") or is_general_product(user):
+        return user.operands
     return {"take": user.operands, "matmul": user.operands[1:]}.get(user.op, ())
 
 
@@ -161,7 +182,13 @@ def _epilogues(
 
 def _are_twins(a: Node, b: Node) -> bool:
     (left, right, *choices), (other_left, other_right, *other_choices) = a.operands, b.operands
-    return left is other_left and choices == other_choices and right.type == other_right.type
+    is_plain = not (a.attributes or b.attributes)
+    return (
+        is_plain
+        and left is other_left
+        and choices == other_choices
+        and right.type == other_right.type
+    )
 
 
 def _last_in_epilogue(product: Node, users: dict[Node, list[Node]], outputs: set[Node]) -> Node:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from tilewright.compiler.fusion import Kernel, fuse
-from tilewright.compiler.simplify import merge_duplicates
+from tilewright.compiler.joining import join
+from tilewright.compiler.reuse import ordered_for_reuse
+from tilewright.compiler.simplify import merge_duplicates, repeat_expansions
 from tilewright.ir.graph import Graph, Node, ancestry, apply, verify
 from tilewright.ir.ops import Kind
 
@@ -31,7 +33,15 @@ def make_plan(graph: Graph) -> Plan:
         shared = node.kind in (Kind.STORED, Kind.LITERAL, Kind.VIEW) or node in ordered
         ordered[apply("copy", node) if shared else node] = None
     results = list(ordered)
-    kernels = fuse(ancestry(results), set(results))
+    repeat_expansions(results)
+    nodes = ancestry(results)
+    updates = {node: node.reuses for node in nodes if node.reuses}
+    kernels = fuse(nodes, {*results, *updates})
+    if updates:
+        kernels = ordered_for_reuse(kernels, graph, results)
+    # A value that fusion never stores has no memory to give.
+    stored = {*graph.donated, *(kernel.root for kernel in kernels)}
+    kernels = join(kernels, {*results, *updates, *updates.values()})
 
     last_read = {node: index for index, kernel in enumerate(kernels) for node in kernel.reads}
     plan = Plan(graph, [], results, {})
@@ -41,6 +51,7 @@ def make_plan(graph: Graph) -> Plan:
             if not (
                 (old in graph.donated or old.kind not in (Kind.STORED, Kind.VIEW))
                 and old not in ordered
+                and old not in updates.values()
                 and last_read[old] == index
                 and sum(node.operands.count(old) for node in kernel.nodes) == 1
             ):
@@ -49,5 +60,8 @@ def make_plan(graph: Graph) -> Plan:
                 plan.kernels.append(copy)
                 old = copy.root
             plan.owners[kernel.root] = plan.buffer(old)
+        for node in kernel.writes:
+            if node.reuses in stored:
+                plan.owners[node] = plan.buffer(updates[node])
         plan.kernels.append(kernel)
     return plan

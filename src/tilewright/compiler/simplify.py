@@ -1,8 +1,9 @@
-"""Computes each value once, however often a program spells it."""
+"""Computes each value once, however often a program spells it, unless that would take memory."""
 
 from dataclasses import replace
 
-from tilewright.ir.graph import Graph, Node
+from tilewright.compiler.fusion import MAX_DEPTH
+from tilewright.ir.graph import Graph, Node, ancestry
 from tilewright.ir.ops import Kind
 
 
@@ -14,9 +15,39 @@ def merge_duplicates(graph: Graph) -> Graph:
             merged[node] = node
             continue
         operands = tuple([merged[operand] for operand in node.operands])
-        key = node.op, operands, repr(node.attributes)  # as text, 0.0 and -0.0 differ
+        if node.op == "alias":
+            (merged[node],) = operands
+            continue
+        reuses = node.reuses and merged.get(node.reuses, node.reuses)
+        # As text, 0.0 and -0.0 differ.
+        key = node.op, operands, repr(node.attributes), node.tag, reuses
         if key not in first:
             first[key] = Node(node.op, operands, node.type, node.attributes, node.serial)
+            first[key].reuses = reuses
         merged[node] = first[key]
         merged[node].hint = merged[node].hint | node.hint
     return replace(graph, outputs=tuple(merged[node] for node in graph.outputs))
+
+
+def repeat_expansions(results: list[Node]) -> None:
+    """Give each reduction its own copy of what is larger than all that it is computed from.
+
+    Pairwise differences, for one, are then never stored, however many sums and gradients use them.
+    """
+    expansions: dict[Node, int] = {}  # each with its depth
+
+    def copied(node: Node, copies: dict[Node, Node]) -> Node:
+        if node in expansions and node not in copies:
+            operands = tuple(copied(operand, copies) for operand in node.operands)
+            copies[node] = replace(node, operands=operands)
+        return copies.get(node, node)
+
+    for node in ancestry(results):
+        shape, operands = node.type.shape, node.operands
+        if node.op in ("sum", "max"):
+            node.operands = (copied(operands[0], {}),)
+        elif node.kind is Kind.ELEMENTWISE and not node.reuses:
+            depth = 1 + max(expansions.get(each, 0) for each in operands)
+            is_larger = all(each in expansions or each.type.shape != shape for each in operands)
+            if is_larger and depth < MAX_DEPTH:
+                expansions[node] = depth

@@ -32,4 +32,9 @@ def _value(node: Node, values: dict[Node, np.ndarray], sizes: dict[str, int]) ->
         return stored.unpack() if node.type.layout else stored
     function = OPS[node.op].evaluate
     assert function
-    return function(*[values[operand] for operand in node.operands], **node.attributes)
+    attributes = dict(node.attributes)
+    if "shape" in attributes:
+        attributes["shape"] = resolve(attributes["shape"], sizes)
+    if "count" in attributes:
+        (attributes["count"],) = resolve((attributes["count"],), sizes)
+    return function(*[values[operand] for operand in node.operands], **attributes)

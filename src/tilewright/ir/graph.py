@@ -1,7 +1,7 @@
 """Programs as graphs of pure operations, and the check that a graph is well formed."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,8 @@ class Node:
     attributes: dict[str, Any] = field(default_factory=dict)
     serial: int = field(default_factory=itertools.count().__next__)  # operands come first
     hint: dict[str, int] = field(default_factory=dict)  # for the kernel that computes it
+    tag: Hashable = None  # equal operations with different tags are not merged
+    reuses: "Node | None" = None  # the value whose memory it is to overwrite
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.type}>"
@@ -46,16 +48,27 @@ def _infer(op: str, operands: tuple[Node, ...], attributes: dict[str, Any]) -> T
 
 def is_contiguous(node: Node) -> bool:
     """Whether a value, once in memory, lies in row-major order with no gaps."""
-    while node.op == "reshape":
+    while node.op in ("reshape", "alias"):
         node = node.operands[0]
     return node.kind is not Kind.VIEW
+
+
+def is_general_product(node: Node) -> bool:
+    """A matmul with batches or several inner axes. It reads both operands where they lie."""
+    return node.op == "matmul" and bool(node.attributes)
+
+
+def next_serial() -> int:
+    """Every node that is made later has a higher one."""
+    return Node("input", (), Type((), "float32")).serial
 
 
 def dense_operands(node: Node) -> tuple[Node, ...]:
     """The operands that an operation reads as plain blocks of memory: a cache, and a bias."""
     if node.op == "attention":
         return node.operands[0], *node.operands[2:-4]
-    return node.operands[3:-1] if node.op == "packed_attention" else ()
+    is_packed = node.op == "packed_attention" and len(node.type.shape) == 3
+    return node.operands[3:-1] if is_packed else ()
 
 
 def can_view(node: Node, shape: tuple[int | str, ...]) -> bool:
@@ -63,13 +76,13 @@ def can_view(node: Node, shape: tuple[int | str, ...]) -> bool:
     return is_contiguous(node) or split_axes(node.type.shape, shape) is not None
 
 
-def ancestry(roots: Iterable[Node]) -> list[Node]:
-    """The roots and all that they depend on, in the order in which they were made."""
-    found = set(roots)
+def ancestry(roots: Iterable[Node], after: int = -1) -> list[Node]:
+    """The roots and all that they depend on, in the order of their serials from `after` on."""
+    found = {root for root in roots if root.serial > after}
     pending = list(found)
     while pending:
         for operand in pending.pop().operands:
-            if operand not in found:
+            if operand not in found and operand.serial > after:
                 found.add(operand)
                 pending.append(operand)
     return sorted(found, key=lambda node: node.serial)

@@ -11,11 +11,13 @@ import numpy as np
 from tilewright.errors import InputError, OutOfRangeError, ShapeError
 from tilewright.formats.int8 import DEPTH_MULTIPLE, MAX_DEPTH
 from tilewright.ir import attention, paged
+from tilewright.ir.elementwise import ELEMENTWISE, Elementwise
 from tilewright.ir.types import (
     HALF_TYPES,
     INDEX_TYPES,
     ITEM_BYTES,
     Shape,
+    Size,
     Type,
     broadcast,
     known,
@@ -53,13 +55,25 @@ def _require(name: str, operand: Type, *dtypes: str) -> None:
         )
 
 
-def _arithmetic(name: str, dtypes: tuple[str, ...], first: Type, *others: Type) -> Type:
-    _require(name, first, *dtypes)
+def _arithmetic(name: str, row: Elementwise, first: Type, *others: Type) -> Type:
+    _require(name, first, *row.dtypes)
     shape = first.shape
     for other in others:
         _require(name, other, first.dtype)
         shape = broadcast(name, shape, other.shape)
-    return Type(shape, first.dtype)
+    return Type(shape, "bool" if row.compares else first.dtype)
+
+
+def _where(condition: Type, a: Type, b: Type) -> Type:
+    _require("where", condition, "bool")
+    _require("where", b, a.dtype)
+    return Type(broadcast("where", broadcast("where", condition.shape, a.shape), b.shape), a.dtype)
+
+
+def _broadcast(x: Type, *, shape: Shape) -> Type:
+    if not same_shape(broadcast("broadcast_to", x.shape, shape), shape):
+        raise ShapeError(f"broadcast_to: {show(x.shape)} is larger than {show(shape)}")
+    return Type(shape, x.dtype)
 
 
 def _astype(x: Type, *, dtype: str) -> Type:
@@ -69,7 +83,7 @@ def _astype(x: Type, *, dtype: str) -> Type:
 
 
 def _convert(x: np.ndarray, dtype: str) -> np.ndarray:
-    if dtype.startswith("int") and x.dtype.kind != "i":
+    if dtype.startswith("int") and x.dtype.kind not in "ib":
         limits, wide = np.iinfo(dtype), np.nan_to_num(x.astype(float))
         return np.where(wide >= limits.max, limits.max, wide.clip(limits.min).astype(dtype))
     return x
@@ -92,6 +106,27 @@ def _slice(x: Type, *, axis: int, start: int, step: int, count: int) -> Type:
     if count and not (0 <= start < size and 0 <= start + step * (count - 1) < size):
         raise OutOfRangeError(f"slice: index {start} is outside an axis of size {size}")
     return Type((*x.shape[:axis], count, *x.shape[axis + 1 :]), x.dtype)
+
+
+def _pad(x: Type, *, axis: int, before: int, after: int, value: float) -> Type:
+    size = before + known(x.shape[axis])[0] + after
+    return Type((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype)
+
+
+def _padded(x: np.ndarray, axis: int, before: int, after: int, value: float) -> np.ndarray:
+    widths = [(before, after) if each == axis else (0, 0) for each in range(x.ndim)]
+    return np.pad(x, widths, constant_values=value)
+
+
+def _window(x: Type, *, axis: int, taps: int, stride: int, dilation: int) -> Type:
+    """The axis becomes two: where each window lies, and its taps."""
+    count = (known(x.shape[axis])[0] - (taps - 1) * dilation - 1) // stride + 1
+    return Type((*x.shape[:axis], count, taps, *x.shape[axis + 1 :]), x.dtype)
+
+
+def _windows(x: np.ndarray, axis: int, taps: int, stride: int, dilation: int) -> np.ndarray:
+    starts = np.arange(0, x.shape[axis] - (taps - 1) * dilation, stride)
+    return x.take(starts[:, None] + np.arange(taps) * dilation, axis)
 
 
 def _permute(x: Type, *, axes: tuple[int, ...]) -> Type:
@@ -122,6 +157,22 @@ def _take_rows(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
     return np.take(table, indices, axis=0)
 
 
+def _scatter_add(indices: Type, rows: Type, *, count: Size, is_checked: bool) -> Type:
+    """A table of `count` rows. `is_checked` says that an earlier kernel has vetted the indices."""
+    _require("scatter_add", indices, *INDEX_TYPES)
+    _require("scatter_add", rows, "float32")
+    rank = len(indices.shape)
+    assert len(rows.shape) > rank and rows.shape[:rank] == indices.shape
+    return Type((count, *rows.shape[rank:]), "float32")
+
+
+def _scattered(indices: np.ndarray, rows: np.ndarray, count: int, is_checked: bool) -> np.ndarray:
+    table = np.zeros((count, *rows.shape[indices.ndim :]))
+    _take_rows(table, indices)
+    np.add.at(table, indices, rows)
+    return table
+
+
 def _hadamard(x: Type) -> Type:
     _require("hadamard", x, "float32")
     if not x.shape or (width := known(x.shape[-1])[0]) > MAX_DEPTH:
@@ -137,15 +188,35 @@ def _rotate(x: np.ndarray) -> np.ndarray:
     return np.reshape(x.reshape(-1, HADAMARD_BLOCK) @ matrix, x.shape)
 
 
-def _matmul(a: Type, b: Type, choices: Type | None = None) -> Type:
+def _contract(a: Type, b: Type, batch: int, depth: int) -> Type:
+    """[*batch, *rows, *depth] times [*batch, *depth, columns]. The batches broadcast."""
+    for operand in (a, b):
+        _require("matmul", operand, "float32", *HALF_TYPES)
+    inner = len(a.shape) - depth
+    if not same_shape(a.shape[inner:], b.shape[batch:-1]):
+        raise _inner_sizes_differ("matmul", a, b)
+    outer = broadcast("matmul", a.shape[:batch], b.shape[:batch])
+    return Type((*outer, *a.shape[batch:inner], b.shape[-1]), "float32")
+
+
+def _inner_sizes_differ(name: str, a: Type, b: Type) -> ShapeError:
+    return ShapeError(
+        f"{name}: inner sizes differ: a is {show(a.shape)}, b is {show(b.shape)}; "
+        "b needs a row for each column of a, so transpose or reshape one"
+    )
+
+
+def _matmul(a: Type, b: Type, choices: Type | None = None, **axes: int) -> Type:
     """With `choices`, b is a stack of matrices, and each row is multiplied by the chosen one."""
+    if axes:
+        return _contract(a, b, **axes)
     name = "routed_matmul" if choices else "matmul"
     shapes = f"a is {show(a.shape)}, b is {show(b.shape)}"
     if len(a.shape) < 2 or len(b.shape) != 2 + bool(choices):
         right = "a stack of matrices" if choices else "one matrix"
         raise ShapeError(f"{name}: a must have rows and b must be {right}: {shapes}")
     if not same_size(a.shape[-1], b.shape[-2]):
-        raise ShapeError(f"{name}: inner sizes differ: {shapes}")
+        raise _inner_sizes_differ(name, a, b)
     _require(name, a, "float32")
     if not b.layout:
         _require(name, b, "float32", *HALF_TYPES)
@@ -156,8 +227,15 @@ def _matmul(a: Type, b: Type, choices: Type | None = None) -> Type:
     return Type((*rows, b.shape[-1]), "float32")
 
 
-def _multiply(a: np.ndarray, b: np.ndarray, choices: np.ndarray | None = None) -> np.ndarray:
+def _multiply(
+    a: np.ndarray, b: np.ndarray, choices: np.ndarray | None = None, **axes: int
+) -> np.ndarray:
     a, b = a.astype(float), b.astype(float)
+    if axes:
+        batch, depth = axes["batch"], math.prod(b.shape[axes["batch"] : -1])
+        rows = math.prod(a.shape[batch : a.ndim - axes["depth"]])
+        a = a.reshape(*a.shape[:batch], rows, depth)
+        b = b.reshape(*b.shape[:batch], depth, b.shape[-1])
     if choices is None:
         return np.asarray(a @ b)
     return np.asarray(a[..., None, :] @ _take_rows(b, choices))[..., 0, :]
@@ -179,32 +257,15 @@ def _top_values(x: np.ndarray, count: int) -> np.ndarray:
     return np.take_along_axis(x, _top_indices(x, count), -1)
 
 
-_FLOAT = ("float32",)
-_NUMBER = (*_FLOAT, *INDEX_TYPES)
-_ARITHMETIC: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
-    "add": (_NUMBER, np.add),
-    "subtract": (_NUMBER, np.subtract),
-    "multiply": (_NUMBER, np.multiply),
-    "divide": (_FLOAT, np.divide),
-    "maximum": (_NUMBER, np.maximum),
-    "minimum": (_NUMBER, np.minimum),
-    "negative": (_NUMBER, np.negative),
-    "abs": (_NUMBER, np.abs),
-    "round": (_FLOAT, np.rint),
-    "sqrt": (_FLOAT, np.sqrt),
-    "exp": (_FLOAT, np.exp),
-    "tanh": (_FLOAT, np.tanh),
-    "erf": (_FLOAT, np.vectorize(math.erf, otypes=[float])),
-    "normal_cdf": (_FLOAT, np.vectorize(lambda x: math.erfc(-x / 2**0.5) / 2, otypes=[float])),
-    "sin": (_FLOAT, np.sin),
-    "cos": (_FLOAT, np.cos),
-}
-
 OPS: dict[str, Op] = {
     "input": Op(Kind.STORED),
     "constant": Op(Kind.STORED),
     "scalar": Op(Kind.LITERAL, lambda value, dtype: Type((), dtype), lambda value, dtype: value),
     "size": Op(Kind.LITERAL, lambda name: Type((), "float32")),
+    # The same value, to which `grad` attaches a rule. Planning drops it.
+    "alias": Op(Kind.VIEW, lambda x, **rule: x, lambda x, **rule: x),
+    "pad": Op(Kind.VIEW, _pad, _padded),
+    "window": Op(Kind.VIEW, _window, _windows),
     "reshape": Op(Kind.VIEW, _reshape, lambda x, shape: x),
     "permute": Op(Kind.VIEW, _permute, np.transpose),
     "slice": Op(
@@ -214,10 +275,13 @@ OPS: dict[str, Op] = {
     ),
     "copy": Op(Kind.ELEMENTWISE, lambda x: x, np.copy),
     "astype": Op(Kind.ELEMENTWISE, _astype, _convert),
+    "where": Op(Kind.ELEMENTWISE, _where, np.where),
+    "broadcast": Op(Kind.ELEMENTWISE, _broadcast, np.broadcast_to),
     **{
-        name: Op(Kind.ELEMENTWISE, partial(_arithmetic, name, dtypes), function)
-        for name, (dtypes, function) in _ARITHMETIC.items()
+        name: Op(Kind.ELEMENTWISE, partial(_arithmetic, name, row), row.evaluate)
+        for name, row in ELEMENTWISE.items()
     },
+    "arange": Op(Kind.LINE, lambda count: Type((count,), "int32"), lambda count: np.arange(count)),
     "sum": Op(Kind.LINE, partial(_reduce, "sum"), partial(np.sum, dtype=float)),
     "max": Op(Kind.LINE, partial(_reduce, "max"), partial(np.max, initial=-np.inf)),
     "concat": Op(Kind.LINE, _concat, lambda *parts: np.concat(parts, axis=-1)),
@@ -227,6 +291,8 @@ OPS: dict[str, Op] = {
     "top_indices": Op(Kind.LINE, partial(_top, "int32"), _top_indices),
     "matmul": Op(Kind.TEMPLATE, _matmul, _multiply),
     "packed_attention": Op(Kind.TEMPLATE, attention.infer_packed, attention.packed),
+    "attention_gradient": Op(Kind.TEMPLATE, attention.infer_gradient, attention.gradient),
+    "scatter_add": Op(Kind.TEMPLATE, _scatter_add, _scattered),
     "write_cache": Op(Kind.TEMPLATE, paged.infer_write, paged.write),
     "attention": Op(Kind.TEMPLATE, paged.infer_attention, paged.attention),
 }

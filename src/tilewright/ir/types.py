@@ -20,6 +20,7 @@ ITEM_BYTES = {
     "int32": 4,
     "int16": 2,
     "int8": 1,
+    "bool": 1,
 }
 HALF_TYPES = ("float16", "bfloat16")
 INDEX_TYPES = ("int32", "int64")
@@ -83,7 +84,10 @@ def broadcast(name: str, a: Shape, b: Shape) -> Shape:
     rank = max(len(a), len(b))
     pairs = list(zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True))
     if not all(1 in pair or same_size(*pair) for pair in pairs):
-        raise ShapeError(f"{name}: shapes {show(a)} and {show(b)} do not broadcast")
+        raise ShapeError(
+            f"{name}: shapes {show(a)} and {show(b)} do not broadcast; "
+            "they are aligned at their ends, so add an axis where one is missing, as in x[:, None]"
+        )
     return tuple(y if x == 1 else x for x, y in pairs)
 
 

@@ -1,161 +1,151 @@
-"""The functions of the language, with NumPy's names and arguments."""
+"""The element-wise functions, with NumPy's names and arguments."""
 
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
 
-from tilewright.errors import ShapeError
-from tilewright.formats.packed import Packed
-from tilewright.ir.graph import Node, apply
-from tilewright.ir.types import known, same_shape, show, volume
+from tilewright.ir.elementwise import BITS
+from tilewright.ir.types import INDEX_TYPES
+from tilewright.lang.eager import eager
+from tilewright.lang.rules import with_gradient
 from tilewright.lang.tensor import (
-    NamedSize,
     Operand,
     Tensor,
+    combined,
     converted,
     dtype_name,
     elementwise,
-    permuted,
-    reshaped,
-    right_operand,
-    take_rows,
+    promoted,
     to_node,
     widened,
 )
 
-Axes = int | tuple[int, ...] | None
+
+def _named(name: str, function: Callable[..., Tensor]) -> eager[..., Tensor]:
+    function.__name__ = function.__qualname__ = name
+    return eager(function)
 
 
-def _unary(op: str) -> Callable[[Operand], Tensor]:
-    def function(x: Operand) -> Tensor:
-        return elementwise(op, x)
-
-    function.__name__ = function.__qualname__ = op
-    return function
+def _unary(name: str, body: Callable[[Tensor], Tensor] | None = None) -> eager[..., Tensor]:
+    return _named(name, lambda x: (body or partial(elementwise, name))(asarray(x)))
 
 
-abs, round, sqrt, exp, tanh, erf, sin, cos = map(
-    _unary, ("abs", "round", "sqrt", "exp", "tanh", "erf", "sin", "cos")
-)
+def _binary(name: str, body: Callable[[Any, Any], Any] | None = None) -> eager[..., Tensor]:
+    def function(a: Operand, b: Operand) -> Tensor:
+        is_tensor = isinstance(a, Tensor) or isinstance(b, Tensor)
+        if not is_tensor:
+            a, b = (a, asarray(b)) if isinstance(a, int | float) else (asarray(a), b)
+        return (body or partial(elementwise, name))(a, b)
+
+    return _named(name, function)
 
 
-def maximum(a: Operand, b: Operand) -> Tensor:
-    return elementwise("maximum", a, b)
+@eager
+def asarray(x: Operand) -> Tensor:
+    return Tensor(to_node(x))
 
 
-def minimum(a: Operand, b: Operand) -> Tensor:
-    return elementwise("minimum", a, b)
-
-
+@eager
 def astype(x: Operand, dtype: Any) -> Tensor:
     """Floats round to nearest, or toward zero and with saturation if they become integers."""
-    node = to_node(x, "int64" if isinstance(x, int) else "float64")
-    return Tensor(converted(node, dtype_name(dtype)))
+    name = dtype_name(dtype)
+    node = to_node(x, "int64" if isinstance(x, int) else "float32" if name == "bool" else "float64")
+    return Tensor(converted(node, name))
 
 
-def _axes(name: str, node: Node, axis: Axes) -> list[int]:
-    rank = len(node.type.shape)
-    axes = range(rank) if axis is None else axis if isinstance(axis, tuple) else [axis]
-    if not all(-rank <= each < rank for each in axes) or len({a % rank for a in axes}) < len(axes):
-        raise ShapeError(f"{name}: the axis {axis} does not suit the shape {show(node.type.shape)}")
-    return [each % rank for each in axes]
+def real(x: Operand) -> Tensor:
+    return Tensor(widened(x))
 
 
-def _reduce(op: str, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
-    node = widened(x)
-    axes = _axes(op, node, axis)
-    for each in sorted(axes, reverse=True):
-        node = apply(op, node, axis=each)
-    kept = tuple(size for each, size in enumerate(node.type.shape) if keepdims or each not in axes)
-    return Tensor(reshaped(node, kept))
+@eager
+def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
+    if type(a) is type(b) is int:
+        a = astype(a, "int32" if -(2**31) <= min(a, b) <= max(a, b) < 2**31 else "int64")
+    return combined("where", astype(condition, "bool").node, *promoted((a, b), BITS))
 
 
-def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce("sum", x, axis, keepdims)
+@eager
+def stop_gradient(x: Operand) -> Tensor:
+    """The same value, which gradients treat as a constant."""
+    return with_gradient(asarray(x), [], lambda g, y: [])
 
 
-def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce("max", x, axis, keepdims)
+abs, negative, round, sqrt, exp, log, tanh, erf, sin, cos = map(
+    _unary, ("abs", "negative", "round", "sqrt", "exp", "log", "tanh", "erf", "sin", "cos")
+)
+add, subtract, multiply, divide, maximum, minimum, less, less_equal, equal = map(
+    _binary,
+    ("add", "subtract", "multiply", "divide", "maximum", "minimum", "less", "less_equal", "equal"),
+)
+greater, greater_equal = _binary("greater", operator.gt), _binary("greater_equal", operator.ge)
+not_equal = _binary("not_equal", operator.ne)
+logical_and = _binary("logical_and", lambda a, b: astype(a, bool) & astype(b, bool))
+logical_or = _binary("logical_or", lambda a, b: astype(a, bool) | astype(b, bool))
+logical_not = _unary("logical_not", lambda x: x == 0)
+isnan = _unary("isnan", lambda x: x != x)
+isfinite = _unary("isfinite", lambda x: abs(real(x)) < math.inf)
+square = _unary("square", lambda x: x * x)
+sign = _unary("sign", lambda x: stop_gradient(where(x > 0, 1, where(x < 0, -1, x))))
+floor = _unary("floor", lambda x: where(round(x) > x, round(x) - 1, round(x)))
+ceil = _unary("ceil", lambda x: -floor(-x))
 
 
-def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    node = to_node(x)
-    count, names = volume(tuple(node.type.shape[each] for each in _axes("mean", node, axis)))
-    sizes = [Tensor(apply("size", name=name)) for name in names]
-    return sum(x, axis, keepdims) / math.prod(sizes, start=count)
+@eager
+def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """At a bound, the gradient goes to `x`."""
+    x = asarray(x)
+    x = x if min is None else where(x < min, min, x)
+    return x if max is None else where(x > max, max, x)
 
 
-def reshape(x: Operand, shape: Sequence[Any] | int) -> Tensor:
-    node, shape = to_node(x), shape if isinstance(shape, Sequence) else [shape]
-    sizes = [size.name if isinstance(size, NamedSize) else operator.index(size) for size in shape]
-    if -1 in sizes:
-        have, names = volume(node.type.shape)
-        given, given_names = volume(tuple(size for size in sizes if size != -1))
-        known(*(name for name in given_names if name not in names))
-        for name in given_names:
-            names.remove(name)
-        if len(names) == 1 and have == given:
-            sizes[sizes.index(-1)] = names[0]
-        elif given:
-            sizes[sizes.index(-1)] = math.prod(known(have, *names)) // given
-    if any(isinstance(size, int) and size < 0 for size in sizes):
-        raise ShapeError(f"reshape: {show(node.type.shape)} does not fit into {tuple(shape)}")
-    return Tensor(reshaped(node, tuple(sizes)))
+@eager
+def log1p(x: Operand) -> Tensor:
+    """Dividing by what was really added to 1 cancels the rounding of that sum."""
+    x = real(x)
+    added = (1 + x) - 1
+    value = where((added == 0) | (x == math.inf), x, log(1 + x) * (x / added))
+    return with_gradient(value, [x], lambda g, y: [g / (1 + x)])
 
 
-def permute_dims(x: Operand, axes: Sequence[int]) -> Tensor:
-    node = to_node(x)
-    return Tensor(permuted(node, tuple(_axes("permute_dims", node, tuple(axes)))))
+@eager
+def expm1(x: Operand) -> Tensor:
+    x = real(x)
+    half = tanh(x * 0.5)
+    value = where(abs(x) < 1, 2 * half / (1 - half), exp(x) - 1)
+    return with_gradient(value, [x], lambda g, y: [g * exp(x)])
 
 
-def concat(parts: Sequence[Operand], axis: int = 0) -> Tensor:
-    nodes = [to_node(part) for part in parts]
-    if len({len(node.type.shape) for node in nodes}) != 1:
-        raise ShapeError("concat: takes one or more tensors of the same rank")
-    if len({node.type.dtype for node in nodes}) > 1:
-        nodes = [widened(part) for part in parts]
-    (axis,) = _axes("concat", nodes[0], operator.index(axis))
-    shapes = [node.type.shape for node in nodes]
-    others = [shape[:axis] + shape[axis + 1 :] for shape in shapes]
-    if not all(same_shape(other, others[0]) for other in others):
-        raise ShapeError(f"concat: {', '.join(map(show, shapes))} differ off the axis {axis}")
-    order = list(range(len(shapes[0])))
-    order[axis], order[-1] = order[-1], order[axis]
-    joined = apply("concat", *(permuted(node, tuple(order)) for node in nodes))
-    return Tensor(permuted(joined, tuple(order)))
+@eager
+def floor_divide(a: Operand, b: Operand) -> Tensor:
+    left, right = map(Tensor, promoted((a, b), INDEX_TYPES))
+    return (
+        elementwise("floor_divide", left, right) if left.dtype.kind == "i" else floor(left / right)
+    )
 
 
-def take(table: Operand, indices: Operand) -> Tensor:
-    """The rows of `table` at `indices`. One that is negative or too large raises IndexError."""
-    return take_rows(table, indices)
+@eager
+def remainder(a: Operand, b: Operand) -> Tensor:
+    left, right = map(Tensor, promoted((a, b), INDEX_TYPES))
+    rest = left - floor_divide(left, right) * right
+    return where(right == 0, 0, rest) if rest.dtype.kind == "i" else rest
 
 
-def top_k(x: Operand, k: int) -> tuple[Tensor, Tensor]:
-    """The `k` largest along the last axis and their int32 indices, largest first and NaN last."""
-    node, count = widened(x), operator.index(k)
-    values, indices = (apply(op, node, count=count) for op in ("top_values", "top_indices"))
-    return Tensor(values), Tensor(indices)
+@eager
+def pow(x: Operand, exponent: Operand) -> Tensor:
+    """Integers stay integers under a Python integer from 1 to 16."""
+    if type(exponent) is int and 1 <= exponent <= 16:
+        return reduce(operator.mul, [asarray(x)] * exponent)
+    x = real(x)
+    if isinstance(exponent, int | float) and exponent in (-2, -1, -0.5, 0.5, 1, 2, 3):
+        power = sqrt(x) if exponent % 1 else pow(x, int(math.fabs(exponent)))
+        return power if exponent > 0 else 1 / power
+    p = real(exponent)
+    size = where((p == 0) | (x == 1), 1.0, exp(p * log(abs(x))))
+    signed = where(floor(p) != p, math.nan, where(remainder(p, 2) == 1, -size, size))
 
+    def backward(g: Tensor, y: Tensor) -> list[Tensor]:
+        return [where(p == 0, 0, g * p * pow(x, p - 1)), where(x == 0, 0, g * y * log(x))]
 
-@runtime_checkable
-class Routable(Protocol):
-    """Stands in for a stack of matrices, as an object with `__rmatmul__` does for one."""
-
-    def routed(self, x: Tensor, choices: Tensor) -> Tensor: ...
-
-
-def routed_matmul(x: Tensor, weights: Operand | Packed | Routable, choices: Tensor) -> Tensor:
-    """Multiply each row of `x` by its choice among the matrices in `weights`, [matrices, K, N].
-
-    The rows broadcast against the choices: [tokens, 1, K] and [tokens, k] give [tokens, k, N].
-    """
-    if isinstance(weights, Routable):
-        return weights.routed(x, choices)
-    right = right_operand(weights)
-    return Tensor(apply("matmul", widened(x), right, to_node(choices, "int64")))
-
-
-def hadamard(x: Operand) -> Tensor:
-    """Rotate each block of 64 along the last axis, which is first padded with zeros."""
-    return Tensor(apply("hadamard", widened(x)))
+    return with_gradient(where(x < 0, signed, size), [x, p], backward)

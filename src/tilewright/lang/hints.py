@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from tilewright.backends.devices import is_tensor
 from tilewright.errors import InputError
-from tilewright.ir.graph import Node, ancestry
+from tilewright.ir.graph import ancestry, next_serial
 from tilewright.ir.ops import Kind
-from tilewright.ir.types import Type
 from tilewright.lang import trees
 from tilewright.lang.tensor import Tensor
 from tilewright.lang.tracing import Jitted
@@ -16,6 +18,8 @@ _CHOICES = {"block_size": (32, 64, 128, 256, 512, 1024), "stages": tuple(range(1
 
 
 class Hint:
+    __array_ufunc__ = None  # so that `array @ hint` comes here
+
     def __init__(self, settings: dict[str, int]) -> None:
         self.settings = settings
 
@@ -26,6 +30,8 @@ class Hint:
                 (node,) = node.operands
             node.hint = node.hint | self.settings
             return subject
+        if isinstance(subject, np.ndarray) or is_tensor(subject):  # it is computed already
+            return subject
         if isinstance(subject, Jitted):
             return subject.decorated(self._decorate)
         if callable(subject):
@@ -34,12 +40,12 @@ class Hint:
             f"cuda: a hint is for a tensor or a function, not {type(subject).__name__}"
         )
 
-    __rmatmul__ = __call__
+    __rmatmul__ = __ror__ = __call__
 
     def _decorate(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def hinted(*args: Any, **kwargs: Any) -> Any:
-            earliest = Node("input", (), Type((), "float32")).serial
+            earliest = next_serial()
             result, tensors = function(*args, **kwargs), list[Tensor]()
             trees.flatten(result, lambda item: isinstance(item, Tensor), tensors)
             for node in ancestry(tensor.node for tensor in tensors):

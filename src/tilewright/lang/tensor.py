@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import reduce
+from functools import partialmethod
+from importlib import import_module
 from types import EllipsisType
-from typing import Any, NoReturn, SupportsIndex
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tilewright.backends.devices import is_tensor
-from tilewright.errors import InputError, OutOfRangeError, ShapeError
+from tilewright.errors import InputError, ShapeError
 from tilewright.formats.packed import Packed
+from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.graph import Node, apply, can_view
 from tilewright.ir.ops import Kind
 from tilewright.ir.types import (
-    HALF_TYPES,
     INDEX_TYPES,
     ITEM_BYTES,
     Shape,
@@ -106,18 +107,40 @@ class Tensor:
     def T(self) -> Tensor:
         return Tensor(permuted(self.node, tuple(range(self.ndim))[::-1]))
 
+    @property
+    def mT(self) -> Tensor:
+        """With the last two axes swapped."""
+        if self.ndim < 2:
+            raise ShapeError(f"mT: {show(self.node.type.shape)} is no matrix")
+        return Tensor(permuted(self.node, (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)))
+
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"a tensor has no {name!r}: use functions, as in tw.sum(x)")
 
-    def _has_no_value(self, *_: object, **__: object) -> NoReturn:
+    def __bool__(self) -> NoReturn:
         raise InputError(
-            "a traced tensor has no value for Python or NumPy to test, compare or convert; "
-            "compute with tilewright's functions, or return it from the function"
+            "a traced tensor has no value for `if`, `while`, `and` or `or` to test: choose with "
+            "tw.where(condition, a, b), or pass a Python bool or int, which is compiled in"
         )
 
-    __bool__ = __float__ = __index__ = __array__ = _has_no_value
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _has_no_value
+    def _has_no_value(self, *_: object, **__: object) -> NoReturn:
+        raise InputError(
+            "a traced tensor has no value for Python or NumPy to convert: compute with "
+            "tilewright's functions, and index a NumPy array by a tensor as tw.asarray(array)[i]"
+        )
+
+    __float__ = __index__ = __array__ = _has_no_value
     __hash__ = object.__hash__
+
+    def __array_function__(self, function: Any, *_: object) -> NoReturn:
+        name = function.__name__
+        remedy = f"use tw.{name}" if name in _language().__all__ else "write it with tw's functions"
+        raise InputError(f"np.{name} cannot be traced: {remedy}, or call it outside tw.jit")
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise InputError(
+            "a tensor cannot be changed: make a new one with tw.where or tw.scatter_add"
+        )
 
     def __add__(self, other: Operand) -> Tensor:
         return elementwise("add", self, other)
@@ -137,85 +160,121 @@ class Tensor:
     def __rtruediv__(self, other: Any) -> Tensor:
         return elementwise("divide", other, self)
 
-    __radd__, __rmul__ = __add__, __mul__
-
     def __neg__(self) -> Tensor:
         return elementwise("negative", self)
-
-    def __pow__(self, exponent: int) -> Tensor:
-        if type(exponent) is not int or not 1 <= exponent <= 16:
-            raise InputError(f"**: the exponent must be an integer from 1 to 16, not {exponent!r}")
-        return reduce(operator.mul, [self] * exponent)
 
     def __abs__(self) -> Tensor:
         return elementwise("abs", self)
 
+    def __lt__(self, other: Any) -> Tensor:
+        return elementwise("less", self, other)
+
+    def __le__(self, other: Any) -> Tensor:
+        return elementwise("less_equal", self, other)
+
+    def __gt__(self, other: Any) -> Tensor:
+        return elementwise("less", other, self)
+
+    def __ge__(self, other: Any) -> Tensor:
+        return elementwise("less_equal", other, self)
+
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return elementwise("equal", self, other)
+
+    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return ~elementwise("equal", self, other)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return elementwise("bitwise_and", self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return elementwise("bitwise_xor", self, other)
+
+    def __or__(self, other: Callable[[Tensor], Tensor] | Operand) -> Tensor:
+        """`x | f` is `f(x)`."""
+        return other(self) if callable(other) else elementwise("bitwise_or", self, other)
+
+    def __invert__(self) -> Tensor:
+        return self == 0 if self.node.type.dtype == "bool" else self ^ -1
+
+    __radd__, __rmul__, __rand__, __rxor__, __ror__ = __add__, __mul__, __and__, __xor__, __or__
+
+    def _call(self, name: str, is_reflected: bool, other: Any) -> Tensor:
+        result: Tensor = getattr(_language(), name)(*(self, other)[:: -1 if is_reflected else 1])
+        return result
+
+    __pow__, __rpow__ = partialmethod(_call, "pow", False), partialmethod(_call, "pow", True)
+    __mod__ = partialmethod(_call, "remainder", False)
+    __rmod__ = partialmethod(_call, "remainder", True)
+    __floordiv__ = partialmethod(_call, "floor_divide", False)
+    __rfloordiv__ = partialmethod(_call, "floor_divide", True)
+
     def __matmul__(self, other: Any) -> Tensor:
+        from tilewright.lang.products import matmul
+
         if not (isinstance(other, Tensor | np.ndarray | Packed) or is_tensor(other)):
             return NotImplemented
-        return _matmul(self, other)
+        return matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Tensor:
-        return _matmul(other, self)
-
-    def __or__(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """`x | f` is `f(x)`."""
-        return function(self)
+        return Tensor(to_node(other)) @ self
 
     def __getitem__(self, key: Any) -> Tensor:
-        """Integers, slices, None and an ellipsis, as in NumPy; or an array of row numbers."""
-        if isinstance(key, Tensor | np.ndarray | list):
-            return take_rows(self, np.array(key) if isinstance(key, list) else key)
-        parts = list(key) if isinstance(key, tuple) else [key]
-        free = self.ndim - sum(part is not None and part is not ... for part in parts)
-        ellipses = [place for place, part in enumerate(parts) if part is ...]
-        if free < 0 or len(ellipses) > 1:
-            raise ShapeError(f"too many indices for the shape {show(self.node.type.shape)}")
-        place = ellipses[0] if ellipses else len(parts)
-        parts[place : place + 1] = [slice(None)] * free
+        from tilewright.lang.indexing import index
 
-        node, axis, shape = self.node, 0, list[int | str]()
-        for part in parts:
-            if part is None:
-                shape.append(1)
-                continue
-            node = _select(node, axis, part)
-            shape += node.type.shape[axis : axis + isinstance(part, slice)]
-            axis += 1
-        return Tensor(reshaped(node, tuple(shape)))
+        return index(self, key)
 
 
 Operand = Tensor | np.ndarray | float
+Axes = int | Sequence[int] | None
 
 
-def _select(node: Node, axis: int, part: slice | SupportsIndex) -> Node:
-    if isinstance(part, slice) and part == slice(None):
-        return node
-    if isinstance(part, bool) or not isinstance(part, slice | int | np.integer | NamedSize):
-        raise InputError(
-            f"an index is an integer, a slice, None, ... or one array of rows, not {part!r}"
-        )
-    (size,) = known(node.type.shape[axis])
-    if isinstance(part, slice):
-        chosen = range(size)[part]
-    elif -size <= (index := operator.index(part)) < size:
-        chosen = range(size)[index:][:1]
-    else:
-        raise OutOfRangeError(f"index {index} is outside an axis of size {size}")
-    return _view("slice", node, axis=axis, start=chosen.start, step=chosen.step, count=len(chosen))
+def _language() -> Any:
+    """Whose functions are written with this class."""
+    return import_module("tilewright.lang")
 
 
 def reshaped(node: Node, shape: Shape) -> Node:
     if shape == node.type.shape:
         return node
-    return _view("reshape", node if can_view(node, shape) else apply("copy", node), shape=shape)
+    return view("reshape", node if can_view(node, shape) else apply("copy", node), shape=shape)
 
 
 def permuted(node: Node, axes: tuple[int, ...]) -> Node:
-    return node if axes == tuple(range(len(node.type.shape))) else _view("permute", node, axes=axes)
+    if node.op == "permute" and len(axes) == len(node.type.shape):
+        node, axes = node.operands[0], tuple(node.attributes["axes"][axis] for axis in axes)
+    return node if axes == tuple(range(len(node.type.shape))) else view("permute", node, axes=axes)
 
 
-def _view(op: str, node: Node, **attributes: Any) -> Node:
+def broadcast_node(node: Node, shape: Shape) -> Node:
+    if shape == node.type.shape:
+        return node
+    return apply("broadcast", _unbroadcast(node), shape=shape)
+
+
+def _unbroadcast(node: Node) -> Node:
+    return node.operands[0] if node.op == "broadcast" else node
+
+
+def sliced(node: Node, axis: int, chosen: range) -> Node:
+    if chosen == range(known(node.type.shape[axis])[0]):
+        return node
+    return view("slice", node, axis=axis, start=chosen.start, step=chosen.step, count=len(chosen))
+
+
+def padded(node: Node, axis: int, before: int, after: int, value: float = 0) -> Node:
+    """Negative widths cut. Only element-wise work and general products can read the result."""
+    if before == after == 0:
+        return node
+    if before > 0 or after > 0:
+        widths = {"before": max(before, 0), "after": max(after, 0)}
+        node = view("pad", node, axis=axis, **widths, value=value)
+    return sliced(
+        node, axis, range(max(-before, 0), known(node.type.shape[axis])[0] + min(after, 0))
+    )
+
+
+def view(op: str, node: Node, **attributes: Any) -> Node:
     base, depth = node, 0
     while base.kind is Kind.VIEW:
         base, depth = base.operands[0], depth + 1
@@ -228,9 +287,11 @@ def to_node(value: Operand | Packed, number_type: str = "float32") -> Node:
         return value.node
     captured = constants.get(None)
     if captured is None:
-        raise InputError("tensor functions work inside a function that is decorated with tw.jit")
+        raise InputError("a traced tensor was used after its jit function returned")
     if isinstance(value, NamedSize):
         raise UnknownSizeError([value.name])
+    if isinstance(value, bool | np.bool_):
+        return converted(_scalar(int(value), "int32"), "bool")
     if isinstance(value, int | float | np.number):
         return _scalar(value, number_type)
     if id(value) not in captured:
@@ -264,7 +325,9 @@ def _scalar(value: float | np.number, dtype: str) -> Node:
 
 
 def converted(node: Node, dtype: str) -> Node:
-    return node if node.type.dtype == dtype else apply("astype", node, dtype=dtype)
+    if node.type.dtype == dtype:
+        return node
+    return (Tensor(node) != 0).node if dtype == "bool" else apply("astype", node, dtype=dtype)
 
 
 def widened(value: Operand) -> Node:
@@ -273,16 +336,27 @@ def widened(value: Operand) -> Node:
     return node if node.type.dtype == "float64" else converted(node, "float32")
 
 
-_KEEP_INTEGERS = {"add", "subtract", "multiply", "maximum", "minimum", "negative", "abs"}
+def promoted(operands: Sequence[Operand], kept: Container[str]) -> list[Node]:
+    """In float32; or in a type of integers or booleans, if all are such and it is `kept`."""
+    dtypes = {to_node(x).type.dtype for x in operands if type(x) is not int}
+    if dtypes == {"bool"} and "bool" in kept and int not in map(type, operands):
+        return list(map(to_node, operands))
+    if dtypes and dtypes <= {*INDEX_TYPES, "bool"} and "int32" in kept:
+        dtype = "int64" if "int64" in dtypes else "int32"
+        return [converted(to_node(x, dtype), dtype) for x in operands]
+    return list(map(widened, operands))
 
 
 def elementwise(op: str, *operands: Operand) -> Tensor:
-    """Apply an operation in float32, or in int32 or int64 if it and its operands allow."""
-    dtypes = {to_node(x).type.dtype for x in operands if not isinstance(x, int)}
-    if op in _KEEP_INTEGERS and dtypes and dtypes <= set(INDEX_TYPES):
-        dtype = max(dtypes)
-        return Tensor(apply(op, *(converted(to_node(x, dtype), dtype) for x in operands)))
-    return Tensor(apply(op, *map(widened, operands)))
+    return combined(op, *promoted(operands, ELEMENTWISE[op].dtypes))
+
+
+def combined(op: str, *nodes: Node) -> Tensor:
+    """Broadcasting is put off until after the operation, so that it is never stored."""
+    result, small = apply(op, *nodes), list(map(_unbroadcast, nodes))
+    if small == list(nodes):
+        return Tensor(result)
+    return Tensor(broadcast_node(apply(op, *small), result.type.shape))
 
 
 def take_rows(table: Operand, indices: Operand | int) -> Tensor:
@@ -293,27 +367,16 @@ def take_rows(table: Operand, indices: Operand | int) -> Tensor:
     return Tensor(reshaped(apply("take", column, rows), rows.type.shape))
 
 
-def right_operand(b: Operand | Packed) -> Node:
-    """Products widen packed weights and 16-bit floats themselves, with no copy."""
-    node = to_node(b)
-    return node if node.type.layout or node.type.dtype in HALF_TYPES else widened(Tensor(node))
+def axes_of(name: str, x: Operand, axis: Axes) -> list[int]:
+    shape = to_node(x).type.shape
+    rank = len(shape)
+    axes = range(rank) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    if not all(-rank <= each < rank for each in axes) or len({a % rank for a in axes}) < len(axes):
+        raise ShapeError(f"{name}: the axis {axis} does not suit the shape {show(shape)}")
+    return [each % rank for each in axes]
 
 
-def _matmul(a: Operand, b: Operand | Packed) -> Tensor:
-    left = widened(a)
-    right = right_operand(b)
-    if (
-        right.type.shape[1:] in ((), (1,))
-        and not right.type.layout
-        and left.type.shape[-1:] == right.type.shape[:1] != ()
-    ):
-        # One column would fill a whole panel with padding.
-        products = apply("multiply", left, reshaped(widened(Tensor(right)), right.type.shape[:1]))
-        total = apply("sum", products, axis=len(left.type.shape) - 1)
-        return Tensor(reshaped(total, left.type.shape[:-1] + right.type.shape[1:]))
-    rows, columns = left.type.shape[:-1], right.type.shape[1:]
-    if len(left.type.shape) == 1:
-        left = reshaped(left, (1, *left.type.shape))
-    if len(right.type.shape) == 1:
-        right = reshaped(right, (*right.type.shape, 1))
-    return Tensor(reshaped(apply("matmul", left, right), rows + columns))
+def shape_of(sizes: Any) -> Shape:
+    """From what users write: a size or several, each a number or taken from a tensor's shape."""
+    sizes = sizes if isinstance(sizes, Sequence) else [sizes]
+    return tuple(s.name if isinstance(s, NamedSize) else operator.index(s) for s in sizes)

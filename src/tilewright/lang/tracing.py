@@ -16,10 +16,12 @@ from tilewright.backends.cpu.pool import shared_pool
 from tilewright.backends.devices import detached, gpu_for, is_tensor
 from tilewright.compiler.plan import make_plan
 from tilewright.compiler.report import describe
+from tilewright.compiler.simplify import merge_duplicates
 from tilewright.errors import InputError, ShapeError
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.types import Shape, Type, UnknownSizeError, same_shape, show
 from tilewright.lang import trees
+from tilewright.lang.blame import blame
 from tilewright.lang.inspection import Inspection
 from tilewright.lang.tensor import Annotation, NamedSize, Tensor, constants, dtype_name, to_node
 
@@ -29,13 +31,14 @@ if TYPE_CHECKING:
 Pattern = Sequence[int | str | EllipsisType]
 KEPT_PROGRAMS = 128  # per function
 _RESULT = "the result"
+_TREES = tuple, list, dict, trees.Structure
 _SETTINGS = (bool, np.bool_, int, str, type(None), np.dtype)
 
 
 def _is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.number | float):
         return True
-    if isinstance(value, (*_SETTINGS, tuple, list, dict)) or callable(value):
+    if isinstance(value, (*_SETTINGS, *_TREES)) or callable(value):
         return False
     if is_tensor(value):
         return True
@@ -45,7 +48,7 @@ def _is_array(value: Any) -> bool:
 def _is_result(value: Any) -> bool:
     if isinstance(value, NamedSize):
         raise UnknownSizeError([value.name])
-    if not isinstance(value, (Tensor, np.ndarray, np.number, float, *_SETTINGS, tuple, list, dict)):
+    if not isinstance(value, (Tensor, np.ndarray, np.number, float, *_SETTINGS, *_TREES)):
         raise InputError(
             f"a jit function returns tensors in tuples, lists or dicts, not {type(value).__name__}"
         )
@@ -69,6 +72,8 @@ class Program(NamedTuple):
 
 
 class Jitted:
+    __array_ufunc__ = None  # so that `array | function` comes here
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -77,7 +82,7 @@ class Jitted:
         device: object = None,
     ) -> None:
         self._device = device
-        functools.update_wrapper(self, function)
+        functools.update_wrapper(self, function, updated=())
         self._function, self._signature = function, signature(function)
         self._name = getattr(function, "__name__", "function")
         self._donate = {donate} if isinstance(donate, str) else set(donate)
@@ -95,8 +100,14 @@ class Jitted:
 
     def decorated(self, decorator: Callable[[Any], Any]) -> Jitted:
         """The same, with its function wrapped."""
+        return self.around(decorator(self._function), keeps_result=True)
+
+    def around(self, function: Callable[..., Any], keeps_result: bool) -> Jitted:
+        """For another function of the same parameters."""
         shapes = {name: each for name, each in self._patterns.items() if name != _RESULT}
-        return Jitted(decorator(self._function), [*self._donate], shapes, self._device)
+        other = Jitted(function, [*self._donate], shapes, self._device)
+        other._patterns = other._patterns if keeps_result else shapes
+        return other
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if constants.get(None) is not None:
@@ -118,6 +129,9 @@ class Jitted:
                 self._seen_calls = _with_entry(self._seen_calls, key, (program, sizes))
         return trees.unflatten(program.skeleton, iter(program.executable(arrays, sizes)))
 
+    def __ror__(self, x: Any) -> Any:
+        return self(x)
+
     def executable(self, *args: Any, **kwargs: Any) -> Any:
         """Compile for these arguments without running."""
         return self.program(*args, **kwargs).executable
@@ -129,7 +143,8 @@ class Jitted:
         """Print the plan for these arguments, and return it with its counts and its code."""
         call, (executable, _) = self._prepare(args, kwargs)
         threads = () if call.gpu else (shared_pool().threads,)
-        report = describe(executable.plan, executable.schedule(call.sizes, *threads).placement)
+        placement = executable.schedule(call.sizes, *threads).placement
+        report = describe(executable.plan, placement, call.sizes)
         print(report)
         target = call.gpu.target if call.gpu else None
         return Inspection(**vars(report), _plan=executable.plan, _sizes=call.sizes, _target=target)
@@ -145,10 +160,11 @@ class Jitted:
                 return call, program
             try:
                 program = self._compile(call, bound)
-            except ShapeError as error:
+            except (InputError, AttributeError) as error:
                 # Any other error is met again with every size fixed, so that it shows numbers.
                 wanted = error.names if isinstance(error, UnknownSizeError) else set(call.sizes)
-                if wanted.isdisjoint(call.sizes):
+                if not isinstance(error, ShapeError) or wanted.isdisjoint(call.sizes):
+                    blame(error)
                     raise
                 fixed |= wanted
                 continue
@@ -160,7 +176,7 @@ class Jitted:
         sizes: dict[str, int] = {}
         for parameter, argument in arguments.items():
             leaves: list[Any] = []
-            skeletons.append(trees.flatten(argument, _is_array, leaves))
+            skeletons.append(trees.flatten(argument, self._is_operand, leaves))
             for leaf in leaves:
                 if is_tensor(leaf):
                     array = detached(f"{self._name}: {parameter}", leaf)
@@ -177,6 +193,9 @@ class Jitted:
         return Call(
             tuple(skeletons), tuple(types), parameters, arrays, named, self._gpu(parameters, arrays)
         )
+
+    def _is_operand(self, value: Any) -> bool:
+        return _is_array(value)
 
     def _gpu(self, parameters: list[str], arrays: list[Any]) -> Device | None:
         if self._device is None and not any(map(is_tensor, arrays)):
@@ -260,7 +279,8 @@ def trace_elementwise(function: Callable[[Tensor], Any]) -> Node:
     """What a function makes of one float32 number."""
     token = constants.set({})
     try:
-        return to_node(function(Tensor(Node("input", (), Type((), "float32"), {"name": "x"}))))
+        x = Node("input", (), Type((), "float32"), {"name": "x"})
+        return merge_duplicates(Graph((x,), (to_node(function(Tensor(x))),))).outputs[0]
     finally:
         constants.reset(token)
 

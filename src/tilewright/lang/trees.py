@@ -1,9 +1,13 @@
-"""Nested tuples, lists and dicts as a flat list of leaves and a hashable skeleton."""
+"""Nested tuples, lists, dicts and modules as a flat list of leaves and a hashable skeleton."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 LEAF = ...
+
+
+class Structure:
+    """An object that is a tree of its attributes. Its Python floats are settings, not leaves."""
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Any:
@@ -15,7 +19,24 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Any
         return type(tree), None, tuple([flatten(item, is_leaf, leaves) for item in tree])
     if isinstance(tree, dict):
         return dict, tuple(tree), tuple([flatten(item, is_leaf, leaves) for item in tree.values()])
+    if isinstance(tree, Structure):
+        children = [
+            (float, item, None) if type(item) is float else flatten(item, is_leaf, leaves)
+            for item in vars(tree).values()
+        ]
+        return type(tree), tuple(vars(tree)), tuple(children)
     return type(tree), tree, None
+
+
+def names(skeleton: Any, prefix: str = "") -> list[str]:
+    """Each leaf's path, such as "blocks.0.weight"."""
+    if skeleton is LEAF:
+        return [prefix.removesuffix(".")]
+    kind, keys, children = skeleton
+    if children is None:
+        return []
+    pairs = zip(keys or getattr(kind, "_fields", range(len(children))), children, strict=True)
+    return [name for key, child in pairs for name in names(child, f"{prefix}{key}.")]
 
 
 def unflatten(skeleton: Any, leaves: Iterator[Any]) -> Any:
@@ -27,6 +48,10 @@ def unflatten(skeleton: Any, leaves: Iterator[Any]) -> Any:
     items = [unflatten(child, leaves) for child in children]
     if kind is dict:
         return dict(zip(payload, items, strict=True))
+    if payload is not None:
+        structure = object.__new__(kind)
+        vars(structure).update(zip(payload, items, strict=True))
+        return structure
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 

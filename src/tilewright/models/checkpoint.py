@@ -193,6 +193,9 @@ class Weights:
         shard, stored_as = self._places[name]
         return shard.view(stored_as, tuple(shape))
 
+    def stored_name(self, name: str) -> str:
+        return self._places[name][1]
+
     def as_stored(self) -> dict[str, np.ndarray]:
         """Views of all tensors of floats and of 8- or 16-bit integers."""
         types = _DTYPES | _INTEGERS

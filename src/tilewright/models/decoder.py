@@ -57,13 +57,16 @@ class Stack(Decoder):
     def norm(self, x: Tensor, w: Any) -> Tensor:
         """The family's kind of norm."""
 
-    def forward(self, w: Parameters, batch: Batch[Tensor], cache: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, w: Parameters, batch: Any, cache: Any) -> tuple[Tensor, Any]:
+        """Training passes whole `Texts`, and no cache."""
         x = self.embed(w.embedding, batch)
         for layer, block in enumerate(w.blocks):
             q, k, v = self.before_attention(x, block, layer, batch.positions)
-            context, cache = tw.paged_attention(
-                q, k, v, cache, layer, *batch.place, scale=self.scale, window=self.windows[layer]
-            )
+            options: Any = {"scale": self.scale, "window": self.windows[layer]}
+            if cache is None:
+                context = tw.packed_attention(q, k, v, batch.starts, causal=True, **options)
+            else:
+                context, cache = tw.paged_attention(q, k, v, cache, layer, *batch.place, **options)
             context = tw.reshape(context, (-1, self.heads * self.head_size))
             if layer == self.layers - 1:
                 # The other rows were only needed for their keys and values.

@@ -5,7 +5,10 @@ from tilewright.backends.cpu.elementwise import ELEMENTWISE
 from tilewright.backends.cpu.values import Value
 
 # Our own forms of these are only as accurate as float32.
-_FROM_LIBM = {"round": "rint", **{name: name for name in ("exp", "tanh", "erf", "sin", "cos")}}
+_FROM_LIBM = {
+    "round": "rint",
+    **{name: name for name in ("exp", "log", "tanh", "erf", "sin", "cos")},
+}
 
 
 def activate(activation: Activation, x: Value) -> Value:

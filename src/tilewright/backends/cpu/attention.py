@@ -14,11 +14,12 @@ from tilewright.backends.cpu.builder import CACHE_LINE
 from tilewright.backends.cpu.frame import Frame, Sizes, Stage, Template, Tile
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.kv_cache import Cache
-from tilewright.backends.cpu.lines import Line, Lines
+from tilewright.backends.cpu.lines import Column, Line, Lines
+from tilewright.backends.cpu.nest import Span
 from tilewright.backends.cpu.segments import SEGMENT, Int16Segment, Pages, Segment, Softmax
 from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum
 from tilewright.compiler.fusion import Kernel
-from tilewright.compiler.strides import extents
+from tilewright.compiler.strides import extents, unravel
 from tilewright.ir.graph import Node
 from tilewright.ir.paged import KEYS, PAGE, SCALED_TYPES, cache_shape
 from tilewright.ir.types import ITEM_BYTES, known
@@ -48,7 +49,7 @@ class Attending(Template):
         super().__init__(kernel, isa)
         self.queries, self.kv_heads, self.bias = queries, kv_heads, bias
         self.window: int | None = kernel.root.attributes.get("window")
-        self.heads, self.size = known(*queries.type.shape[1:])
+        self.heads, self.size = known(*queries.type.shape[-2:])
         self.group = self.heads // kv_heads
         self.tile_tokens = max(TILE_QUERIES // self.group, 1)
         self.segment = (
@@ -66,6 +67,28 @@ class Attending(Template):
     def finish(self, frame: Frame, state: Softmax, row: Int, head: Int) -> None:
         state.finish(frame.k, frame.out + (row * self.heads + head) * self.size, self.size)
 
+    def head(self, frame: Frame, node: Node, row: Int, head: Int) -> Line:
+        """Rows are counted through all texts."""
+        return Lines(frame).line(node, (*unravel(row, frame.shape(node)[:-2]), head))
+
+    def adjust(
+        self, frame: Frame, scores: Pointer, keys: Span, row: Value, head: Value, position: Value
+    ) -> None:
+        """Add any bias or mask to a query's scores for some keys, in whole vectors."""
+        k, count = frame.k, frame.k.value(keys.length)
+        for table in self.bias:
+            if len(table.type.shape) == 2:
+                width = known(*table.type.shape)[1]
+                _add_bias(scores, count, frame.memory(table).at(head), width, keys.start - position)
+                continue
+            index = *unravel(row, frame.shape(self.queries)[:-2]), head
+            mask = Lines(frame).line(table, index)
+            with k.loop(0, count, k.wide) as at:
+                added = mask.read(Column(keys.start + at, minimum(count - at, k.wide)))
+                (scores + at).store((scores + at).load(k.wide) + added)
+        if self.window:
+            _hide(scores, minimum(self.first_seen(position + 1) - keys.start, count))
+
     def attend(
         self, frame: Frame, run: Run, finish: Callable[[Softmax, Value, Value], None]
     ) -> None:
@@ -82,7 +105,7 @@ class Attending(Template):
 
         earliest, longest = k.variable(run.end), k.variable(0)
         with k.loop(0, count) as query:
-            line = Lines(frame).line(self.queries, locate(query))
+            line = self.head(frame, self.queries, *locate(query))
             scaled = Line(line.width, lambda at: line.read(at) * scale, line.cuts)
             segment.dot.encode(k, scaled, queries + query * stride)
             lengths[query] = run.place(locate(query)[0])[1]
@@ -97,11 +120,8 @@ class Attending(Template):
 
             def adjust(row: Value, scores: Pointer, keys: Value) -> None:
                 token, head = locate(first + row)
-                for table in self.bias:
-                    distance, width = start - run.place(token)[0], known(*table.type.shape)[1]
-                    _add_bias(scores, keys, frame.memory(table).at(head), width, distance)
-                if self.window:
-                    _hide(scores, minimum(self.first_seen(lengths[first + row]) - start, keys))
+                if self.bias or self.window:
+                    self.adjust(frame, scores, Span(start, keys), token, head, run.place(token)[0])
 
             # Merging into an empty state would change no bit, so the first segment is not merged.
             is_first, own = start.equals(begin), segment.state(states, first).values
@@ -117,6 +137,8 @@ class Attending(Template):
                     state.merge(k, segment.state(fresh, query - first))
 
         with k.loop(0, count) as query:
+            with k.when(longest.value.equals(0)):  # a text of no keys
+                segment.state(states, query).clear(k)
             finish(segment.state(states, query), *locate(query))
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from tilewright.backends.cpu import gemm
+from tilewright.backends.cpu import gemm, general_gemm
 from tilewright.backends.cpu.attention import Attention
+from tilewright.backends.cpu.attention_gradient import AttentionGradient
 from tilewright.backends.cpu.builder import Builder, Module
 from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile, product
 from tilewright.backends.cpu.isa import Isa
@@ -12,6 +13,7 @@ from tilewright.backends.cpu.kv_cache import WriteCache
 from tilewright.backends.cpu.map_kernel import MapKernel
 from tilewright.backends.cpu.packed_attention import PackedAttention
 from tilewright.backends.cpu.routed_gemm import RoutedGemm
+from tilewright.backends.cpu.scatter import ScatterAdd
 from tilewright.backends.cpu.values import Int, Pointer, Value
 from tilewright.backends.cpu.walker import COUNT_PARAMETERS, TILE_PARAMETERS
 from tilewright.compiler.fusion import Kernel
@@ -25,6 +27,9 @@ TEMPLATES: dict[str, Callable[[Kernel, Isa], Template]] = {
     "attention": Attention,
     "packed_attention": PackedAttention,
     "write_cache": WriteCache,
+    "attention_gradient": AttentionGradient,
+    "general_gemm": general_gemm.GeneralGemm,
+    "scatter_add": ScatterAdd,
 }
 
 
@@ -49,17 +54,18 @@ class Code:
         for kernel in plan.kernels:
             key = kernel.structure
             if key not in distinct:
-                distinct[key] = kinds[kernel.template](kernel, isa)
+                is_general = kernel.template == "gemm" and general_gemm.suits(kernel)
+                distinct[key] = kinds["general_gemm" if is_general else kernel.template](
+                    kernel, isa
+                )
             self.templates.append(distinct[key])
         settings = [each.settings for each in distinct.values() if isinstance(each, gemm.Gemm)]
         self.identity = self._sizes, list(distinct), settings
         # The names of each stage's two functions. A kernel with an empty result has no stages.
         self.functions: dict[Template, list[tuple[str, str]]] = {}
         for number, template in enumerate(distinct.values()):
-            name, empty = (
-                f"{template.kernel.template}{number}",
-                0 in template.kernel.root.type.shape,
-            )
+            name = f"{template.kernel.template}{number}"
+            empty = all(0 in node.type.shape for node in template.kernel.writes)
             stages = range(0 if empty else len(template.stages()))
             self.functions[template] = [(f"{name}_count{i}", f"{name}_tile{i}") for i in stages]
 
@@ -76,7 +82,7 @@ class Code:
 
     def _count(self, kernel: Kernel, stage: Stage, k: Builder, *where: Pointer) -> Int:
         frame = Frame(k, kernel, self._sizes, *where)
-        k.return_if(k.value(product(frame.shape(kernel.root))).equals(0))
+        k.return_if(k.value(sum(product(frame.shape(node)) for node in kernel.writes)).equals(0))
         return stage.tiles(frame)
 
     def _tile(

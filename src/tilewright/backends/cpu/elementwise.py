@@ -88,6 +88,19 @@ def normal_cdf(x: Value) -> Value:
     return (x < 0).select(tail, 1 - tail)
 
 
+def log(x: Value) -> Value:
+    """With x = 2^e m, and m near 1, log m is a short series in (m - 1) / (m + 1)."""
+    is_tiny = x < 2.0**-126
+    bits = is_tiny.select(x * 2.0**24, x).view("int32")
+    exponent = bits - 0x3F3504F3 >> 23  # of the square root of a half
+    m = (bits - (exponent << 23)).view("float32")
+    s, e = (m - 1) / (m + 1), exponent.astype("float32")
+    e = is_tiny.select(e - 24, e)
+    result = e.fma(math.log(2), s * polynomial(s * s, _series(5, lambda n: 2 / (2 * n + 1))))
+    result = (x < math.inf).select(result, x)
+    return (x > 0).select(result, x.equals(0).select(x * 0 - math.inf, math.nan))
+
+
 def tanh(x: Value) -> Value:
     near_zero = x * polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
     decay = exp_of_negative(abs(x) * -2)
@@ -130,6 +143,21 @@ def nan_maximum(a: Value, b: Value) -> Value:
     return a.equals(a).select(maximum(a, b), a)
 
 
+def floor_divide(a: Value, b: Value) -> Value:
+    """As NumPy's, which gives 0 for a divisor of 0. The instruction would trap on 0 and on -1."""
+    a, b = a.align(b)
+    is_odd_case = b.equals(0) | b.equals(-1)
+    safe = is_odd_case.select(1, b)
+    quotient = a.like(a.k.llvm.sdiv(a.raw, safe.raw))
+    is_too_high = ~(quotient * safe).equals(a) & (a ^ safe < 0)
+    return is_odd_case.select(a * b, is_too_high.select(quotient - 1, quotient))
+
+
+def _truth(relation: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    """The language's booleans are bytes."""
+    return lambda a, b: relation(a, b).cast("zext", "int8")
+
+
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "copy": lambda x: x,
     "astype": Value.astype,
@@ -144,6 +172,17 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "round": round_to_even,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "exp": exp,
+    "log": log,
+    "floor_divide": floor_divide,
+    "broadcast": lambda x, shape: x,
+    "where": lambda condition, a, b: (~condition.equals(0)).select(a, b),
+    "less": _truth(operator.lt),
+    "less_equal": _truth(operator.le),
+    "equal": _truth(Value.equals),
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "high_half": lambda x: x >> 16 & 0xFFFF,
     "tanh": tanh,
     "erf": erf,
     "normal_cdf": normal_cdf,

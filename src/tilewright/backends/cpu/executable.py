@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from tilewright.backends.cpu.codegen import Code
 from tilewright.backends.cpu.frame import FIRST_SIZE, STATUS, THREADS
@@ -11,7 +12,7 @@ from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.native import Library
 from tilewright.backends.cpu.pool import address, shared_pool
 from tilewright.backends.cpu.walker import BUFFERS, STEP_WORDS
-from tilewright.backends.faults import fault
+from tilewright.backends.faults import check_overlaps, fault
 from tilewright.compiler.arena import Placement, bucket, place
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.plan import Plan
@@ -90,7 +91,7 @@ class Executable:
         for kernel, template in zip(self.plan.kernels, self.code.templates, strict=True):
             for names in self.code.functions[template]:
                 rows.append((*map(self._library.address, names), PAIR_BYTES * len(pairs)))
-            pairs += [locate(kernel), *map(locate, (kernel.root, *kernel.reads))]
+            pairs += [locate(kernel), *map(locate, (kernel.root, *kernel.reads, *kernel.extras))]
         steps, buffers = np.array(rows, np.int64).reshape(-1, STEP_WORDS), np.array(pairs, np.int64)
         steps[:, BUFFERS] += address(buffers)
         return Schedule(placement, steps, address(steps), buffers)
@@ -133,11 +134,18 @@ class Executable:
         # Constants never move, and a model has hundreds, so they are compared once per address.
         spans = [(address(inputs[index]), inputs[index].nbytes) for index in self._donated]
         constants = self._constants if spans != self._checked_donations else []
-        for index in self._donated:
-            array, name = inputs[index], self.plan.graph.inputs[index].attributes["name"]
-            if not (array.flags.c_contiguous and array.flags.writeable):
+        names = {index: self.plan.graph.inputs[index].attributes["name"] for index in self._donated}
+        for index, name in names.items():
+            if not (inputs[index].flags.c_contiguous and inputs[index].flags.writeable):
                 raise InputError(f"{name} is donated, so it must be contiguous and writable")
-            for other in (*inputs[:index], *inputs[index + 1 :], *constants):
-                if np.may_share_memory(array, other):
-                    raise InputError(f"{name} is donated, so it cannot overlap another operand")
+        arrays = [*inputs, *constants]
+        if (
+            len(names) > 1
+            or any(
+                np.may_share_memory(inputs[index], other)  # quicker than finding addresses
+                for index in names
+                for other in (*arrays[:index], *arrays[index + 1 :])
+            )
+        ):
+            check_overlaps(map(byte_bounds, arrays), names)
         self._checked_donations = spans

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tilewright.backends.cpu.builder import Argument, Builder
 from tilewright.backends.cpu.values import Int, Pointer, Value
 from tilewright.compiler.fusion import Kernel
-from tilewright.compiler.strides import dense_strides, extents, view_of
+from tilewright.compiler.strides import dense_strides, extents, offset_at, view_of
 from tilewright.ir.graph import Node
 from tilewright.ir.ops import Kind
 
@@ -34,9 +34,8 @@ class Strided(NamedTuple):
     strides: list[Int]
 
     def at(self, *index: Int) -> Pointer:
-        return self.pointer + sum(
-            i * stride for i, stride in zip(index, self.strides, strict=False)
-        )
+        offset: Int = offset_at(index, self.strides)
+        return self.pointer + offset
 
 
 class Frame:
@@ -51,11 +50,14 @@ class Frame:
         self.sizes: Sizes = {name: words[FIRST_SIZE + i] for i, name in enumerate(size_names)}
 
         def buffer(index: int, dtype: str) -> Pointer:
-            return k.pointer(words[buffers[2 * index]] + buffers[2 * index + 1], dtype)
+            held = "int8" if dtype == "bool" else dtype
+            return k.pointer(words[buffers[2 * index]] + buffers[2 * index + 1], held)
 
         self.workspace = buffer(0, "int8")
         self.out = buffer(1, kernel.root.type.dtype)
         self.stored = {node: buffer(2 + i, node.type.dtype) for i, node in enumerate(kernel.reads)}
+        extras = enumerate(kernel.extras, 2 + len(kernel.reads))
+        self.outs = {kernel.root: self.out} | {n: buffer(i, n.type.dtype) for i, n in extras}
 
     def shape(self, node: Node) -> list[Int]:
         return extents(node.type.shape, self.sizes)
@@ -89,11 +91,14 @@ class Frame:
     def memory(self, node: Node) -> Strided:
         """Where a stored value or a literal, or a view of one, lies."""
         base, offset, strides = view_of(node, self.sizes)
+        return Strided(self.start(base) + offset, strides)
+
+    def start(self, base: Node) -> Pointer:
         if base.kind is not Kind.LITERAL:
-            return Strided(self.stored[base] + offset, strides)
+            return self.stored[base]
         slot = self.k.stack(base.type.dtype, 1)
         slot.store(self.literal(base))
-        return Strided(slot, strides)
+        return slot
 
 
 class Tile(NamedTuple):

@@ -272,7 +272,7 @@ class _FusedNest(Nest):
             return Line(columns, lambda at: finish((pointer + at.position + -left).load(lanes)))
 
         given = dict(zip(gemm.kernel.products, map(from_sums, sums), strict=True))
-        line = Lines(frame, given).line(gemm.kernel.root, gemm.row_index(frame, row))
+        line = Lines(frame, given).result(gemm.row_index(frame, row), row * columns)
         whole = columns % width == 0  # never true of a run-time size
         length = width if whole else minimum(columns - left, width)
         line.store_part(frame.out + row * columns, left, length)

@@ -19,7 +19,7 @@ from tilewright.backends.cpu.frame import Frame
 from tilewright.backends.cpu.hadamard import rotate_line
 from tilewright.backends.cpu.values import Int, Pointer, Value, minimum
 from tilewright.backends.faults import BAD_INDEX
-from tilewright.compiler.strides import broadcast_index
+from tilewright.compiler.strides import broadcast_index, offset_at, padding_of
 from tilewright.ir.graph import Node
 from tilewright.ir.ops import Kind
 from tilewright.ir.types import known
@@ -77,6 +77,13 @@ def memory_line(source: Pointer, width: Int, stride: Int = 1) -> Line:
     return Line(width, lambda at: (source + at.position * stride).gather(stride, lanes, at.count))
 
 
+def reduction(k: Builder, node: Node) -> tuple[Callable[[Value, Value], Value], Value]:
+    """How it combines values, and what it starts from. In float64, errors do not add up."""
+    if node.op == "max":
+        return nan_maximum, k.value(-math.inf, "float32")
+    return operator.add, k.value(0.0, "float64")
+
+
 class Lines:
     """Emits each line once. Make a new one wherever earlier code might not have run."""
 
@@ -94,6 +101,20 @@ class Lines:
             self._emitted[node, index] = self._emit(node, index)
         return self._emitted[node, index]
 
+    def result(self, index: Index, start: Int) -> Line:
+        """The line of the kernel's root, which lies at `start`. Reading it stores the extras."""
+        kernel, k = self.frame.kernel, self.k
+        root, *extras = (self.line(node, index) for node in kernel.writes)
+
+        def read(at: Column) -> Value:
+            # All are computed first, since one may overwrite what another reads.
+            value, *others = (line.read(at) for line in (root, *extras))
+            for node, other in zip(kernel.extras, others, strict=True):
+                (self.frame.outs[node] + start + at.position).store(other.splat(k.wide), at.count)
+            return value
+
+        return replace(root, read=read) if extras else root
+
     def element(self, node: Node, index: Index) -> Value:
         """One element of a value in memory, under the same rules."""
         return self.frame.memory(node).at(*broadcast_index(index, node.type.shape)).load()
@@ -105,17 +126,56 @@ class Lines:
             return Line(1, lambda at: literal)
         if node.kind is Kind.VIEW or node in self.frame.stored:
             memory = self.frame.memory(node)
-            return memory_line(memory.at(*index), width, (memory.strides or [1])[-1])
+            start, stride = memory.at(*index), (memory.strides or [1])[-1]
+            return self._padded(node, index, width, start, stride) or memory_line(
+                start, width, stride
+            )
         if node.kind is Kind.ELEMENTWISE:
             return self._elementwise(node, index, width)
         emit = {
             "concat": self._concat,
             "take": self._take,
+            "arange": self._arange,
             "hadamard": self._hadamard,
             **dict.fromkeys(("sum", "max"), self._reduce),
             **dict.fromkeys(("top_values", "top_indices"), self._top),
         }
         return emit[node.op](node, index, width)
+
+    def _padded(
+        self, node: Node, index: Index, width: Int, start: Pointer, stride: Int
+    ) -> Line | None:
+        k, (bounds, fill) = self.k, padding_of(node, self.frame.sizes)
+        if not bounds:
+            return None
+        is_inside, along = k.value(True, "bool"), []
+        for offset, strides, limit in bounds:
+            first = k.value(offset + offset_at(index, strides))
+            if strides[-1] == 0 or width == 1:
+                is_inside &= (first >= 0) & (first < limit)
+            else:
+                along.append((first, strides[-1], limit))
+
+        def load(at: Column) -> Value:
+            mask = k.mask(k.wide, is_inside.select(k.wide if at.count is None else at.count, 0))
+            for first, step, limit in along:
+                own = k.vector(range(k.wide), "int64") * step + (first + at.position * step)
+                mask &= (own >= 0) & (own < limit)
+            place = start + at.position * stride
+            value = place.load_where(mask) if stride == 1 else place.gather_where(stride, mask)
+            return mask.select(value, fill) if fill else value
+
+        if width != 1:
+            return Line(width, lru_cache(maxsize=1)(load))
+        value = load(Column(0, 1)).lane(0)
+        return Line(1, lambda at: value)
+
+    def _arange(self, node: Node, index: Index, width: Int) -> Line:
+        k = self.k
+        if width == 1:
+            return Line(1, lambda at: k.value(0, "int32"))
+        lanes = k.vector(range(k.wide), "int32")
+        return Line(width, lambda at: lanes + k.value(at.position).astype("int32"))
 
     def _elementwise(self, node: Node, index: Index, width: Int) -> Line:
         operands = [self.line(operand, index) for operand in node.operands]
@@ -150,25 +210,8 @@ class Lines:
         return self.line(table, (row, *index[rank:]))
 
     def _reduce(self, node: Node, index: Index, width: Int) -> Line:
-        k, (source,), axis = self.k, node.operands, node.attributes["axis"]
-        # Sums are kept in float64, so that their error does not grow with the length.
-        combine: Callable[[Value, Value], Value] = operator.add
-        neutral = k.value(0.0, "float64")
-        if node.op == "max":
-            combine, neutral = nan_maximum, k.value(-math.inf, "float32")
-        if axis < len(index):
-
-            def read(at: Column) -> Value:
-                total = k.variable(neutral.splat(1 if width == 1 else k.wide))
-                with k.loop(0, self.frame.shape(source)[axis]) as position:
-                    line = Lines(self.frame).line(
-                        source, (*index[:axis], position, *index[axis + 1 :])
-                    )
-                    total.value = combine(total.value, line.read(at).astype(neutral.dtype))
-                return total.value.astype("float32")
-
-            return Line(width, read)
-
+        """Along the last axis. Along any other, a reduction is a kernel of its own."""
+        k, (source,), (combine, neutral) = self.k, node.operands, reduction(self.k, node)
         total = k.variable(neutral.splat(k.wide))
 
         def add(at: Column, value: Value) -> None:

@@ -1,12 +1,13 @@
 """The kernel for whatever needs no template: element-wise chains, reductions and gathers."""
 
 from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile, product
-from tilewright.backends.cpu.lines import Lines
-from tilewright.backends.cpu.values import Int, ceil_div, maximum, minimum
+from tilewright.backends.cpu.lines import Column, Index, Line, Lines, reduction
+from tilewright.backends.cpu.values import Int, Value, ceil_div, maximum, minimum
 from tilewright.compiler.fusion import reduces_rows
 from tilewright.compiler.strides import unravel
 from tilewright.ir.ops import Kind
 
+TOTALS = 1024  # columns that are reduced at once, with their totals in L1
 TILE_ELEMENTS = 8192  # a few microseconds of work: less is not worth a second thread
 
 
@@ -25,7 +26,11 @@ class MapKernel(Template):
             elif node.op in ("top_values", "top_indices"):
                 work = work + 8 * frame.shape(node.operands[0])[-1]
         if reduces_rows(self.kernel.root):
-            chunks = minimum(ceil_div(width, frame.k.wide), ceil_div(work, TILE_ELEMENTS))
+            # Long pieces of each row are read fastest, so there are only as many as threads need.
+            wanted = minimum(ceil_div(frame.threads, product(outer)), ceil_div(work, TILE_ELEMENTS))
+            chunks = maximum(
+                minimum(ceil_div(width, frame.k.wide), wanted), ceil_div(width, TOTALS)
+            )
         elif any(node.kind is Kind.LINE and node.op != "take" for node in self.kernel.nodes):
             chunks = 1
         else:
@@ -42,11 +47,39 @@ class MapKernel(Template):
         outer, width, lines, chunks = self._geometry(frame)
         first = tile.number // chunks * lines
         with k.loop(first, minimum(first + lines, product(outer))) as flat:
-            line = Lines(frame).line(self.kernel.root, unravel(flat, outer))
-            out = frame.out + flat * width
+            index, out = unravel(flat, outer), frame.out + flat * width
+            span = ceil_div(width, chunks * k.wide) * k.wide
+            start = minimum(tile.number % chunks * span, width)
+            if reduces_rows(self.kernel.root):
+                line = self._reduced(frame, index, width, start, minimum(span, width - start))
+            else:
+                line = Lines(frame).result(index, flat * width)
             if chunks == 1:
                 line.store(out)
             else:
-                span = ceil_div(width, chunks * k.wide) * k.wide
-                start = minimum(tile.number % chunks * span, width)
                 line.store_part(out, start, minimum(span, width - start))
+
+    def _reduced(self, frame: Frame, index: Index, width: Int, start: Int, length: Int) -> Line:
+        """Some columns of a reduction across lines, which are read in the order of memory."""
+        k, root = frame.k, self.kernel.root
+        (source,), axis, (combine, neutral) = (
+            root.operands,
+            root.attributes["axis"],
+            reduction(k, root),
+        )
+        totals = k.stack(neutral.dtype, TOTALS)
+        with k.loop(0, length, k.wide) as at:
+            (totals + at).store(neutral.splat(k.wide))
+        with k.loop(0, frame.shape(source)[axis]) as position:
+            line = Lines(frame).line(source, (*index[:axis], position, *index[axis + 1 :]))
+
+            def add(at: Int, count: Int | None) -> None:
+                value = line.read(Column(start + at, count)).astype(neutral.dtype).splat(k.wide)
+                (totals + at).store(combine((totals + at).load(k.wide), value))
+
+            k.sweep(0, length, k.wide, add)
+
+        def read(at: Column) -> Value:
+            return (totals + at.position + -start).load(k.wide).astype("float32")
+
+        return Line(width, read)

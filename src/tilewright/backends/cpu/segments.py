@@ -130,11 +130,11 @@ class Segment:
         with k.loop(0, rows) as row:
             own = minimum(lengths[row] - pages.start, SEGMENT)
             adjust(row, scores + row * SEGMENT, own)
-            self.state(out, row).peak[0] = _peak(scores + row * SEGMENT, own)
+            self.state(out, row).peak[0] = peak_of(scores + row * SEGMENT, own)
         # In a loop of its own, a short row's chain of dependent steps overlaps with the next's.
         with k.loop(0, rows) as row:
             own = minimum(lengths[row] - pages.start, SEGMENT)
-            _exponentiate(scores + row * SEGMENT, own, keys, self.state(out, row), self.exp_degree)
+            exponentiate(scores + row * SEGMENT, own, keys, self.state(out, row), self.exp_degree)
         self._sum_values(k, pages, scores, rows, keys, out)
 
     def _finish_scores(
@@ -218,7 +218,7 @@ def _sweep_scores(
         body(scores + at, k.mask(lanes, own - at).select((scores + at).load(lanes), -math.inf))
 
 
-def _peak(scores: Pointer, own: Value) -> Value:
+def peak_of(scores: Pointer, own: Value) -> Value:
     k = scores.k
     peaks = k.variable(k.value(LOWEST_PEAK, "float32").splat(k.wide))
 
@@ -229,7 +229,7 @@ def _peak(scores: Pointer, own: Value) -> Value:
     return peaks.value.across(maximum)
 
 
-def _exponentiate(scores: Pointer, own: Value, keys: Value, state: Softmax, degree: int) -> None:
+def exponentiate(scores: Pointer, own: Value, keys: Value, state: Softmax, degree: int) -> None:
     """Turn a row's first `own` scores into weights, and the rest of its `keys` into zeros."""
     k, peak = scores.k, state.peak[0]
     total = k.variable(k.value(0.0, "float32").splat(k.wide))

@@ -298,7 +298,10 @@ class Pointer:
 
     def gather(self, stride: Int, lanes: int, count: Int | None = None) -> Value:
         """A vector of elements that lie `stride` apart."""
-        mask = self.k.mask(lanes, lanes if count is None else count)
+        return self.gather_where(stride, self.k.mask(lanes, lanes if count is None else count))
+
+    def gather_where(self, stride: Int, mask: Value) -> Value:
+        lanes = mask.lanes
         return self._load_masked("gather", f"v{lanes}p0", self._strided(stride, lanes), mask)
 
     def store(self, value: Value, count: Int | None = None) -> None:

@@ -69,11 +69,9 @@ def attention(
             values = read(page, kv_head, slot[:, None], channel[None, :], exists, VALUE_PART, SIZE)
             keys, values = numbers.convert(keys, DOT), numbers.convert(values, DOT)
             sees = is_member & (key[None, :] <= position) & (key[None, :] >= first)
-            sums, peak, total = softmax.attend(
-                sums, peak, total, queries, keys, values, sees, scale,
-                bias, reach, head, key[None, :] - position,
-            )  # fmt: skip
-
+            distance = key[None, :] - position
+            scores = softmax.score(queries, keys, sees, scale, bias, reach, head, distance)
+            sums, peak, total = softmax.attend(sums, peak, total, scores, values)
         if partial is None:
             out = context[1] + line * SIZE + channel[None, :]
             softmax.finish(out, sums, total, is_member & inside)

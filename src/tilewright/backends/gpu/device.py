@@ -86,6 +86,11 @@ class Device:
                     target[piece].copy_(torch.from_numpy(source[piece]))
         return tensor
 
+    def upload_ahead(self, array: np.ndarray) -> Callable[[], torch.Tensor]:
+        """Start copying. The result gives the tensor, and makes the current stream wait for it."""
+        tensor = self.upload(array)
+        return lambda: tensor
+
 
 def download(tensor: torch.Tensor) -> np.ndarray:
     array = np.empty(tensor.shape, type_name(tensor))
@@ -142,6 +147,20 @@ class Accelerator(Device):
                     graph.capture_end()
         replay: Callable[[], None] = graph.replay
         return replay
+
+    def upload_ahead(self, array: np.ndarray) -> Callable[[], torch.Tensor]:
+        gpu, pinned = self._module, self.staging(array.nbytes)
+        pinned.numpy().view(array.dtype.name).reshape(array.shape)[...] = array
+        with self.active(), gpu.stream(stream := gpu.Stream()):
+            tensor = pinned.to(self.place, non_blocking=True)
+
+        def arrive() -> torch.Tensor:
+            current = gpu.current_stream(self._index)
+            current.wait_stream(stream)
+            tensor.record_stream(current)
+            return tensor.view(torch_type(array.dtype.name)).view(array.shape)
+
+        return arrive
 
     def synchronize(self) -> None:
         self._module.current_stream(self._index).synchronize()

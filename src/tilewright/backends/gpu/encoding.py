@@ -9,7 +9,7 @@
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -44,6 +44,7 @@ class Matrix(NamedTuple):
     scales: torch.Tensor | None = None  # [groups, lines or blocks of them, blocks of the depth]
     is_float8: bool = False
     is_int4: bool = False  # then a line is its bytes of codes, and then its multipliers
+    gather: Any = None  # `gather(context, group, line, step, mask)`, if strides cannot describe it
 
     @classmethod
     def of(

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from tilewright.backends.devices import detached
-from tilewright.backends.faults import fault
+from tilewright.backends.faults import check_overlaps, fault
 from tilewright.backends.gpu.device import Device, download, torch_type
 from tilewright.backends.gpu.frame import Sizes
 from tilewright.backends.gpu.recording import Recorder, Recording
 from tilewright.backends.gpu.schedule import Schedule, held_type
 from tilewright.compiler.plan import Plan
+from tilewright.compiler.reuse import can_fault
 from tilewright.errors import InputError
 from tilewright.formats.float8 import BlockScaled
 from tilewright.formats.packed import Packed
@@ -43,7 +44,7 @@ class Executable:
         self._schedules: dict[Hashable, Schedule] = {}
         self._recordings: dict[Hashable, Recording | None] = {}
         self._can_fault = any(
-            kernel.template not in ("map", "gemm") or any(n.op == "take" for n in kernel.nodes)
+            can_fault(kernel) or kernel.template in ("scatter_add", "attention_gradient")
             for kernel in plan.kernels
         )
 
@@ -103,19 +104,22 @@ class Executable:
         ]
 
     def _check_donations(self, given: dict[Node, torch.Tensor]) -> None:
-        for node in self.plan.graph.donated:
-            tensor, name = given[node], node.attributes["name"]
-            if not tensor.is_contiguous():
+        donated = self.plan.graph.donated
+        names = {i: node.attributes["name"] for i, node in enumerate(given) if node in donated}
+        for node in donated:
+            if not given[node].is_contiguous():
+                name = node.attributes["name"]
                 raise InputError(f"{name} is donated, so it must be contiguous and writable")
-            if any(other is not node and may_overlap(tensor, given[other]) for other in given):
-                raise InputError(f"{name} is donated, so it cannot overlap another operand")
+        if names:
+            check_overlaps(map(_span, given.values()), names)
+
+
+def _span(x: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize * bool(x.numel())
 
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether the stretches of memory from their first to their last elements meet."""
-
-    def end(x: torch.Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr() + (last + 1) * x.itemsize
-
-    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+    (a_start, a_end), (b_start, b_end) = _span(a), _span(b)
+    return bool(a.numel() and b.numel()) and a_start < b_end and b_start < a_end

@@ -71,7 +71,7 @@ class Frame:
 
     def context(self, *more: torch.Tensor) -> tuple[Any, ...]:
         """As `lines.py` describes it."""
-        reads = [self.buffers[node] for node in self.kernel.reads]
+        reads = [self.buffers[node] for node in (*self.kernel.reads, *self.kernel.extras)]
         names = self.generated(size_names)
         return self.status, self.out, *reads, *[self.sizes.exact((n,)) for n in names], *more
 

@@ -4,6 +4,7 @@ Routed rows are first sorted by the matrix that they chose. The prologue gathers
 epilogue scatters them.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from tilewright.backends.gpu.map_kernel import choose_tile, rows_of
 from tilewright.backends.gpu.targets import Target
 from tilewright.backends.gpu.tiles import FEW_ROWS
 from tilewright.compiler.fusion import Kernel
-from tilewright.compiler.strides import dense_strides, view_of
+from tilewright.compiler.strides import dense_strides, offset_at, view_of
 from tilewright.formats import FLOAT8, INT4
 from tilewright.ir.graph import Node
 from tilewright.ir.types import HALF_TYPES, resolve
@@ -67,7 +68,7 @@ def launches(frame: Frame) -> list[Launch]:
     product, earlier, order = operands(frame)
     if not product.bs[0].shape[0]:  # with no matrix to choose, sorting reports the fault
         return earlier
-    finish = frame.generated(_epilogue)
+    finish = frame.generated(epilogue)
     return [*earlier, multiply(product, frame.target, finish, frame.context(*order))]
 
 
@@ -116,13 +117,15 @@ def _rights(frame: Frame) -> list[Matrix]:
     return matrices
 
 
-def _epilogue(kernel: Kernel) -> Any:
+def epilogue(kernel: Kernel) -> Any:
     root, is_routed = kernel.root, kernel.template == "routed_gemm"
     lines = Lines(kernel, 1, dict(zip(kernel.products, ("sums", "twin_sums"), strict=False)))
+    if batch := kernel.products[0].attributes.get("batch"):
+        lines.source.do(f"row += group * {math.prod(lines.shape(root)[batch:-1])}")
     index = lines.row_index(root, is_routed)
-    value = lines.line(root, index).read(GIVEN_COLUMNS)
+    value = lines.result(index).read(GIVEN_COLUMNS)
     strides = dense_strides(lines.shape(root))
-    offset = sum(i * stride for i, stride in zip(index, strides, strict=False)) or "row * 0"
+    offset = offset_at(index, strides) or "row * 0"
     value = lines.source.let(f"numbers.convert({value}, {OUT}.dtype.element_ty)")
     lines.source.do(f"tl.store({OUT} + {offset} + column, {value}, live & inside)")
     return lines.function("finish", "group, row, live, column, inside, sums, twin_sums")

@@ -46,6 +46,7 @@ def _decode_int4(lines, is_wanted, start, depth, LINES: tl.constexpr, DEPTH: tl.
 def _fetch(
     matrix, strides, group, first, stop, start, depth,
     LINES: tl.constexpr, DEPTH: tl.constexpr, HOW: tl.constexpr, IS_LEFT: tl.constexpr,
+    context=None, GATHER: tl.constexpr = None,
 ):  # fmt: skip
     """[LINES, DEPTH] of A or [DEPTH, LINES] of B: zeros past the depth, anything past `stop`."""
     if HOW == BY_LINE:
@@ -63,11 +64,14 @@ def _fetch(
         line = line[:, None] if IS_LEFT else line[None, :]
         step = step[None, :] if IS_LEFT else step[:, None]
         mask = (line < stop - first) & (step < depth - start)
-        if HOW == FAR_POINTERS:
-            line, step = line.to(tl.int64), step.to(tl.int64)
-        corner = group.to(tl.int64) * strides[0] + first.to(tl.int64) * strides[1]
-        corner += tl.cast(start, tl.int64) * strides[2]
-        tile = tl.load(matrix + corner + (line * strides[1] + step * strides[2]), mask, 0.0)
+        if GATHER is not None:
+            tile = GATHER(context, group, first + line, start + step, mask)
+        else:
+            if HOW == FAR_POINTERS:
+                line, step = line.to(tl.int64), step.to(tl.int64)
+            corner = group.to(tl.int64) * strides[0] + first.to(tl.int64) * strides[1]
+            corner += tl.cast(start, tl.int64) * strides[2]
+            tile = tl.load(matrix + corner + (line * strides[1] + step * strides[2]), mask, 0.0)
     return tile
 
 
@@ -119,6 +123,7 @@ def gemm(
     FINISH: tl.constexpr, DOT: tl.constexpr, SUM: tl.constexpr, IS_TF32: tl.constexpr,
     FLOAT8_GAIN: tl.constexpr, SLOTS: tl.constexpr, IS_MASKED: tl.constexpr,
     FETCH_A: tl.constexpr, FETCH_B: tl.constexpr, OVERLAPS: tl.constexpr,
+    GATHER_A: tl.constexpr, GATHER_B: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Each program takes tiles until none is left. `twin` is a second B for the same A.
@@ -154,9 +159,10 @@ def gemm(
 
         sums, twin_sums = tl.zeros((ROWS, COLUMNS), SUM), tl.zeros((ROWS, COLUMNS), SUM)
         for start in range(0, depth, DEPTH):
-            x = _fetch(a, a_strides, group, top, bottom, start, depth, ROWS, DEPTH, FETCH_A, True)
+            strip = group, top, bottom, start, depth
+            x = _fetch(a, a_strides, *strip, ROWS, DEPTH, FETCH_A, True, context, GATHER_A)
             place = group, left, columns, start, depth
-            y = _fetch(b, b_strides, *place, COLUMNS, DEPTH, FETCH_B, False)
+            y = _fetch(b, b_strides, *place, COLUMNS, DEPTH, FETCH_B, False, context, GATHER_B)
             if twin is not None:
                 z = _fetch(twin, twin_strides, *place, COLUMNS, DEPTH, FETCH_B, False)
             if FLOAT8_GAIN:
@@ -258,6 +264,7 @@ def multiply(
         FLOAT8_GAIN=2 ** sum(is_fnuz) * b.is_float8,
         SLOTS=0 if group_sizes is None else power_of_two(max(groups, 16)),
         IS_MASKED=is_masked, FETCH_A=fetch_a, FETCH_B=fetch_b,
+        GATHER_A=a.gather, GATHER_B=b.gather,
         OVERLAPS=uses_tma and group_sizes is None and not b.is_float8,
         ROWS=tiles.rows, COLUMNS=tiles.columns, DEPTH=tiles.depth,
         num_warps=tiles.warps, num_stages=tiles.stages,

@@ -6,7 +6,7 @@ reductions, and returns a function that emits some of their columns. An index is
 index, so only columns need masks.
 
 A generated function finds its buffers in a `context`: the status word, the kernel's result, what
-it reads, its named sizes, and for routed rows their order.
+it reads, its extras, its named sizes, and for routed rows their order.
 """
 
 from __future__ import annotations
@@ -24,7 +24,15 @@ from tilewright.backends.gpu.elementwise import ELEMENTWISE
 from tilewright.backends.gpu.launch import power_of_two
 from tilewright.backends.gpu.source import Expr, Int, Source, define
 from tilewright.compiler.fusion import Kernel
-from tilewright.compiler.strides import broadcast_index, extents, unravel, view_of
+from tilewright.compiler.strides import (
+    broadcast_index,
+    dense_strides,
+    extents,
+    offset_at,
+    padding_of,
+    unravel,
+    view_of,
+)
 from tilewright.ir.graph import Node
 from tilewright.ir.ops import HADAMARD_BLOCK, Kind
 from tilewright.ir.types import known
@@ -78,7 +86,7 @@ class Lines:
         self._emitted: dict[tuple[Node, str], Line] = {}
         self.sizes = {
             name: self.source.let(f"numbers.size(context[{slot}]).to(tl.int64)", "size")
-            for slot, name in enumerate(size_names(kernel), 2 + len(kernel.reads))
+            for slot, name in enumerate(size_names(kernel), 2 + len(kernel.reads + kernel.extras))
         }
 
     def shape(self, node: Node) -> list[Int]:
@@ -101,7 +109,7 @@ class Lines:
         return self.function(name, "row, live, column, inside", value)
 
     def reader(self, node: Node, index: Index) -> Reader:
-        line = self.line(node, index)
+        line = self.result(index) if node is self.kernel.root else self.line(node, index)
         opening, names = self.source.take(), [*self.source.outermost]
         self.source.do(f"return {line.read(GIVEN_COLUMNS)}")
         body = self.source.take()
@@ -121,6 +129,28 @@ class Lines:
             self._emitted[key] = self._emit(node, index)
         return self._emitted[key]
 
+    def result(self, index: Index) -> Line:
+        """The line of the kernel's root. Reading it stores the extras."""
+        kernel, source = self.kernel, self.source
+        root, *extras = (self.line(node, index) for node in kernel.writes)
+        if not extras:
+            return root
+        offset = offset_at(index, dense_strides(self.shape(kernel.root)))
+        start, live = source.let(f"{offset} + row * 0"), source.let("live")
+
+        def read(at: Columns) -> Expr:
+            value, *others = (line.read(at) for line in (root, *extras))
+            source.do("tl.debug_barrier()")  # one may overwrite what another reads
+            for slot, other in enumerate(others, 2 + len(kernel.reads)):
+                out = f"context[{slot}]"
+                stored = f"numbers.convert({other}, {out}.dtype.element_ty)"
+                source.do(
+                    f"tl.store({out} + {start} + {at.position}, {stored}, {live} & {at.inside})"
+                )
+            return value
+
+        return Line(root.width, read)
+
     def element(self, node: Node, index: Index, inside: Expr | None = None) -> Expr:
         """One element for each row, of a value in memory."""
         index = broadcast_index(index, node.type.shape)
@@ -137,12 +167,13 @@ class Lines:
     def _emit(self, node: Node, index: Index) -> Line:
         width = (self.shape(node) or [1])[-1]
         if node.kind in (Kind.LITERAL, Kind.VIEW) or node in self._buffers:
-            return self._memory(node, index, width)
+            return self._padded(node, index, width) or self._memory(node, index, width)
         if node.kind is Kind.ELEMENTWISE:
             return self._elementwise(node, index, width)
         emit = {
             "concat": self._concat,
             "take": self._take,
+            "arange": self._arange,
             "hadamard": self._hadamard,
             **dict.fromkeys(("sum", "max"), self._reduce),
             **dict.fromkeys(("top_values", "top_indices"), self._top),
@@ -156,7 +187,7 @@ class Lines:
         if base.op == "scalar":
             number = Source.number(base.attributes["value"])
             return _single(let(f"tl.full((), {number}, tl.{base.type.dtype})"))
-        offset += sum(i * stride for i, stride in zip(index, strides, strict=False))
+        offset += offset_at(index, strides)
         start = Expr(self._buffers[base]) + offset
         if width == 1 and inside:  # a pointer must be as large as its mask
             return _single(let(f"tl.load({start} + {inside}.to(tl.int32) * 0, {inside}, 0)"))
@@ -169,6 +200,41 @@ class Lines:
             return let(f"tl.load({pointer + at.position * strides[-1]}, {mask}, 0)")
 
         return Line(width, lru_cache(maxsize=1)(read))
+
+    def _padded(self, node: Node, index: Index, width: Int) -> Line | None:
+        let, (bounds, fill) = self.source.let, padding_of(node, self.sizes)
+        if not bounds:
+            return None
+        base, offset, strides = view_of(node, self.sizes)
+        start, *firsts = (
+            let(f"{first + offset_at(index, steps)} + row * 0")
+            for first, steps in [(offset, strides), *(bound[:2] for bound in bounds)]
+        )
+
+        def read(at: Columns) -> Expr:
+            position, conditions = (0, []) if width == 1 else (at.position, [str(at.inside)])
+            for first, bound in zip(firsts, bounds, strict=True):
+                own = first + position * bound.strides[-1]
+                conditions.append(f"({own} >= 0) & ({own} < {bound.limit})")
+            mask = let(" & ".join(conditions), "inside")
+            if base.kind is Kind.LITERAL:
+                value = self._memory(base, (), 1).read(at)
+            else:
+                value = let(
+                    f"tl.load({self._buffers[base]} + {start + position * strides[-1]}, {mask}, 0)"
+                )
+            number = f"tl.full((), {Source.number(fill)}, tl.float32)"
+            padding = let(f"numbers.convert({number}, {value}.dtype)")
+            return let(f"tl.where({mask}, {value}, {padding})")
+
+        return (
+            _single(read(GIVEN_COLUMNS)) if width == 1 else Line(width, lru_cache(maxsize=1)(read))
+        )
+
+    def _arange(self, node: Node, index: Index, width: Int) -> Line:
+        if width == 1:
+            return _single(self.source.let("tl.full((), 0, tl.int32)"))
+        return Line(width, lambda at: self.source.let(f"{at.position}.to(tl.int32)"))
 
     def _elementwise(self, node: Node, index: Index, width: Int) -> Line:
         operands = [self.line(operand, index) for operand in node.operands]

@@ -138,6 +138,20 @@ def exp(x):
 
 
 @triton.jit
+def log(x):
+    return tl.log(x) if INTERPRETED else libdevice.log(x)
+
+
+@triton.jit
+def floor_divide(a, b):
+    """As NumPy's, which gives 0 for a divisor of 0. Triton's rounds toward zero."""
+    safe = tl.where((b == 0) | (b == -1), 1, b)
+    quotient = a // safe
+    quotient = tl.where((quotient * safe != a) & ((a ^ safe) < 0), quotient - 1, quotient)
+    return tl.where(safe == b, quotient, a * b)
+
+
+@triton.jit
 def sqrt(x):
     return tl.sqrt(x) if x.dtype == tl.float64 else tl.sqrt_rn(x)
 

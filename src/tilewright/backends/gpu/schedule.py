@@ -6,13 +6,23 @@ from typing import Any
 
 import torch
 
-from tilewright.backends.gpu import attention, fused_gemm, kv_cache, map_kernel, packed_attention
+from tilewright.backends.faults import fault
+from tilewright.backends.gpu import (
+    attention,
+    fused_gemm,
+    general_gemm,
+    kv_cache,
+    map_kernel,
+    packed_attention,
+    scatter,
+)
 from tilewright.backends.gpu.frame import Frame, Scratch, Sizes, carve
 from tilewright.backends.gpu.launch import Launch
 from tilewright.backends.gpu.targets import Target
 from tilewright.compiler.arena import place
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.plan import Plan
+from tilewright.compiler.reuse import can_fault
 from tilewright.formats.float8 import FLOAT8, BlockScaled
 from tilewright.ir.graph import Node
 from tilewright.ir.ops import Kind
@@ -25,6 +35,9 @@ TEMPLATES: dict[str, Callable[[Frame], list[Launch]]] = {
     "routed_gemm": fused_gemm.launches,
     "attention": attention.launches,
     "packed_attention": packed_attention.launches,
+    "attention_gradient": packed_attention.launches,
+    "general_gemm": general_gemm.launches,
+    "scatter_add": scatter.launches,
     "write_cache": kv_cache.launches,
 }
 
@@ -39,6 +52,15 @@ def held_type(node: Node) -> str:
     return "uint8" if node.type.dtype == FLOAT8.dtype else node.type.dtype
 
 
+class _StatusCheck:
+    """Stands in for a kernel, and stops a call before it overwrites anything with a bad result."""
+
+    @staticmethod
+    def run(status: torch.Tensor, **_: object) -> None:
+        if code := int(status.item()):
+            raise fault(code)
+
+
 class Schedule:
     """A plan's buffers, placed for sizes up to some bounds. Making one touches no device."""
 
@@ -48,7 +70,9 @@ class Schedule:
         """`functions` keeps generated code from one schedule to the next."""
         self.plan, self.target, self._functions = plan, target, functions
         self._sizes = Sizes(bounds)
-        self._kernels = [k for k in plan.kernels if self._sizes.bound(k.root.type.shape)]
+        self._kernels = [
+            k for k in plan.kernels if any(self._sizes.bound(n.type.shape) for n in k.writes)
+        ]
         self._narrowed = self._narrowed_values()
         weights = Counter[str]()
         for node in plan.graph.nodes:
@@ -63,7 +87,7 @@ class Schedule:
         self.rehearsals: dict[Kernel, tuple[Frame, list[Launch]]] = {}
         alike: dict[Hashable, Kernel] = {}
         for kernel in self._kernels:
-            types = tuple(self._dtype(node) for node in (kernel.root, *kernel.reads))
+            types = tuple(self._dtype(node) for node in (*kernel.writes, *kernel.reads))
             first = alike.setdefault((kernel.structure, types, repr(kernel.hint)), kernel)
             if first is kernel:
                 self.rehearsals[kernel] = self._rehearse(kernel)
@@ -80,13 +104,18 @@ class Schedule:
     ) -> list[Launch]:
         """`outside` has the inputs, constants and results, each flat."""
         buffers, offsets, launches = dict(outside), self.placement.offsets, []
-        for kernel in self.plan.kernels:
-            owner = self.plan.buffer(kernel.root)
+        for node in (node for kernel in self.plan.kernels for node in kernel.writes):
+            owner = self.plan.buffer(node)
             if owner not in buffers:
                 count = sizes.bound(owner.type.shape)
                 buffers[owner] = carve(arena, offsets[owner], self._dtype(owner), count)
-            buffers[kernel.root] = buffers[owner]
+            buffers[node] = buffers[owner]
+        is_unchecked = False
         for kernel in self._kernels:
+            if is_unchecked and any(node.reuses for node in kernel.writes):
+                launches.append(Launch(_StatusCheck, (1,), status))
+                is_unchecked = False
+            is_unchecked |= can_fault(kernel)
             scratch = Scratch(arena[offsets[kernel] :])
             launches += self._launches(self._frame(kernel, sizes, status, buffers, scales, scratch))
         return launches
@@ -95,7 +124,7 @@ class Schedule:
         imagine, bound = Scratch(), self._sizes.bound
         buffers = {
             node: imagine((bound(node.type.shape),), self._dtype(node))
-            for node in (kernel.root, *kernel.reads)
+            for node in (*kernel.writes, *kernel.reads)
         }
         scales = {
             node: imagine(value.scales.shape, "float32")
@@ -125,13 +154,13 @@ class Schedule:
         readers = Counter(node for kernel in self.plan.kernels for node in kernel.reads)
         narrowed = {}
         for kernel in self._kernels:
-            left = fused_gemm.stored_left(kernel) if kernel.products else None
+            left = fused_gemm.stored_left(kernel) if kernel.template == "gemm" else None
             if (
                 left is not None
                 and left.type.dtype == "float32"
                 and left.kind is not Kind.STORED
                 and left.op not in ("sum", "max", "write_cache")
-                and left not in self.plan.results
+                and left not in (*self.plan.results, *self.plan.owners, *self.plan.owners.values())
                 and readers[left] == 1
                 and _has_one_use(left, kernel)
                 and fused_gemm.kind_of(kernel, self._sizes, self.target) == "bfloat16"

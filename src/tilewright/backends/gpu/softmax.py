@@ -55,7 +55,7 @@ def head_reader(kernel: Kernel, operand: int, rows: int) -> Any:
 
 def bias_arguments(frame: Frame, *bias: Node) -> tuple[Any, int]:
     """The table, and the distance at which it ends."""
-    if not bias:
+    if not bias or len(bias[0].type.shape) > 2:  # a mask has a reader
         return None, 0
     base = view_of(bias[0], frame.sizes.bounds).base
     return frame.buffers[base], known(bias[0].type.shape[1])[0] // 2
@@ -69,13 +69,18 @@ def begin(QUERIES: tl.constexpr, CHANNELS: tl.constexpr):
 
 
 @triton.jit
-def attend(sums, peak, total, queries, keys, values, sees, scale, bias, reach, head, distance):
-    """`keys` is [channels, keys] and `values` [keys, channels]. `sees` is [queries, keys]."""
+def score(queries, keys, sees, scale, bias, reach, head, distance):
+    """`keys` is [channels, keys], and `sees` is [queries, keys]."""
     scores = numbers.dot(queries, keys, tl.full(sees.shape, 0, tl.float32), False) * scale
     if bias is not None:
         entry = tl.minimum(tl.maximum(distance, -reach), reach) + reach
         scores += tl.load(bias + head * (2 * reach + 1) + entry)
-    scores = tl.where(sees, scores, float("-inf"))
+    return tl.where(sees, scores, float("-inf"))
+
+
+@triton.jit
+def attend(sums, peak, total, scores, values):
+    """`values` is [keys, channels]."""
     higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
     weights, decay = tl.exp(scores - higher), tl.exp(peak - higher)
     sums = numbers.dot(numbers.convert(weights, values.dtype), values, sums * decay, False)

@@ -46,7 +46,7 @@ def _stage(k: Builder, source: View, rows: Value, columns: Value, target: Target
     lanes, side = k.lanes_of(dtype), LANE_BYTES // item_bytes(dtype)
     whole_rows, whole_columns = rows - rows % side, columns - columns % lanes
     with k.loop(0, whole_columns, lanes) as column:
-        _transpose(k, source.moved(0, column), whole_rows, target, column)
+        transpose([source.at(0, column + i) for i in range(lanes)], whole_rows, target, column)
     with (
         k.loop(whole_rows.equals(rows).select(whole_columns, 0), columns) as column,
         k.loop((column < whole_columns).select(whole_rows, 0), rows) as row,
@@ -72,11 +72,10 @@ def _copy_rows(k: Builder, source: View, rows: Value, columns: Value, target: Ta
         k.sweep(whole, columns, lanes, copy)
 
 
-def _transpose(k: Builder, source: View, rows: Value, target: Target, column: Value) -> None:
+def transpose(lines: list[Pointer], rows: Value, target: Target, column: Value) -> None:
     """One vector of dense columns. Loads put the squares in place, so no shuffle leaves a lane."""
-    dtype = target.start.dtype
+    k, dtype = target.start.k, target.start.dtype
     lanes, side = k.lanes_of(dtype), LANE_BYTES // item_bytes(dtype)
-    lines = [source.at(0, each) for each in range(lanes)]
 
     def zipped(a: Value, b: Value, half: int) -> Value:
         firsts = (i // side * side + half * side // 2 + i % side // 2 for i in range(lanes))

@@ -1,0 +1,1 @@
+"""Training, convolutions and fused chains, beside PyTorch and ONNX Runtime."""

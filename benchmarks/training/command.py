@@ -1,0 +1,109 @@
+"""`python -m benchmarks train`: the engines take turns, each stopped while another runs."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from tilewright.tuning import peaks
+
+from ..home import HOME
+from ..processes import Worker, peak_resident, spawn
+from ..results import Run
+from ..tables import MIB, rate, table
+from .work import ROWS
+
+FILE = Path(__file__).with_name("results.json")
+ENGINES = {
+    "tilewright": "Tilewright",
+    "eager": "PyTorch",
+    "compile": "torch.compile",
+    "onnxruntime": "ONNX Runtime",
+}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--save", action="store_true", help="keep the figures, then report")
+
+
+@contextmanager
+def _started(row: str, engine: str, cache: str) -> Iterator[Worker]:
+    command = sys.executable, "-m", "benchmarks.training.worker", row, engine
+    inductor = str(HOME / "inductor")  # it takes minutes to compile, so its cache is kept
+    with spawn(command, TILEWRIGHT_CACHE=cache, TORCHINDUCTOR_CACHE_DIR=inductor) as child:
+        yield Worker(child)
+
+
+def _contest(name: str, args: argparse.Namespace) -> dict[str, Any]:
+    row, rates = ROWS[name], []
+    with ExitStack() as stack:
+        cache, workers, first = stack.enter_context(tempfile.TemporaryDirectory()), {}, {}
+        for engine in (engine for engine in row.engines if engine in args.engines):
+            if engine == "tilewright":
+                with _started(name, engine, cache) as cold:
+                    first["cold"] = cold.ask("seconds", calls=1)
+            workers[engine] = stack.enter_context(_started(name, engine, cache))
+            first[engine] = workers[engine].ask("seconds", calls=1)
+            workers[engine].ask("seconds", calls=2)
+        samples: dict[str, list[float]] = {engine: [] for engine in workers}
+        for number in range(args.rounds):
+            rates.append(peaks.measure(0.5).float32_flops)
+            for engine in list(workers)[:: -1 if number % 2 else 1]:
+                samples[engine].append(workers[engine].ask("seconds", calls=row.calls))
+        memory = {engine: peak_resident(worker.child.pid) for engine, worker in workers.items()}
+    run = asdict(Run.now(args.threads, ("tilewright", "torch", "onnxruntime")))
+    return {"seconds": samples, "first": first, "bytes": memory, "peak": median(rates), "run": run}
+
+
+def read() -> dict[str, Any]:
+    return dict(json.loads(FILE.read_text())) if FILE.exists() else {}
+
+
+def measure(args: argparse.Namespace) -> None:
+    results = {}
+    for name in args.rows:
+        results[name] = _contest(name, args)
+        print(name, results[name]["seconds"], file=sys.stderr)
+    print(*render(results).values(), sep="\n\n")
+    if args.save:
+        lines = (
+            f"{json.dumps(name)}: {json.dumps(row)}" for name, row in (read() | results).items()
+        )
+        FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def render(results: dict[str, Any]) -> dict[str, str]:
+    speed, costs = [], []
+    for name, result in results.items():
+        row, seconds = ROWS[name], {e: median(each) for e, each in result["seconds"].items()}
+        if (own := seconds.get("tilewright")) is None:
+            continue
+        cells = [
+            f"{rate(1e3 * seconds[e])} (**{seconds[e] / own:.2f}x**)" if e in seconds else ""
+            for e in list(ENGINES)[1:]
+        ]
+        share = f"{row.flops / own / result['peak']:.0%}" if row.flops else ""
+        speed.append([row.title, rate(1e3 * own), *cells, row.target, share])
+        if row.flops:
+            memory = [
+                rate(result["bytes"][e] / MIB) if e in seconds else "" for e in list(ENGINES)[:3]
+            ]
+            compiling = [f"{result['first'][kind] - own:.1f}" for kind in ("cold", "tilewright")]
+            costs.append([row.title, *memory, *compiling])
+    names = list(ENGINES.values())
+    header = ["peak resident MiB", *names[:3], "compiling, s", "from the cache, s"]
+    return {
+        "training": table(["milliseconds", *names, "target", "of the peak"], speed, labels=1),
+        "training-costs": table(header, costs, labels=1),
+    }

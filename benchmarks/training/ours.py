@@ -1,0 +1,48 @@
+"""Each row's call in Tilewright. The models are the examples'."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+import tilewright as tw
+from examples import gpt, resnet
+
+from .work import CHAIN, GPT, normal, tokens
+
+Call = Callable[[], object]
+
+
+def resnet_training() -> Call:
+    trainer = tw.optim.Trainer(resnet.loss, resnet.ResNet50(), tw.optim.SGD(1e-3, momentum=0.9))
+    return partial(trainer.step, normal(8, 224, 224, 3), np.arange(8))
+
+
+def gpt_training() -> Call:
+    return partial(tw.optim.Trainer(gpt.loss, gpt.GPT(**GPT), tw.optim.AdamW()).step, tokens())
+
+
+def resnet_inference() -> Call:
+    return partial(tw.jit(resnet.ResNet50().forward), normal(1, 224, 224, 3))
+
+
+def norm() -> Call:
+    operands = normal(*CHAIN), normal(*CHAIN, seed=1), normal(CHAIN[1])
+    return partial(tw.jit(lambda x, y, w: tw.layer_norm(x + y, w, w)), *operands)
+
+
+def softmax() -> Call:
+    return partial(tw.jit(lambda x: tw.softmax(x * 0.125)), normal(*CHAIN))
+
+
+def gelu() -> Call:
+    return partial(tw.jit(lambda x, b: tw.gelu(x + b)), normal(*CHAIN), normal(CHAIN[1]))
+
+
+def adamw() -> Call:
+    def update(state: list[tw.Tensor], gradient: tw.Tensor, step: tw.Tensor) -> object:
+        new = tw.optim.AdamW().update(state[0], gradient, *state[1:], step=step, decay=0.01)
+        return list(map(tw.reuse_tensor, state, new))
+
+    state = [normal(*CHAIN), np.zeros(CHAIN, "f"), np.zeros(CHAIN, "f")]
+    return partial(tw.jit(update, donate="state"), state, normal(*CHAIN, seed=1), np.int32(5))

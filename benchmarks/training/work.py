@@ -1,0 +1,44 @@
+"""What is measured."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+GPT = {"vocabulary": 256, "context": 256, "width": 384, "heads": 6, "layers": 6}
+CHAIN = 4096, 2048
+
+
+class Row(NamedTuple):
+    title: str
+    target: str
+    calls: int  # in a round
+    flops: float = 0  # of a call's products, done directly
+    engines: tuple[str, ...] = "tilewright", "eager", "compile"
+
+
+_CHAINS = "2x, 1x"
+_RESNET_FLOPS = 8.18e9
+_GPT_FLOPS = 6 * (6 * (12 * 384**2 + 256 * 384) + 256 * 384)
+ROWS = {
+    "resnet_training": Row("ResNet-50 training, batch 8", "1.41x", 2, 8 * 3 * _RESNET_FLOPS),
+    "gpt_training": Row("GPT training, 8 x 256 tokens", "2x, 1.5x", 2, 8 * 256 * _GPT_FLOPS),
+    "resnet_inference": Row(
+        "ResNet-50, one image",
+        "2x eager, 1x",
+        20,
+        _RESNET_FLOPS,
+        ("tilewright", "eager", "compile", "onnxruntime"),
+    ),
+    "norm": Row("residual and layer norm", _CHAINS, 20),
+    "softmax": Row("scaled softmax", _CHAINS, 20),
+    "gelu": Row("bias and GELU", _CHAINS, 20),
+    "adamw": Row("AdamW's step", _CHAINS, 20),
+}
+
+
+def normal(*shape: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def tokens() -> np.ndarray:
+    return np.random.default_rng(0).integers(GPT["vocabulary"], size=(8, GPT["context"] + 1))

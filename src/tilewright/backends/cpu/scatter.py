@@ -1,0 +1,37 @@
+"""Adds rows into a table of zeros. A tile owns some of the table, so sums have one order."""
+
+from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile, product
+from tilewright.backends.cpu.lines import Column, Lines
+from tilewright.backends.cpu.map_kernel import TILE_ELEMENTS
+from tilewright.backends.cpu.values import Int, Value, ceil_div, minimum
+from tilewright.backends.faults import BAD_INDEX
+from tilewright.compiler.strides import unravel
+
+
+class ScatterAdd(Template):
+    def stages(self) -> list[Stage]:
+        return [Stage(self._count, self._emit)]
+
+    def _count(self, frame: Frame) -> Int:
+        root = self.kernel.root
+        work = product(frame.shape(root)) + product(frame.shape(root.operands[1]))
+        count: Int = minimum(ceil_div(work, TILE_ELEMENTS), frame.threads)
+        return count
+
+    def _emit(self, frame: Frame, tile: Tile) -> None:
+        k, (indices, rows), tiles = frame.k, self.kernel.root.operands, self._count(frame)
+        (count, *inner, width), outer = frame.shape(self.kernel.root), frame.shape(indices)
+        first, stop = (number * count // tiles for number in (tile.number, tile.number + 1))
+        lines = product(inner)
+        (frame.out + first * lines * width).clear((stop - first) * lines * width)
+        with k.loop(0, product(outer)) as flat:
+            index = unravel(flat, outer)
+            row = frame.check_index(Lines(frame).element(indices, index), count, BAD_INDEX)
+            with k.when((row >= first) & (row < stop)), k.loop(0, lines) as line:
+                out = frame.out + (row * lines + line) * width
+
+                def add(at: Column, value: Value) -> None:
+                    place = out + at.position
+                    place.store(place.load(k.wide, at.count) + value, at.count)
+
+                Lines(frame).line(rows, (*index, *unravel(line, inner))).sweep(k, add)

@@ -1,0 +1,84 @@
+"""Orders kernels so that values can overwrite those that they were asked to, or says why not."""
+
+import heapq
+from collections import defaultdict
+
+from tilewright.compiler.fusion import Kernel, reduces_rows
+from tilewright.errors import InputError
+from tilewright.ir.graph import Graph, Node
+from tilewright.ir.ops import Kind
+
+
+def overwrites_safely(kernel: Kernel, old: Node) -> bool:
+    """Whether the kernel is done with each element of `old` by the time that it stores there."""
+    derived = {old}
+    for node in kernel.nodes:
+        if not derived.isdisjoint(node.operands):
+            is_own_line = node.op in ("sum", "max") and not reduces_rows(node)
+            if not (node.kind is Kind.ELEMENTWISE or is_own_line):
+                return False
+            derived.add(node)
+    return True
+
+
+def ordered_for_reuse(kernels: list[Kernel], graph: Graph, results: list[Node]) -> list[Kernel]:
+    """An update waits for those who read the old value, and then runs at once, to free its inputs.
+
+    It also waits for earlier checks of indices, so that a bad one leaves everything as it was.
+    """
+    writer = {kernel.root: index for index, kernel in enumerate(kernels)}
+    readers: dict[Node, set[int]] = defaultdict(set)
+    for index, kernel in enumerate(kernels):
+        for node in kernel.reads:
+            readers[node].add(index)
+    waits = [{writer[node] for node in kernel.reads if node in writer} for kernel in kernels]
+    taken: set[Node] = set()
+    checks: set[int] = set()
+    for index, kernel in enumerate(kernels):
+        if old := kernel.root.reuses:
+            if old.kind is Kind.STORED and old not in graph.donated:
+                raise _refusal(old, "is not donated: name it in tw.jit(donate=...)")
+            if old in results or old in taken:
+                raise _refusal(old, "is returned, or reused, elsewhere")
+            if not overwrites_safely(kernel, old):
+                raise _refusal(old, "is read out of order by the kernel that would overwrite it")
+            taken.add(old)
+            waits[index] |= (readers[old] | checks | {writer.get(old, index)}) - {index}
+        if can_fault(kernel):
+            checks.add(index)
+    waiting: dict[int, list[int]] = defaultdict(list)
+    for index, each in enumerate(waits):
+        for other in each:
+            waiting[other].append(index)
+
+    def rank(index: int) -> tuple[bool, int]:
+        root = kernels[index].root
+        return not (root.reuses or set(root.type.shape) <= {1}), index
+
+    ready, order = sorted(rank(index) for index, each in enumerate(waits) if not each), []
+    while ready:
+        _, index = heapq.heappop(ready)
+        order.append(kernels[index])
+        for other in waiting[index]:
+            waits[other].remove(index)
+            if not waits[other]:
+                heapq.heappush(ready, rank(other))
+    for kernel, left in zip(kernels, waits, strict=True):
+        if left and kernel.root.reuses:
+            raise _refusal(kernel.root.reuses, "is still needed after the new value exists")
+    return order
+
+
+def can_fault(kernel: Kernel) -> bool:
+    """Whether it may be the first to find an index out of range."""
+    return any(
+        node.op in ("take", "attention", "write_cache")
+        or (node.op == "matmul" and len(node.operands) == 3)
+        or (node.op == "packed_attention" and len(node.type.shape) == 3)
+        or (node.op == "scatter_add" and not node.attributes["is_checked"])
+        for node in kernel.nodes
+    )
+
+
+def _refusal(old: Node, reason: str) -> InputError:
+    return InputError(f"reuse_tensor: {old.attributes.get('name', old.type)} {reason}")

@@ -1,0 +1,17 @@
+"""Puts the user's own file, line and column at the head of an error in a traced function."""
+
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+_NOT_THEIRS = str(Path(__file__).parents[1]), str(Path(np.__file__).parent)
+
+
+def blame(error: Exception) -> None:
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THEIRS)]
+    if theirs and len(error.args) == 1 and not hasattr(error, "is_blamed"):
+        frame = theirs[-1]
+        error.args = (f"{frame.filename}:{frame.lineno}:{(frame.colno or 0) + 1}: {error}",)
+        error.is_blamed = True  # type: ignore[attr-defined]

@@ -1,0 +1,154 @@
+"""Convolution and pooling, on [batch, *space, channels] with any number of axes of space."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from tilewright.errors import ShapeError
+from tilewright.ir.graph import apply
+from tilewright.ir.types import known, same_size
+from tilewright.lang import reductions, winograd
+from tilewright.lang.eager import eager
+from tilewright.lang.functions import maximum, real, where
+from tilewright.lang.products import contract, factor, like_factors
+from tilewright.lang.rules import with_gradient
+from tilewright.lang.shapes import concat, moveaxis, permute_dims, reshape
+from tilewright.lang.tensor import Operand, Tensor, sliced
+from tilewright.lang.windows import Windows, each_tap, parse, spread_back, unfolded, with_padding
+
+FEW_CHANNELS = 8  # with fewer, padding is stored, so that a row of taps can be read as one run
+
+
+@eager
+def conv(
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`weight` is [*taps, channels / groups, outputs]. `padding` may be "same", or have pairs."""
+    x, weight = factor(x), factor(weight)
+    shape = known(*weight.node.type.shape)
+    if not (
+        x.ndim == len(shape) >= 3
+        and groups >= 1
+        and same_size(x.node.type.shape[-1], shape[-2] * groups)
+        and shape[-1] % groups == 0
+    ):
+        raise ShapeError(
+            f"conv: x is {x.node.type} and the weight {weight.node.type}, with {groups} groups; "
+            "they must be [batch, *space, channels] and [*taps, channels / groups, outputs]"
+        )
+    result = _convolve(x, weight, parse("conv", x, shape[:-2], stride, padding, dilation), groups)
+    return result if bias is None else result + bias
+
+
+def _patches(x: Tensor, windows: Windows) -> Tensor:
+    """A view: [batch, *windows, *taps, channels]."""
+    patches, rank = with_padding(x, windows), len(windows)
+    if x.shape[-1] < FEW_CHANNELS and patches.node is not x.node:
+        patches = Tensor(apply("copy", patches.node))
+    for number, window in enumerate(windows):
+        patches = unfolded(patches, 2 * number + 1, window)
+    return permute_dims(patches, [0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1])
+
+
+def _grouped(x: Tensor, groups: int) -> Tensor:
+    """With the groups as a first axis."""
+    return moveaxis(reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups)), -2, 0)
+
+
+def _joined(x: Tensor) -> Tensor:
+    return reshape(moveaxis(x, 0, -2), (*x.shape[1:-1], x.shape[0] * x.shape[-1]))
+
+
+def _convolve(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tensor:
+    rank, is_depthwise = len(windows), groups > 1 and weight.shape[-2:] == (1, groups)
+    has_tiles = groups == 1 and winograd.wins(x, weight, windows)
+    if has_tiles:
+        result = winograd.convolve(x, weight, windows)
+    elif is_depthwise:
+        result = reduce(
+            operator.add, (seen * weight[(*tap, 0)] for tap, seen in each_tap(x, windows))
+        )
+    elif groups == 1:
+        result = contract(_patches(x, windows), weight, 0, rank + 1)
+    else:
+        left, right = _grouped(_patches(x, windows), groups), _grouped(weight, groups)
+        result = _joined(contract(left, right, 1, rank + 1))
+
+    def weight_gradient(g: Tensor) -> Tensor:
+        if has_tiles:
+            return winograd.weight_gradient(x, g, windows)
+        if is_depthwise:
+            sums = [reductions.sum(seen * g, range(rank + 1)) for _, seen in each_tap(x, windows)]
+            return reshape(concat(sums), weight.shape)
+        patches = _grouped(_patches(x, windows), groups)
+        order = [0, *range(rank + 2, patches.ndim), *range(1, rank + 2)]
+        if groups == 1:
+            return contract(permute_dims(patches, order)[0], g, 0, rank + 1)
+        return _joined(contract(permute_dims(patches, order), _grouped(g, groups), 1, rank + 1))
+
+    def backward(g: Tensor, y: Tensor) -> list[Tensor]:
+        g = like_factors(g, x, weight)
+        swapped = weight.mT if groups == 1 else _joined(_grouped(weight, groups).mT)
+
+        def gather(taps: Sequence[range], over: Windows) -> Tensor:
+            node = swapped.node
+            for axis, chosen in enumerate(taps):
+                node = sliced(node, axis, chosen)
+            return _convolve(g, Tensor(node), over, groups)
+
+        return [spread_back(x, windows, gather), weight_gradient(g)]
+
+    return with_gradient(result, [x, weight], backward)
+
+
+def _pool_windows(name: str, x: Tensor, size: Any, stride: Any, padding: Any) -> Windows:
+    return parse(name, x, size, size if stride is None else stride, padding, 1)
+
+
+@eager
+def max_pool(x: Operand, size: Any, stride: Any = None, padding: Any = 0) -> Tensor:
+    """Of equal values, the first gets the gradient."""
+    x = real(x)
+    windows = _pool_windows("max_pool", x, size, stride, padding)
+    taps = dict(each_tap(x, windows, -math.inf))
+    numbers = {tap: number for number, tap in enumerate(taps)}
+
+    def backward(g: Tensor, y: Tensor) -> list[Tensor]:
+        winner: Any = -1
+        for tap in reversed(taps):
+            winner = where(taps[tap] == y, numbers[tap], winner)
+
+        def gather(chosen: Sequence[range], over: Windows) -> Tensor:
+            pairs = zip(each_tap(g, over), each_tap(winner, over), strict=True)
+            shares = (
+                where(won == numbers[tuple(map(operator.getitem, chosen, tap))], share, 0)
+                for (tap, share), (_, won) in pairs
+            )
+            return reduce(operator.add, shares)
+
+        return [spread_back(x, windows, gather)]
+
+    return with_gradient(Tensor(apply("copy", reduce(maximum, taps.values()).node)), [x], backward)
+
+
+@eager
+def avg_pool(x: Operand, size: Any, stride: Any = None, padding: Any = 0) -> Tensor:
+    """Padding counts as zeros."""
+    x = real(x)
+    windows = _pool_windows("avg_pool", x, size, stride, padding)
+    share = 1 / math.prod(window.taps for window in windows)
+
+    def pooled(x: Tensor, over: Windows) -> Tensor:
+        return reduce(operator.add, (seen for _, seen in each_tap(x, over))) * share
+
+    return with_gradient(
+        pooled(x, windows), [x], lambda g, y: [spread_back(x, windows, lambda _, w: pooled(g, w))]
+    )

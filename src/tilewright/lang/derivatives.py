@@ -1,0 +1,141 @@
+"""The derivative of each operation that is not in the table of element-wise ones.
+
+Each takes the result's gradient, the result, and the operands and attributes.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from tilewright import lang as tw
+from tilewright.errors import InputError
+from tilewright.ir.elementwise import ELEMENTWISE
+from tilewright.ir.graph import Node, apply
+from tilewright.lang.attending import spelled_out
+from tilewright.lang.backward import pull_back
+from tilewright.lang.indexing import scattered
+from tilewright.lang.products import contract, like_factors
+from tilewright.lang.rules import Gradients
+from tilewright.lang.tensor import Tensor, padded, sliced, take_rows
+
+
+def derivative(node: Node, g: Tensor, wanted: list[bool]) -> Gradients:
+    operands = list(map(Tensor, node.operands))
+    if row := ELEMENTWISE.get(node.op):
+        return row.derivative(tw, g, Tensor(node), *operands) if row.derivative else []
+    if node.op == "attention_gradient" or (node.op == "packed_attention" and any(wanted[3:])):
+        whole = _attention_gradient if "of" in node.attributes else spelled_out
+        return pull_back(partial(whole, **node.attributes), node.operands, g, wanted)
+    if any(operand.type.layout for operand in node.operands):
+        raise InputError("gradients do not pass through packed weights: use a plain array")
+    if node.op not in _RULES:
+        raise InputError(f"{node.op} on a KV cache has no gradient: train with tw.attention")
+    return _RULES[node.op](g, Tensor(node), *operands, **node.attributes)
+
+
+def _slice(
+    g: Tensor, y: Tensor, x: Tensor, axis: int, start: int, step: int, count: int
+) -> Gradients:
+    if not count:
+        return []
+    if step < 0:
+        g, start, step = tw.flip(g, axis), start + step * (count - 1), -step
+    if step > 1 and count > 1:
+        gaps = Tensor(
+            apply("copy", padded(tw.expand_dims(g, axis + 1).node, axis + 1, 0, step - 1))
+        )
+        g = tw.reshape(gaps, (*g.shape[:axis], count * step, *g.shape[axis + 1 :]))
+    return [
+        Tensor(apply("copy", padded(g.node, axis, start, x.shape[axis] - start - g.shape[axis])))
+    ]
+
+
+def _pad(g: Tensor, y: Tensor, x: Tensor, axis: int, before: int, **_: Any) -> Gradients:
+    return [Tensor(sliced(g.node, axis, range(before, before + x.shape[axis])))]
+
+
+def _window(
+    g: Tensor, y: Tensor, x: Tensor, axis: int, taps: int, stride: int, dilation: int
+) -> Gradients:
+    def spread(tap: int) -> Any:
+        own = g[(*[slice(None)] * (axis + 1), tap)]
+        return _slice(own, own, x, axis, tap * dilation, stride, g.shape[axis])[0]
+
+    return [reduce(operator.add, map(spread, range(taps)))]
+
+
+def _max(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:
+    """Equal values share it."""
+    return [tw.where(x == y, g / tw.sum(x == y, axis, keepdims=True), 0)]
+
+
+def _concat(g: Tensor, y: Tensor, *parts: Tensor) -> Gradients:
+    return tw.split(g, list(accumulate(part.shape[-1] for part in parts[:-1])), -1)
+
+
+def _top_values(g: Tensor, y: Tensor, x: Tensor, count: int) -> Gradients:
+    is_chosen = tw.top_k(x, count)[1][..., None] == tw.arange(x.shape[-1])
+    return [tw.sum(tw.where(is_chosen, g[..., None], 0), -2)]
+
+
+def _matmul(g: Tensor, y: Tensor, a: Tensor, b: Tensor, *choices: Tensor, **axes: int) -> Gradients:
+    if choices:
+        return _routed(g, a, b, *choices)
+    g, batch, depth = like_factors(g, a, b), axes.get("batch", 0), axes.get("depth", 1)
+    outer, rows, inner = range(batch), range(batch, a.ndim - depth), range(a.ndim - depth, a.ndim)
+    if depth == 1:
+        d_a = contract(g, b.mT, batch)
+    elif len(rows) == 1:
+        d_a = tw.moveaxis(contract(b, g.mT, batch), -1, batch)
+    else:
+        flat = contract(g, tw.reshape(b, (*b.shape[:batch], -1, b.shape[-1])).mT, batch)
+        d_a = tw.reshape(flat, flat.shape[:-1] + a.shape[-depth:])
+    return [d_a, contract(tw.permute_dims(a, [*outer, *inner, *rows]), g, batch, len(rows))]
+
+
+def _routed(g: Tensor, a: Tensor, stack: Tensor, choices: Tensor) -> Gradients:
+    """Each matrix's gradient goes through all the rows, with zeros for those of the others."""
+    rank, rows = g.ndim - 1, tw.broadcast_to(a, (*g.shape[:-1], a.shape[-1]))
+    numbers = tw.arange(stack.shape[0])[(slice(None), *[None] * g.ndim)]
+    own = tw.where(numbers == choices[..., None], g, 0)
+    return [
+        tw.routed_matmul(g, stack.mT, choices),
+        contract(tw.moveaxis(rows, -1, 0)[None], own, 1, rank),
+    ]
+
+
+def _attention(g: Tensor, y: Tensor, *operands: Tensor, **options: Any) -> Gradients:
+    nodes = [each.node for each in (g, *operands)]
+    return [Tensor(apply("attention_gradient", *nodes, **options, of=of)) for of in range(3)]
+
+
+def _attention_gradient(g: Tensor, *operands: Tensor, of: int, **options: Any) -> Any:
+    nodes, wanted = [x.node for x in operands], [n == of for n in range(len(operands))]
+    return pull_back(partial(spelled_out, **options), nodes, g, wanted)[of]
+
+
+_RULES: dict[str, Callable[..., Gradients]] = {
+    **dict.fromkeys(("alias", "copy", "astype", "broadcast", "sum"), lambda g, y, x, **_: [g]),
+    "where": lambda g, y, condition, a, b: [
+        None,
+        tw.where(condition, g, 0),
+        tw.where(condition, 0, g),
+    ],
+    "reshape": lambda g, y, x, shape: [tw.reshape(g, x.shape)],
+    "permute": lambda g, y, x, axes: [tw.permute_dims(g, np.argsort(axes).tolist())],
+    "slice": _slice,
+    "pad": _pad,
+    "window": _window,
+    "max": _max,
+    "concat": _concat,
+    "take": lambda g, y, table, rows: [scattered(rows, g, table.node.type.shape[0], True)],
+    "scatter_add": lambda g, y, indices, rows, **_: [None, take_rows(g, indices)],
+    "hadamard": lambda g, y, x: [tw.hadamard(g)[..., : x.shape[-1]]],
+    "top_values": _top_values,
+    "matmul": _matmul,
+    "packed_attention": _attention,
+}

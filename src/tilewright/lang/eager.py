@@ -1,0 +1,58 @@
+"""Makes a function of the language run at once when no `jit` is tracing."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from tilewright.ir.types import Shape, Size
+from tilewright.lang.tensor import constants
+from tilewright.lang.tracing import Jitted
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class SelfNaming(Jitted):
+    """Names sizes by itself, equal ones alike, so that most new shapes compile nothing."""
+
+    def varies(self, parameter: str, size: Size) -> bool:
+        return size != 1
+
+    def _match(self, parameter: str, shape: Shape, sizes: dict[str, Any]) -> Shape:
+        names: dict[Size, str] = {size: name for name, size in sizes.items()}
+        for size in shape:
+            if self.varies(parameter, size):
+                sizes[names.setdefault(size, f"size{len(names)}")] = size
+        return tuple(names[size] if self.varies(parameter, size) else size for size in shape)
+
+    def _trace(self, bound: Any) -> Any:
+        return self._function(*bound.args, **bound.kwargs)
+
+
+class _OneOperation(SelfNaming):
+    """A Python float is an option, such as an exponent or a rate."""
+
+    def _is_operand(self, value: Any) -> bool:
+        return not isinstance(value, float) and super()._is_operand(value)
+
+
+class eager(Generic[Parameters, Result]):
+    __array_ufunc__ = None  # so that `array | function` comes here
+
+    def __init__(self, function: Callable[Parameters, Result]) -> None:
+        functools.update_wrapper(self, function)
+        self._function = function
+
+    @functools.cached_property
+    def _compiled(self) -> Jitted:
+        return _OneOperation(self._function, (), {})
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        is_traced = constants.get(None) is not None
+        return (self._function if is_traced else self._compiled)(*args, **kwargs)
+
+    def __ror__(self, x: Any) -> Result:
+        return self(x)  # type: ignore[call-arg]
+
+    def __repr__(self) -> str:
+        return f"<tilewright function {self._function.__name__}>"

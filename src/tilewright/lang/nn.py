@@ -1,0 +1,169 @@
+"""Layers that hold their own parameters. A module is a tree, so `jit` and `grad` take it whole."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from tilewright import lang as tw
+from tilewright.errors import InputError
+from tilewright.lang import Tensor, trees
+from tilewright.lang.eager import eager
+from tilewright.lang.layers import mixed, moments
+from tilewright.lang.reductions import count
+from tilewright.lang.tensor import constants
+
+_random = np.random.default_rng(0)
+_training: ContextVar[tuple[Tensor, int] | None] = ContextVar("training", default=None)
+"""The step's seed, and how many have been drawn from it."""
+
+
+def seed(number: int) -> None:
+    """Restart the random numbers that new modules are filled with."""
+    _random.bit_generator.state = np.random.default_rng(number).bit_generator.state
+
+
+@contextmanager
+def training(seed: Any) -> Iterator[None]:
+    """Within this, dropout drops and batch norms use their batch. A `Trainer` enters it for you."""
+    if constants.get(None) is None:
+        raise InputError("nn.training works inside a function that is decorated with tw.jit")
+    token = _training.set((tw.astype(seed, "int32"), 0))
+    try:
+        yield
+    finally:
+        _training.reset(token)
+
+
+def _uniform(inputs: int, *shape: int) -> np.ndarray:
+    """As PyTorch's layers start."""
+    return (_random.random(shape, np.float32) * 2 - 1) / np.float32(math.sqrt(inputs))
+
+
+@eager
+def _forward(module: "Module", *args: Any, **kwargs: Any) -> Any:
+    return module.forward(*args, **kwargs)
+
+
+class Module(trees.Structure):
+    """Its arrays are its parameters, except those named `running_...`. Define `forward`."""
+
+    __array_ufunc__ = None  # so that `array | module` comes here
+    forward: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _forward(self, *args, **kwargs)
+
+    __ror__ = __call__
+
+
+class Sequential(Module):
+    def __init__(self, *layers: Callable[[Any], Any]) -> None:
+        self.layers = list(layers)
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+class Linear(Module):
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        self.weight = _uniform(inputs, inputs, outputs)
+        self.bias = _uniform(inputs, outputs) if bias else None
+
+    def forward(self, x: Any) -> Any:
+        return x @ self.weight if self.bias is None else x @ self.weight + self.bias
+
+
+class Embedding(Module):
+    def __init__(self, count: int, width: int, std: float = 1.0) -> None:
+        self.weight = _random.standard_normal((count, width), np.float32) * np.float32(std)
+
+    def forward(self, ids: Any) -> Tensor:
+        return tw.take(self.weight, ids)
+
+
+class Conv(Module):
+    """`size` is a number for a square, or a tuple. The other options are those of `tw.conv`."""
+
+    def __init__(
+        self, inputs: int, outputs: int, size: Any, bias: bool = True, **options: Any
+    ) -> None:
+        shape = (
+            *((size, size) if isinstance(size, int) else size),
+            inputs // options.get("groups", 1),
+        )
+        self.weight, self.options = _uniform(math.prod(shape), *shape, outputs), options
+        self.bias = _uniform(math.prod(shape), outputs) if bias else None
+
+    def forward(self, x: Any) -> Tensor:
+        return tw.conv(x, self.weight, self.bias, **self.options)
+
+
+class RMSNorm(Module):
+    def __init__(self, width: int, eps: float = 1e-6) -> None:
+        self.weight, self.eps = np.ones(width, np.float32), eps
+
+    def forward(self, x: Any) -> Tensor:
+        return tw.rms_norm(x, self.weight, self.eps)
+
+
+class LayerNorm(Module):
+    def __init__(self, width: int, eps: float = 1e-5) -> None:
+        self.weight, self.bias, self.eps = np.ones(width, "f"), np.zeros(width, "f"), eps
+
+    def forward(self, x: Any) -> Tensor:
+        return tw.layer_norm(x, self.weight, self.bias, self.eps)
+
+
+class BatchNorm(Module):
+    def __init__(self, channels: int, eps: float = 1e-5, momentum: float = 0.1) -> None:
+        self.weight, self.bias = np.ones(channels, "f"), np.zeros(channels, "f")
+        self.running_mean: Any = np.zeros(channels, "f")
+        self.running_var: Any = np.ones(channels, "f")
+        self.eps, self.momentum = eps, momentum
+
+    def forward(self, x: Any) -> Tensor:
+        if _training.get() is None:
+            running = self.running_mean, self.running_var
+            return tw.batch_norm(x, self.weight, self.bias, *running, self.eps)
+        x = tw.astype(x, "float32")
+        axes = range(x.ndim - 1)
+        mean, variance = (tw.reshape(each, x.shape[-1]) for each in moments(x, axes))
+        unbiased = variance * count(x, axes) / tw.maximum(count(x, axes) - 1, 1)
+        self.running_mean = self.running_mean + (mean - self.running_mean) * self.momentum
+        self.running_var = self.running_var + (unbiased - self.running_var) * self.momentum
+        return tw.batch_norm(x, self.weight, self.bias, eps=self.eps)
+
+
+class Dropout(Module):
+    def __init__(self, rate: float) -> None:
+        self.rate = rate
+
+    def forward(self, x: Any) -> Any:
+        if (state := _training.get()) is None:
+            return x
+        step_seed, drawn = state
+        _training.set((step_seed, drawn + 1))
+        # As an array, so that all layers share their kernels.
+        return tw.dropout(x, self.rate, mixed(step_seed, np.array(drawn, np.int32)))
+
+
+class SelfAttention(Module):
+    """On [batch, rows, width]."""
+
+    def __init__(self, width: int, heads: int, causal: bool = False, bias: bool = True) -> None:
+        if width % heads:
+            raise InputError(f"a width of {width} does not divide into {heads} heads")
+        self.qkv, self.out = Linear(width, 3 * width, bias), Linear(width, width, bias)
+        self.heads, self.causal = heads, causal
+
+    def forward(self, x: Any, mask: Any = None) -> Any:
+        qkv = tw.reshape(self.qkv(x), (*x.shape[:2], 3, self.heads, -1))
+        heads = (tw.moveaxis(qkv[:, :, part], 2, 1) for part in range(3))
+        context = tw.attention(*heads, mask=mask, causal=self.causal)
+        return self.out(tw.reshape(tw.moveaxis(context, 1, 2), x.shape))

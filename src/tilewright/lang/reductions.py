@@ -1,0 +1,100 @@
+"""Reductions, with NumPy's names and arguments."""
+
+import math
+import operator
+
+from tilewright.ir.graph import apply
+from tilewright.ir.types import volume
+from tilewright.lang.eager import eager
+from tilewright.lang.functions import astype, exp, isfinite, log, real, sqrt, stop_gradient, where
+from tilewright.lang.shapes import moveaxis, reshape, squeeze
+from tilewright.lang.tensor import Axes, Operand, Tensor, axes_of, to_node, widened
+
+
+def _kept(result: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+    return result if keepdims else squeeze(result, axes)
+
+
+def _reduce(op: str, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
+    node, axes = widened(x), axes_of(op, x, axis)
+    for each in sorted(axes, reverse=True):
+        node = apply(op, node, axis=each) if node.type.shape[each] != 1 else node
+    return _kept(Tensor(node), axes, keepdims)
+
+
+def count(x: Operand, axis: Axes) -> Tensor | int:
+    """Of the elements in each reduction."""
+    shape = to_node(x).type.shape
+    number, names = volume(tuple(shape[each] for each in axes_of("mean", x, axis)))
+    return math.prod([Tensor(apply("size", name=name)) for name in names], start=number)
+
+
+@eager
+def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce("sum", x, axis, keepdims)
+
+
+@eager
+def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce("max", x, axis, keepdims)
+
+
+@eager
+def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _kept(-max(-real(x), axis, True), axes_of("min", x, axis), keepdims)
+
+
+@eager
+def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _kept(sum(x, axis, True) / count(x, axis), axes_of("mean", x, axis), keepdims)
+
+
+@eager
+def var(x: Operand, axis: Axes = None, keepdims: bool = False, correction: float = 0) -> Tensor:
+    centred = x - mean(x, axis, True)
+    total = sum(centred * centred, axis, True)
+    return _kept(total / (count(x, axis) - correction), axes_of("var", x, axis), keepdims)
+
+
+@eager
+def std(x: Operand, axis: Axes = None, keepdims: bool = False, correction: float = 0) -> Tensor:
+    return _kept(sqrt(var(x, axis, True, correction)), axes_of("std", x, axis), keepdims)
+
+
+@eager
+def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return sum(astype(x, bool), axis, keepdims) > 0
+
+
+@eager
+def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return ~any(~astype(x, bool), axis, keepdims)
+
+
+@eager
+def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    peak = stop_gradient(max(x, axis, True))
+    peak = where(isfinite(peak), peak, 0)
+    return _kept(
+        log(sum(exp(x - peak), axis, True)) + peak, axes_of("logsumexp", x, axis), keepdims
+    )
+
+
+@eager
+def top_k(x: Operand, k: int) -> tuple[Tensor, Tensor]:
+    """The `k` largest along the last axis and their int32 indices, largest first and NaN last."""
+    node, count = widened(x), operator.index(k)
+    values, indices = (apply(op, node, count=count) for op in ("top_values", "top_indices"))
+    return Tensor(values), Tensor(indices)
+
+
+@eager
+def argmax(x: Operand, axis: int | None = None) -> Tensor:
+    """In int32: the first of the largest. NaN counts as the smallest."""
+    lines = reshape(x, -1) if axis is None else moveaxis(x, axis, -1)
+    return squeeze(top_k(lines, 1)[1], -1)
+
+
+@eager
+def argmin(x: Operand, axis: int | None = None) -> Tensor:
+    return argmax(-real(x), axis)

@@ -1,0 +1,202 @@
+"""Making tensors and rearranging them, with NumPy's names and arguments."""
+
+import math
+import operator
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import InputError, ShapeError
+from tilewright.ir.graph import apply
+from tilewright.ir.types import known, same_shape, show, volume
+from tilewright.lang.eager import eager
+from tilewright.lang.functions import asarray, astype, where
+from tilewright.lang.tensor import (
+    Axes,
+    Operand,
+    Tensor,
+    axes_of,
+    broadcast_node,
+    padded,
+    permuted,
+    reshaped,
+    shape_of,
+    sliced,
+    to_node,
+    widened,
+)
+
+
+def _sizes(name: str, shape: Any) -> tuple[int | str, ...]:
+    sizes = shape_of(shape)
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ShapeError(f"{name}: {show(sizes)} has a negative size")
+    return sizes
+
+
+@eager
+def broadcast_to(x: Operand, shape: Any) -> Tensor:
+    node, sizes = to_node(x), _sizes("broadcast_to", shape)
+    apply("broadcast", node, shape=sizes)  # checks what the next line may look past
+    return Tensor(broadcast_node(node, sizes))
+
+
+@eager
+def full(shape: Any, value: Operand, dtype: Any = "float32") -> Tensor:
+    return broadcast_to(astype(value, dtype), shape)
+
+
+@eager
+def zeros(shape: Any, dtype: Any = "float32") -> Tensor:
+    return full(shape, 0, dtype)
+
+
+@eager
+def ones(shape: Any, dtype: Any = "float32") -> Tensor:
+    return full(shape, 1, dtype)
+
+
+@eager
+def zeros_like(x: Operand) -> Tensor:
+    return zeros(asarray(x).shape, asarray(x).dtype)
+
+
+@eager
+def ones_like(x: Operand) -> Tensor:
+    return ones(asarray(x).shape, asarray(x).dtype)
+
+
+@eager
+def arange(start: Any, stop: int | None = None, step: int = 1) -> Tensor:
+    """In int32. With one argument, that may be a named size."""
+    if stop is None and step == 1:
+        return Tensor(apply("arange", count=_sizes("arange", [start])[0]))
+    numbers = range(0, start, step) if stop is None else range(start, stop, step)
+    return arange(len(numbers)) * step + numbers.start
+
+
+def along(x: Tensor, axis: int) -> Tensor:
+    """Each element's index along an axis, in a shape that broadcasts against `x`."""
+    return arange(x.shape[axis])[(slice(None), *[None] * (x.ndim - 1 - axis % x.ndim))]
+
+
+@eager
+def reshape(x: Operand, shape: Sequence[Any] | int) -> Tensor:
+    node, sizes = to_node(x), list(shape_of(shape))
+    wanted = show(tuple(sizes))
+    if -1 in sizes:
+        have, names = volume(node.type.shape)
+        given, given_names = volume(tuple(size for size in sizes if size != -1))
+        known(*(name for name in given_names if name not in names))
+        for name in given_names:
+            names.remove(name)
+        if len(names) == 1 and have == given:
+            sizes[sizes.index(-1)] = names[0]
+        elif given:
+            sizes[sizes.index(-1)] = math.prod(known(have, *names)) // given
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ShapeError(f"reshape: {show(node.type.shape)} does not fit into {wanted}")
+    return Tensor(reshaped(node, tuple(sizes)))
+
+
+@eager
+def permute_dims(x: Operand, axes: Sequence[int]) -> Tensor:
+    return Tensor(permuted(to_node(x), tuple(axes_of("permute_dims", x, tuple(axes)))))
+
+
+@eager
+def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
+    (old,), (new,) = (axes_of("moveaxis", x, axis) for axis in (source, destination))
+    order = [axis for axis in range(asarray(x).ndim) if axis != old]
+    return permute_dims(x, [*order[:new], old, *order[new:]])
+
+
+@eager
+def expand_dims(x: Operand, axis: int = 0) -> Tensor:
+    (axis,), shape = axes_of("expand_dims", asarray(x)[None], axis), asarray(x).shape
+    return reshape(x, (*shape[:axis], 1, *shape[axis:]))
+
+
+@eager
+def squeeze(x: Operand, axis: int | Sequence[int]) -> Tensor:
+    axes = axes_of("squeeze", x, axis)
+    return reshape(x, [size for each, size in enumerate(asarray(x).shape) if each not in axes])
+
+
+@eager
+def flip(x: Operand, axis: Axes = None) -> Tensor:
+    node = to_node(x)
+    for each in axes_of("flip", x, axis):
+        node = sliced(node, each, range(known(node.type.shape[each])[0])[::-1])
+    return Tensor(node)
+
+
+@eager
+def concat(parts: Sequence[Operand], axis: int = 0) -> Tensor:
+    nodes = [to_node(part) for part in parts]
+    if len({len(node.type.shape) for node in nodes}) != 1:
+        raise ShapeError("concat: takes one or more tensors of the same rank")
+    if len({node.type.dtype for node in nodes}) > 1:
+        nodes = [widened(part) for part in parts]
+    (axis,) = axes_of("concat", parts[0], operator.index(axis))
+    shapes = [node.type.shape for node in nodes]
+    others = [shape[:axis] + shape[axis + 1 :] for shape in shapes]
+    if not all(same_shape(other, others[0]) for other in others):
+        raise ShapeError(f"concat: {', '.join(map(show, shapes))} differ off the axis {axis}")
+    order = list(range(len(shapes[0])))
+    order[axis], order[-1] = order[-1], order[axis]
+    joined = apply("concat", *(permuted(node, tuple(order)) for node in nodes))
+    return Tensor(permuted(joined, tuple(order)))
+
+
+@eager
+def stack(parts: Sequence[Operand], axis: int = 0) -> Tensor:
+    return concat([expand_dims(part, axis) for part in parts], axis)
+
+
+@eager
+def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    """Into so many equal parts, or at these indices."""
+    node, (axis,) = to_node(x), axes_of("split", x, axis)
+    (size,) = known(node.type.shape[axis])
+    if isinstance(sections, int):
+        if sections < 1 or size % sections:
+            raise ShapeError(f"split: {size} does not divide into {sections} equal parts")
+        sections = [size // sections * part for part in range(1, sections)]
+    bounds = pairwise([0, *sections, size])
+    return [Tensor(sliced(node, axis, range(size)[start:stop])) for start, stop in bounds]
+
+
+@eager
+def pad(x: Operand, pad_width: Any, constant_values: float = 0) -> Tensor:
+    node = to_node(x)
+    try:
+        widths = np.broadcast_to(pad_width, (len(node.type.shape), 2))
+    except ValueError:
+        raise ShapeError(f"pad: {pad_width} is not a pair for each axis of {node.type}") from None
+    if widths.dtype.kind != "i" or (widths < 0).any():
+        raise InputError(f"pad: widths are whole numbers from 0 up, not {pad_width}")
+    if constant_values and node.type.dtype != "float32":
+        is_own = pad(ones(Tensor(node).shape, "int32"), pad_width)
+        return astype(where(is_own, pad(x, pad_width), constant_values), node.type.dtype)
+    for axis, (before, after) in enumerate(widths.tolist()):
+        node = padded(node, axis, before, after, float(constant_values))
+    return Tensor(apply("copy", node))
+
+
+def _triangle(name: str, x: Operand, keeps: Any) -> Tensor:
+    x = asarray(x)
+    axes_of(name, x, (-2, -1))
+    return where(keeps(along(x, -1) - along(x, -2)), x, astype(0, x.dtype))
+
+
+@eager
+def tril(x: Operand, k: int = 0) -> Tensor:
+    return _triangle("tril", x, lambda distance: distance <= k)
+
+
+@eager
+def triu(x: Operand, k: int = 0) -> Tensor:
+    return _triangle("triu", x, lambda distance: distance >= k)

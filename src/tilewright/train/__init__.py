@@ -1,0 +1,1 @@
+"""Optimisers, and the step that trains with them."""
