@@ -20,6 +20,7 @@ from tilewright.models import hub
 from tilewright.models.base import Decoder, Encoder
 from tilewright.models.batch import Texts
 from tilewright.models.checkpoint import Checkpoint
+from tilewright.models.decoder import Stack
 from tilewright.models.families import family_for
 from tilewright.models.weights import Matrix, Weight
 
@@ -106,7 +107,8 @@ class Trainable:
         w, family = trees.replace(self._tree, Weight, value), self._family
         if isinstance(family, Encoder):
             return family.forward(w, batch.texts)
-        return family.forward(w, batch.texts, None)[0]  # type: ignore[arg-type]
+        assert isinstance(family, Stack)
+        return family.forward(w, batch.texts, None)[0]
 
     def loss(self, parameters: Parameters, batch: Examples) -> Tensor:
         """The mean cross-entropy."""

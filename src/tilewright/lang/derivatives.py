@@ -19,7 +19,7 @@ from tilewright.lang.attending import spelled_out
 from tilewright.lang.backward import pull_back
 from tilewright.lang.indexing import scattered
 from tilewright.lang.products import contract, like_factors
-from tilewright.lang.rules import Gradients
+from tilewright.lang.rules import Gradients, remembered
 from tilewright.lang.tensor import Tensor, padded, sliced, take_rows
 
 
@@ -94,7 +94,10 @@ def _matmul(g: Tensor, y: Tensor, a: Tensor, b: Tensor, *choices: Tensor, **axes
     else:
         flat = contract(g, tw.reshape(b, (*b.shape[:batch], -1, b.shape[-1])).mT, batch)
         d_a = tw.reshape(flat, flat.shape[:-1] + a.shape[-depth:])
-    return [d_a, contract(tw.permute_dims(a, [*outer, *inner, *rows]), g, batch, len(rows))]
+    return [
+        d_a,
+        contract(tw.permute_dims(remembered(a), [*outer, *inner, *rows]), g, batch, len(rows)),
+    ]
 
 
 def _routed(g: Tensor, a: Tensor, stack: Tensor, choices: Tensor) -> Gradients:

@@ -51,7 +51,7 @@ def silu(x: Operand) -> Tensor:
     def backward(g: Tensor, y: Tensor) -> list[Tensor]:
         return [g * apart("gradient", lambda: _gated_slope(x, x, 1))]
 
-    return with_gradient(x / (1 + exp(-x)), [x], backward)
+    return with_gradient(x / (1 + exp(-x)), [x], backward, again=lambda: silu(x))
 
 
 @eager
@@ -65,13 +65,15 @@ def gelu(x: Operand, approximate: str = "none") -> Tensor:
     def slope() -> Tensor:
         if approximate == "tanh":
             return _gated_slope(x, x * (x * x * cubic + linear), x * x * (3 * cubic) + linear)
-        return elementwise("normal_cdf", x) + x * exp(x * x * -0.5) * math.tau**-0.5
+        return elementwise("normal_cdf", x) + x * exp(x * x * -0.5) * (1 / math.sqrt(math.tau))
 
     if approximate == "tanh":  # as 1 + tanh(u) is 2 sigmoid(2 u), which never cancels
         result = x / (1 + exp(x * (x * x * -cubic + -linear)))
     else:
         result = x * elementwise("normal_cdf", x)
-    return with_gradient(result, [x], lambda g, y: [g * apart("gradient", slope)])
+    return with_gradient(
+        result, [x], lambda g, y: [g * apart("gradient", slope)], again=lambda: gelu(x, approximate)
+    )
 
 
 @eager

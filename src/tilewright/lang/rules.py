@@ -22,6 +22,7 @@ class Rule:
     inputs: list[Node]
     backward: Callable[[Gradients, list[bool]], Gradients]
     name: str = ""
+    again: Callable[[], Tensor] | None = None  # if computing the result costs less than keeping it
     results: list[Node] = field(default_factory=list, repr=False)
 
     def attach(self, *results: Tensor) -> list[Tensor]:
@@ -34,6 +35,7 @@ def with_gradient(
     inputs: Sequence[Operand],
     backward: Callable[[Tensor, Tensor], Gradients],
     name: str = "",
+    again: Callable[[], Tensor] | None = None,
 ) -> Tensor:
     """`backward(g, result)` gives each input's gradient. Those not wanted are never computed."""
 
@@ -41,8 +43,14 @@ def with_gradient(
         assert gradients[0] is not None
         return backward(gradients[0], attached)
 
-    (attached,) = Rule(list(map(to_node, inputs)), run, name).attach(result)
+    (attached,) = Rule(list(map(to_node, inputs)), run, name, again).attach(result)
     return attached
+
+
+def remembered(x: Tensor) -> Tensor:
+    """A value of the forward pass, as the backward pass had best come by it."""
+    rule = x.node.attributes.get("rule")
+    return apart("again", rule.again) if rule and rule.again else x
 
 
 def apart(role: Hashable, compute: Callable[[], T]) -> T:

@@ -194,7 +194,7 @@ class Weights:
         return shard.view(stored_as, tuple(shape))
 
     def stored_name(self, name: str) -> str:
-        return self._places[name][1]
+        return str(self._places[name][1])
 
     def as_stored(self) -> dict[str, np.ndarray]:
         """Views of all tensors of floats and of 8- or 16-bit integers."""

@@ -71,7 +71,7 @@ class Step:
             norm = _norm(gradients.values()) * factor
         if self.max_norm is not None:
             factor = factor * tw.minimum(self.max_norm / (norm + 1e-6), 1)
-        new = {}
+        new: State = {}
         for name, gradient in gradients.items():
             keys = [f"{kind}.{name}" for kind in ("parameter", *self.optimizer.slots)]
             parameter, *slots = (state[key] for key in keys)

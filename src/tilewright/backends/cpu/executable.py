@@ -11,6 +11,7 @@ from tilewright.backends.cpu.frame import FIRST_SIZE, STATUS, THREADS
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.native import Library
 from tilewright.backends.cpu.pool import address, shared_pool
+from tilewright.backends.cpu.scratch import KEPT_BYTES
 from tilewright.backends.cpu.walker import BUFFERS, STEP_WORDS
 from tilewright.backends.faults import check_overlaps, fault
 from tilewright.compiler.arena import Placement, bucket, place
@@ -18,6 +19,7 @@ from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.plan import Plan
 from tilewright.compiler.records import Settings
 from tilewright.errors import InputError
+from tilewright.hardware.memory import lazy_zeros
 from tilewright.ir.graph import Node
 from tilewright.ir.types import resolve
 
@@ -56,10 +58,13 @@ class Executable:
             node: self._arena_slot + 1 + index
             for index, node in enumerate(dict.fromkeys([*per_call, *constants]))
         }
-        self._frame = np.zeros(self._arena_slot + 1 + len(self._slots), np.int64)
+        self._frame = np.zeros(self._arena_slot + 2 + len(self._slots), np.int64)
         for node, array in constants.items():
             self._frame[self._slots[node]] = address(array)
         self._constants = list(constants.values())
+        # The pool gives a large arena back after each call. Faulting it in again would cost a step
+        # of training a tenth of its time, so a program that updates in place keeps its own.
+        self._is_iterated, self._own_arena = any(n.reuses for n in plan.owners), np.empty(0)
         self._checked_donations: list[tuple[int, int]] = []
         self._schedules: dict[tuple[int, ...], Schedule] = {}
 
@@ -120,6 +125,10 @@ class Executable:
         if schedule.placement.byte_count > _SMALL_ARENA:
             schedule = self.schedule(sizes, pool.threads)
         arena = self._arena_slot, schedule.placement.byte_count
+        if self._is_iterated and arena[1] > KEPT_BYTES:
+            if len(own := self._own_arena) < arena[1]:
+                own = self._own_arena = lazy_zeros(arena[1])
+            frame[self._arena_slot], arena = address(own), (len(frame) - 1, 0)
         pool.run(schedule.steps_address, len(schedule.steps), frame, *arena)
         if status := frame[STATUS]:
             raise fault(status)

@@ -15,9 +15,18 @@ from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.lines import Column, Line, Lines
 from tilewright.backends.cpu.matmul.packing import even_blocks
 from tilewright.backends.cpu.matmul.staging import Target
-from tilewright.backends.cpu.microkernel import Microkernel, Panels, Rows
+from tilewright.backends.cpu.microkernel import Microkernel, Panels, Pieces, Rows
 from tilewright.backends.cpu.nest import Nest, Place, Span
-from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum, round_up
+from tilewright.backends.cpu.values import (
+    Int,
+    Pointer,
+    Value,
+    ceil_div,
+    item_bytes,
+    maximum,
+    minimum,
+    round_up,
+)
 from tilewright.compiler import products
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.strides import unravel
@@ -141,6 +150,7 @@ class GeneralGemm(Template):
             self, frame, batch, Sides(rows.start, columns.start, depth.start), sums
         )
         nest.buffers, nest.is_whole = (own, own + row_bytes), parts.equals(1)
+        nest.columns = columns
         nest.keeps_sums = (parts > 1) | (depth.length > DEPTH)
         group = even_blocks(columns.length, GROUP, self.panel)
         block = even_blocks(depth.length, DEPTH, 4)
@@ -203,6 +213,7 @@ class GeneralGemm(Template):
 
 class _GatheringNest(Nest):
     buffers: tuple[Pointer, Pointer]  # for rows, and for panels
+    columns: Span  # of the tile
     is_whole: Value  # whether the tile has all of the depth
     keeps_sums: Value  # for the whole tile; otherwise strips take turns in one place
 
@@ -229,8 +240,24 @@ class _GatheringNest(Nest):
         )
         return [Panels(start, Strides(0, stride, 4 * panel))]
 
-    def prefetch(self, panels: Panels, place: Place, rows: Span, height: Int, ahead: Int) -> Int:
-        return 0  # they were just gathered
+    def prefetch(self, panels: Panels, place: Place, rows: Span, height: Int, ahead: Int) -> Pieces:
+        """The strips share out the fetching of what will be gathered into the next panels."""
+        k, b, start = self.k, self.b, self.frame.start(self.b.base)
+        if b.limits or len(b.lines) != 1 or len(b.depth) != 1:
+            return Pieces(Rows(start.view("int8"), k.value(0)), *[k.value(0)] * 3)
+        wraps = k.value(place.columns.stop) >= self.columns.stop
+        left = wraps.select(self.columns.start, place.columns.stop)
+        top = self.corner.depth + wraps.select(place.depth.stop, place.depth.start)
+        across, down, item = b.lines[0].steps[0], b.depth[0].steps[0], item_bytes(start.dtype)
+        start += products.moved(b.origin, b.batch, self.batch)[0] + left * across + top * down
+        sides = [(place.depth.length, down), (place.columns.length, across)]
+        (count, stride), (length, _) = sides[:: 1 if across == 1 else -1]
+        wide = ceil_div(place.columns.length, self.gemm.panel)
+        each = ceil_div(count, wide * ceil_div(rows.length, height))
+        first = (place.rows.start - rows.start) // height * wide * each
+        count = k.value(top < b.depth[0].size, "bool").select(count - first, 0)
+        source = Rows(start.view("int8"), k.value(stride * item)).moved(first)
+        return Pieces(source, k.value(length * item), each, count)
 
     def begin(self, place: Place) -> tuple[list[Rows], Int]:
         row, column = place.rows.start - self.corner.rows, place.columns.start - self.corner.columns

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilewright.backends.cpu.builder import CACHE_LINE, Builder, Variable
 from tilewright.backends.cpu.dots import DotStep, Panel, Sums
 from tilewright.backends.cpu.targets.base import Isa
-from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, round_up
+from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, minimum, round_up
 from tilewright.formats.int4 import GroupedLayout
 from tilewright.formats.packed import Layout, Strides
 
@@ -42,6 +42,15 @@ class Share(NamedTuple):
     among: Int = 1
 
 
+class Pieces(NamedTuple):
+    """Rows of another matrix to prefetch: `each` before every panel, until `most` are done."""
+
+    rows: Rows
+    length: Int  # in bytes
+    each: Int
+    most: Int
+
+
 class Strip(NamedTuple):
     """One call's work: `height` rows, times `columns` columns, over `depth`."""
 
@@ -51,7 +60,7 @@ class Strip(NamedTuple):
     height: Int
     columns: Int
     depth: Int
-    prefetch: Share | Int  # a number is how many bytes to fetch ahead of each load, if any
+    prefetch: Share | Pieces | Int  # a number is how many bytes to fetch ahead of each load, if any
     accumulate: Int = 0  # whether to add to `out`
 
 
@@ -162,6 +171,15 @@ class Microkernel:
             panel = Panel(place, layout, vectors, loaded, multipliers)
             self.dot.step(k, sums, rows, panel, done.value + number)
 
+        if isinstance(pieces := strip.prefetch, Pieces):
+            top, bottom = (
+                n // layout.panel * pieces.each for n in (left, left + vectors * layout.lanes)
+            )
+            with (
+                k.loop(top, minimum(bottom, pieces.most)) as row,
+                k.loop(0, pieces.length, CACHE_LINE) as offset,
+            ):
+                (pieces.rows.at(row).view("int8") + offset).prefetch(level=2)
         steps = strip.depth // self.dot.depth
         rest = steps % self._unroll
         ahead, pace, lines = self._prefetched(strip, vectors, left, steps // self._unroll)
@@ -203,8 +221,9 @@ class Microkernel:
             runs, run_bytes = layout.streams, each * run_bytes
             pace = run_bytes // among
         else:
-            start = strip.panels.start + (layout.offset(strides, 0, left) + strip.prefetch)
-            pace, runs = layout.offset(strides, runs), 0 if strip.prefetch == 0 else runs
+            ahead = 0 if isinstance(strip.prefetch, Pieces) else strip.prefetch
+            start = strip.panels.start + (layout.offset(strides, 0, left) + ahead)
+            pace, runs = layout.offset(strides, runs), 0 if ahead == 0 else runs
         lines = range(0, run_bytes, CACHE_LINE)
         return start, pace, [layout.offset(strides, r) + at for r in range(runs) for at in lines]
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tilewright.backends.cpu.builder import Builder
-from tilewright.backends.cpu.microkernel import Microkernel, Panels, Rows, Share, Strip
+from tilewright.backends.cpu.microkernel import Microkernel, Panels, Pieces, Rows, Share, Strip
 from tilewright.backends.cpu.values import Int, Value, ceil_div, maximum, minimum
 
 _COUNTLESS = 1 << 30  # a share among so many is nothing, and its fetches stand still
@@ -62,7 +62,7 @@ class Nest(ABC):
 
     def prefetch(
         self, panels: Panels, place: Place, rows: Span, height: Int, ahead: Int
-    ) -> Share | Int:
+    ) -> Share | Pieces | Int:
         """The strips of one group each fetch their share of the next.
 
         A lone strip that reads a panel in a single pass fetches just `ahead` bytes ahead. One that

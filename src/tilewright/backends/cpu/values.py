@@ -337,8 +337,8 @@ class Pointer:
         zero, no = self.k.value(0, "int8"), self.k.value(0, "bool")
         self.k.call("llvm.memset.p0.i64", self, zero, count * item_bytes(self.dtype), no)
 
-    def prefetch(self, to_write: bool = False) -> None:
-        flags = (self.k.value(flag, "int32") for flag in (int(to_write), 3, 1))  # to L1, as data
+    def prefetch(self, to_write: bool = False, level: int = 1) -> None:
+        flags = (self.k.value(flag, "int32") for flag in (int(to_write), 4 - level, 1))  # as data
         self.k.call("llvm.prefetch.p0", self, *flags)
 
     def load_atomic(self) -> Value:

@@ -10,7 +10,7 @@ from tilewright.backends.cpu.matmul.job import BLOCKED, INNER, STREAMING, Job, V
 from tilewright.backends.cpu.matmul.packing import Block
 from tilewright.backends.cpu.matmul.recipe import Recipe
 from tilewright.backends.cpu.matmul.staging import Target, stage
-from tilewright.backends.cpu.microkernel import Panels, Rows, Share, Strip, row_stride
+from tilewright.backends.cpu.microkernel import Panels, Pieces, Rows, Share, Strip, row_stride
 from tilewright.backends.cpu.nest import Nest, Place, Span
 from tilewright.backends.cpu.values import Int, Pointer, Value, item_bytes, round_up
 from tilewright.formats import Format
@@ -158,7 +158,7 @@ class LibraryNest(Nest):
 
     def prefetch(
         self, panels: Panels, place: Place, rows: Span, height: Int, ahead: Int
-    ) -> Share | Int:
+    ) -> Share | Pieces | Int:
         if self.recipe.b is None:
             return super().prefetch(panels, place, rows, height, ahead)
         return 0  # panels that were just packed are in L2, and in order
