@@ -83,6 +83,10 @@ def measure(args: argparse.Namespace) -> None:
         FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def _milliseconds(seconds: float) -> str:
+    return rate(1e3 * seconds) if seconds > 0.002 else f"{1e3 * seconds:.2f}"
+
+
 def render(results: dict[str, Any]) -> dict[str, str]:
     speed, costs = [], []
     for name, result in results.items():
@@ -90,11 +94,11 @@ def render(results: dict[str, Any]) -> dict[str, str]:
         if (own := seconds.get("tilewright")) is None:
             continue
         cells = [
-            f"{rate(1e3 * seconds[e])} (**{seconds[e] / own:.2f}x**)" if e in seconds else ""
+            f"{_milliseconds(seconds[e])} (**{seconds[e] / own:.2f}x**)" if e in seconds else ""
             for e in list(ENGINES)[1:]
         ]
         share = f"{row.flops / own / result['peak']:.0%}" if row.flops else ""
-        speed.append([row.title, rate(1e3 * own), *cells, row.target, share])
+        speed.append([row.title, _milliseconds(own), *cells, row.target, share])
         if row.flops:
             memory = [
                 rate(result["bytes"][e] / MIB) if e in seconds else "" for e in list(ENGINES)[:3]

@@ -8,7 +8,7 @@ import numpy as np
 import tilewright as tw
 from examples import gpt, resnet
 
-from .work import CHAIN, GPT, normal, tokens
+from .work import GPT, normal, tokens
 
 Call = Callable[[], object]
 
@@ -26,23 +26,23 @@ def resnet_inference() -> Call:
     return partial(tw.jit(resnet.ResNet50().forward), normal(1, 224, 224, 3))
 
 
-def norm() -> Call:
-    operands = normal(*CHAIN), normal(*CHAIN, seed=1), normal(CHAIN[1])
+def norm(*shape: int) -> Call:
+    operands = normal(*shape), normal(*shape, seed=1), normal(shape[1])
     return partial(tw.jit(lambda x, y, w: tw.layer_norm(x + y, w, w)), *operands)
 
 
-def softmax() -> Call:
-    return partial(tw.jit(lambda x: tw.softmax(x * 0.125)), normal(*CHAIN))
+def softmax(*shape: int) -> Call:
+    return partial(tw.jit(lambda x: tw.softmax(x * 0.125)), normal(*shape))
 
 
-def gelu() -> Call:
-    return partial(tw.jit(lambda x, b: tw.gelu(x + b)), normal(*CHAIN), normal(CHAIN[1]))
+def gelu(*shape: int) -> Call:
+    return partial(tw.jit(lambda x, b: tw.gelu(x + b)), normal(*shape), normal(shape[1]))
 
 
-def adamw() -> Call:
+def adamw(*shape: int) -> Call:
     def update(state: list[tw.Tensor], gradient: tw.Tensor, step: tw.Tensor) -> object:
         new = tw.optim.AdamW().update(state[0], gradient, *state[1:], step=step, decay=0.01)
         return list(map(tw.reuse_tensor, state, new))
 
-    state = [normal(*CHAIN), np.zeros(CHAIN, "f"), np.zeros(CHAIN, "f")]
-    return partial(tw.jit(update, donate="state"), state, normal(*CHAIN, seed=1), np.int32(5))
+    state = [normal(*shape), np.zeros(shape, "f"), np.zeros(shape, "f")]
+    return partial(tw.jit(update, donate="state"), state, normal(*shape, seed=1), np.int32(5))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .work import CHAIN, GPT, normal, tokens
+from .work import GPT, normal, tokens
 
 Call = Callable[[], object]
 Prepare = Callable[[Any], Any]
@@ -87,21 +87,21 @@ def resnet_in_onnxruntime() -> Call:
     return partial(onnxruntime.InferenceSession(file.getvalue(), options).run, None, {"x": image})
 
 
-def norm(prepare: Prepare) -> Call:
-    operands = _tensor(*CHAIN), _tensor(*CHAIN, seed=1), _tensor(CHAIN[1])
+def norm(prepare: Prepare, *shape: int) -> Call:
+    operands = _tensor(*shape), _tensor(*shape, seed=1), _tensor(shape[1])
     return partial(prepare(lambda x, y, w: F.layer_norm(x + y, w.shape, w, w)), *operands)
 
 
-def softmax(prepare: Prepare) -> Call:
-    return partial(prepare(lambda x: F.softmax(x * 0.125, -1)), _tensor(*CHAIN))
+def softmax(prepare: Prepare, *shape: int) -> Call:
+    return partial(prepare(lambda x: F.softmax(x * 0.125, -1)), _tensor(*shape))
 
 
-def gelu(prepare: Prepare) -> Call:
-    return partial(prepare(lambda x, b: F.gelu(x + b)), _tensor(*CHAIN), _tensor(CHAIN[1]))
+def gelu(prepare: Prepare, *shape: int) -> Call:
+    return partial(prepare(lambda x, b: F.gelu(x + b)), _tensor(*shape), _tensor(shape[1]))
 
 
-def adamw(prepare: Prepare) -> Call:
-    parameter = nn.Parameter(_tensor(*CHAIN))
-    parameter.grad = _tensor(*CHAIN, seed=1)
+def adamw(prepare: Prepare, *shape: int) -> Call:
+    parameter = nn.Parameter(_tensor(*shape))
+    parameter.grad = _tensor(*shape, seed=1)
     step: Call = prepare(torch.optim.AdamW([parameter]).step)
     return step

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 GPT = {"vocabulary": 256, "context": 256, "width": 384, "heads": 6, "layers": 6}
-CHAIN = 4096, 2048
 
 
 class Row(NamedTuple):
@@ -14,9 +13,15 @@ class Row(NamedTuple):
     calls: int  # in a round
     flops: float = 0  # of a call's products, done directly
     engines: tuple[str, ...] = "tilewright", "eager", "compile"
+    shape: tuple[int, ...] = ()  # of a chain
 
 
-_CHAINS = "2x, 1x"
+_CHAINS = {
+    "norm": "residual and layer norm",
+    "softmax": "scaled softmax",
+    "gelu": "bias and GELU",
+    "adamw": "AdamW's step",
+}
 _RESNET_FLOPS = 8.18e9
 _GPT_FLOPS = 6 * (6 * (12 * 384**2 + 256 * 384) + 256 * 384)
 ROWS = {
@@ -29,10 +34,13 @@ ROWS = {
         _RESNET_FLOPS,
         ("tilewright", "eager", "compile", "onnxruntime"),
     ),
-    "norm": Row("residual and layer norm", _CHAINS, 20),
-    "softmax": Row("scaled softmax", _CHAINS, 20),
-    "gelu": Row("bias and GELU", _CHAINS, 20),
-    "adamw": Row("AdamW's step", _CHAINS, 20),
+    **{
+        f"{name}-{rows}": Row(
+            f"{title}, {rows:,} x 1,024", "2x, 1x", 160_000 // rows, shape=(rows, 1024)
+        )
+        for name, title in _CHAINS.items()
+        for rows in (512, 8192)
+    },
 }
 
 

@@ -4,14 +4,16 @@ import sys
 from time import perf_counter
 
 from ..worker import Requests, serve
+from .work import ROWS
 
 
 def load() -> Requests:
-    row, engine = sys.argv[1:]
+    name, engine = sys.argv[1:]
+    row, shape = name.partition("-")[0], ROWS[name].shape
     if engine == "tilewright":
         from . import ours
 
-        call = getattr(ours, row)()
+        call = getattr(ours, row)(*shape)
     else:
         import torch
 
@@ -19,7 +21,7 @@ def load() -> Requests:
 
         prepare = torch.compile if engine == "compile" else lambda function: function
         is_onnx = engine == "onnxruntime"
-        call = peers.resnet_in_onnxruntime() if is_onnx else getattr(peers, row)(prepare)
+        call = peers.resnet_in_onnxruntime() if is_onnx else getattr(peers, row)(prepare, *shape)
 
     def seconds(calls: int) -> float:
         start = perf_counter()

@@ -52,7 +52,7 @@ def test_widths_of_no_round_size(tmp_path, precision, most):
 @pytest.mark.parametrize("layer", [0, 1])
 def test_int4_keeps_more_bits_where_it_measures_the_need(tmp_path, monkeypatch, layer):
     monkeypatch.setattr(int4, "INT8_SHARE", 0.13)  # room for one down projection
-    touchy = reference(save_llama(tmp_path))
+    touchy = reference(save_llama(tmp_path, vocab_size=16))
     with torch.no_grad():
         for each in touchy.model.layers:
             each.self_attn.o_proj.weight *= 0.01
@@ -63,11 +63,13 @@ def test_int4_keeps_more_bits_where_it_measures_the_need(tmp_path, monkeypatch, 
     assert formats(tw.load(tmp_path, "int4"))[:10] == expected
 
 
-@pytest.mark.parametrize(("harm", "is_kept"), [(1.0, False), (9.0, True)])
+@pytest.mark.parametrize(("harm", "is_kept"), [(1.0, False), (18.0, True)])
 def test_the_output_layer_keeps_int8_only_if_it_needs_to(harm, is_kept):
-    *inner, output = [(kind({"": 10}, (10,)),) for kind in [Matrix] * 10 + [OutputMatrix]]
+    *inner, output = [(Matrix({"": 10}, (10,)),) for _ in range(10)] + [
+        (OutputMatrix({"": 20}, (10,)),)
+    ]
     harms = {group: 1.5 + n for n, group in enumerate(inner)} | {output: harm}
-    assert int4._touchiest(harms) == {inner[-1], *[output] * is_kept}
+    assert int4._touchiest(harms) == {inner[-1], output if is_kept else inner[-2]}
 
 
 def test_a_tied_embedding_comes_from_an_output_layer_in_int4(tmp_path, monkeypatch):

@@ -40,6 +40,10 @@ STEPS = [
     lambda xp, x, y, n: xp.reshape(x, (x.shape[0], int(np.prod([int(s) for s in x.shape[1:]])))),
     lambda xp, x, y, n: x[np.arange(n % 5 * int(x.shape[0])) % max(int(x.shape[0]), 1)],
     lambda xp, x, y, n: product(xp, x, n),
+    lambda xp, x, y, n: xp.where(np.arange(int(x.shape[-1])) % 3 > 0, x, xp.log(1 + y * y)),
+    lambda xp, x, y, n: xp.pad(x, (n % 2, n % 3)),
+    lambda xp, x, y, n: xp.einsum("{0}i,{0}j->ij".format("abcde"[: x.ndim - 1]), x, xp.tanh(y)),
+    lambda xp, x, y, n: x[..., None] @ xp.tanh(y)[..., None, :3] if x.ndim < 3 else x,
     lambda xp, x, y, n: (
         xp.sin(product(xp, x, n)) * (x @ normal(int(x.shape[-1]), n % 70 + 1, seed=1))
     ),

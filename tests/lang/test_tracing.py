@@ -126,14 +126,25 @@ def test_an_index_outside_its_table_raises(device, index):
         (lambda x: tw.sum(x, axis=2), "sum: the axis 2 does not suit"),
         (lambda x: x[3], "index 3 is outside an axis of size 3"),
         (lambda x: x + np.ones(4), "not float64; convert with tw.astype"),
-        (lambda x: x if x else -x, "has no value"),
+        (lambda x: x if x > 0 else -x, r"test_tracing.py:\d+:\d+: .* `if`.* tw.where"),
+        (lambda x: np.sort(x), r"test_tracing.py:\d+:\d+: np.sort cannot be traced: write"),
+        (lambda x: np.stack([x]), "use tw.stack"),
+        (lambda x: x.T @ x.T, r"test_tracing.py:\d+:20: matmul: .* transpose"),
+        (lambda x: x[x > 0], "choose by a mask with tw.where"),
+        (lambda x: tw.conv(x[None], normal(3, 5, 2)), r"\[batch, \*space, channels\]"),
+        (lambda x: tw.max_pool(x[None], 4), "a window of 4 does not fit"),
+        (lambda x: tw.max_pool(x[None], 2, 0), "stride is 0"),
+        (lambda x: tw.einsum("ij,ij", x, x.T), "einsum, in i"),
+        (lambda x: tw.attention(x, x, x, mask=x), "attention: shapes"),
+        (lambda x: tw.parallel_for((3, 4), lambda i, j: x[i + 1, j]), "index 3 is outside"),
+        (lambda x: tw.parallel_for(3, lambda i: x[i]), "one index for each axis"),
+        (lambda x: tw.grad(tw.exp)(x), "not one float; use tw.sum"),
+        (lambda x: tw.cross_entropy(x, x), "needs an integer for each line"),
         (lambda x: np.asarray(x), "has no value"),
         (lambda x: tw.concat([x, x[:, :2]]), r"concat: \(3, 4\), \(3, 2\) differ off the axis 0"),
         (lambda x: x[True], "an index is an integer"),
-        (lambda x: x[:, np.array([0])], "an index is an integer"),
         (lambda x: tw.take(x, 1.7), "take: takes int32 or int64"),
         (lambda x: tw.astype(x, "int32") + 2**40, "does not fit in int32"),
-        (lambda x: x**0.5, "exponent must be an integer"),
         (lambda x: tw.hadamard(tw.sum(x)), "hadamard: takes a last axis"),
         (lambda x: {x}, "returns tensors in tuples, lists or dicts, not set"),
         (lambda x: tw.jit(dense)(x[None], x), r"dense: x is \(1, 3, 4\)"),
@@ -188,5 +199,13 @@ def test_arguments_are_checked():
         tw.jit(dense)(normal(3), normal(5, 2))
     with pytest.raises(tw.InputError, match="complex64 is not one of"):
         tw.jit(tw.exp)(np.ones(2, "complex64"))
-    with pytest.raises(tw.InputError, match=r"inside a function that is decorated with tw\.jit"):
-        tw.exp(normal(3))
+
+
+def test_outside_jit_functions_run_at_once_and_new_sizes_compile_nothing(compilations):
+    for shape in (3, 5), (40, 2):
+        x = normal(*shape)
+        np.testing.assert_allclose(x | tw.softmax, np.exp(x) / np.exp(x).sum(1)[:, None], rtol=1e-5)
+    assert len(compilations) <= 1
+    assert tw.clip(x, max=0.25).max() == 0.25 and tw.argmax(x) == x.argmax()
+    with pytest.raises(tw.ShapeError, match=r"\(40, 2\) and \(3,\)"):
+        tw.maximum(x, normal(3))

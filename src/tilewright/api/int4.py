@@ -199,18 +199,21 @@ class Int4(Int8):
 def _touchiest(harms: dict[Matrices, float]) -> set[Matrices]:
     """Those that do the most harm for their size, and so stay in int8.
 
-    The output layer would take all the room. It has its own, unless most weights are touchier.
+    The output layer would take all the room, so it has its own. If most weights are touchier than
+    it, they get half of that, and the other half is saved.
     """
-    outputs = [group for group in harms if isinstance(group[0], OutputMatrix)]
-    total, touchier, kept = sum(map(_size, harms)), 0, set()
-    room = INT8_SHARE * (total - sum(map(_size, outputs)))
-    for group in sorted(harms, key=lambda group: -harms[group] / _size(group)):
-        if group in outputs:
-            kept |= {group} if touchier < total / 2 else set()
-        elif _size(group) <= room:
+    order = sorted(harms, key=lambda group: -harms[group] / _size(group))
+    inner = [group for group in order if not isinstance(group[0], OutputMatrix)]
+    room, kept = INT8_SHARE * sum(map(_size, inner)), set()
+    for output in set(order) - set(inner):
+        if sum(map(_size, order[: order.index(output)])) < sum(map(_size, order)) / 2:
+            kept.add(output)
+        else:
+            room += _size(output) / 2
+    for group in inner:
+        if _size(group) <= room:
             kept.add(group)
             room -= _size(group)
-        touchier += _size(group)
     return kept
 
 

@@ -1,6 +1,7 @@
 """Programs as graphs of pure operations, and the check that a graph is well formed."""
 
 import itertools
+import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -76,7 +77,7 @@ def can_view(node: Node, shape: tuple[int | str, ...]) -> bool:
     return is_contiguous(node) or split_axes(node.type.shape, shape) is not None
 
 
-def ancestry(roots: Iterable[Node], after: int = -1) -> list[Node]:
+def ancestry(roots: Iterable[Node], after: float = -math.inf) -> list[Node]:
     """The roots and all that they depend on, in the order of their serials from `after` on."""
     found = {root for root in roots if root.serial > after}
     pending = list(found)

@@ -38,7 +38,7 @@ def attention(
     mask: Operand | None = None,
     causal: bool = False,
     window: int | None = None,
-    scale: float | None = None,
+    scale: float | Tensor | None = None,
 ) -> Tensor:
     """On [rows, size], [batch, rows, size] or [batch, heads, rows, size].
 
@@ -47,6 +47,8 @@ def attention(
     """
     heads = [real(x) for x in (queries, keys, values)]
     rank = heads[0].ndim
+    if isinstance(scale, Tensor):
+        heads[0], scale = heads[0] * scale, 1.0
     if not all(2 <= x.ndim == rank <= 4 for x in heads):
         shapes = ", ".join(show(x.node.type.shape) for x in heads)
         raise ShapeError(f"attention: takes tensors that all have 2, 3 or 4 axes, not {shapes}")

@@ -194,11 +194,11 @@ def cross_entropy(
         raise ShapeError(f"cross_entropy: {x.node.type} needs an integer for each line, not {kind}")
     counts, classes = (labels != ignore_index)[..., None], arange(x.shape[-1])
     label = classes[:, None][where(labels == ignore_index, 0, labels)]
-    smoothing = float(label_smoothing)
+    smoothing = label_smoothing
     peak = reductions.max(x, -1, True)
     normalizer = logsumexp(apart("normalizer", lambda: x - peak), -1, True)
     picked = reductions.sum(where(classes == label, x - peak, 0), -1, True)
-    if smoothing:
+    if isinstance(smoothing, Tensor) or smoothing:
         picked = picked * (1 - smoothing) + mean(x - peak, -1, True) * smoothing
 
     def backward(g: Tensor, y: Tensor) -> list[Tensor]:
@@ -224,12 +224,12 @@ def mixed(seed: Tensor, number: Operand) -> Tensor:
 @eager
 def _dropout(x: Operand, rate: float, seed: Operand) -> Tensor:
     x, bits = real(x), astype(seed, "int32")
-    if not 0 <= rate < 1:
-        raise InputError(f"dropout: the rate must be a Python number from 0 to under 1, not {rate}")
+    if not isinstance(rate, Tensor) and not 0 <= rate < 1:
+        raise InputError(f"dropout: the rate is {rate}, but must be from 0 to under 1")
     bits = mixed(bits, 1)
     for axis in range(x.ndim):
         bits = mixed(bits, along(x, axis))
-    return where(bits & 0xFFFFFF < round(rate * 2**24), 0, x * (1 / (1 - rate))) if rate else x
+    return where(bits & 0xFFFFFF < rate * 2.0**24, 0, x * (1 / (1 - rate)))
 
 
 def dropout(x: Operand, rate: float, seed: Any) -> Tensor:

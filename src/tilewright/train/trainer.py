@@ -100,7 +100,7 @@ class Trainer:
         decays = {name: optimizer.weight_decay * (name not in undecayed) for name in trained}
         self._step = Step(loss, skeleton, names, decays, optimizer, max_norm, accumulate, precision)
         self._gpu = open_gpu(device)
-        self._compiled = _CompiledStep(self._step, "state", {})
+        self._compiled = _CompiledStep(self._step, "state", {}, device)
         self._state = {name: self._placed(array) for name, array in self._start(arrays, seed)}
         self._first_shapes: list[tuple[int, ...]] = []
         self._varying: set[tuple[int, int]] = set()  # a batch's arrays, and their axes

@@ -13,7 +13,7 @@ import torch
 from tilewright import lang as tw
 from tilewright.backends.gpu import library
 from tilewright.backends.gpu.device import Device
-from tilewright.backends.gpu.frame import Scratch
+from tilewright.backends.gpu.frame import Scratch, Sizes
 from tilewright.backends.gpu.replay import _StoredSizes
 from tilewright.backends.gpu.sampling import Sampler
 from tilewright.backends.gpu.schedule import Schedule, held_type
@@ -50,7 +50,7 @@ def planned(function, rows, *types):
     constants.set({})
     outputs = tuple(each.node for each in function(*map(tw.Tensor, inputs)))
     plan, bounds = make_plan(Graph(inputs, outputs, frozenset(inputs))), {"rows": rows}
-    sizes = _StoredSizes(bounds, imagine((32, 4), "int32"))
+    sizes = _StoredSizes(bounds, imagine((32, 4), "int32")) if plan.graph.sizes else Sizes({})
     schedule = Schedule(plan, TARGET, bounds, {})
     outside = {
         node: imagine((sizes.bound(node.type.shape),), held_type(node))
@@ -117,6 +117,22 @@ def arithmetic(x, table, ids):
     return mixed, tw.astype(x, "bfloat16"), tw.sum(x, 0), tw.max(tw.reshape(table, (1, -1)), -1)
 
 
+def training():
+    def loss(table, kernel, ids, mask):
+        x = tw.conv(tw.max_pool(table[ids // 2], 2, padding=1), kernel, padding=1)
+        x = tw.attention(x, x, x, mask=mask, causal=True)
+        return tw.sum(tw.log(tw.dropout(x, 0.1, 0) ** 2 + 1))
+
+    def step(table, kernel, *batch):
+        with tw.mixed_precision("bfloat16"):
+            gradients = tw.grad(loss, (0, 1))(table, kernel, *batch)
+        new = [tw.reuse_tensor(x, x - g) for x, g in zip((table, kernel), gradients, strict=True)]
+        return *new, gradients[1] * 2
+
+    types = ("float32", 99, 64), ("float32", 3, 64, 64), ("int64", 8, 510), ("bool", 256, 256)
+    return [each for each in planned(step, 1, *types) if hasattr(each.kernel, "fn")]
+
+
 def product(dtype, precision=None, rows=WIDTH, groups=0, is_masked=False, **options):
     a = imagine((groups if is_masked else 1, rows, WIDTH), dtype)
     b, earlier = library.encode_weights(
@@ -159,6 +175,7 @@ CASES = {
     "grouped float8 product": lambda: product("bfloat16", "float8", groups=8),
     "masked float16 product": lambda: product("float16", rows=64, groups=64, is_masked=True),
     "sampler": sampler,
+    "training": training,
 }
 
 

@@ -36,6 +36,7 @@ def test_every_kernel_compiles_and_fits(compiled):
     assert {facts["kernel"] for _, facts in launches} == {
         *MULTIPLYING, "merge_parts", "write_cache", "sort_rows", "choose",
         "store_lines", "scale_lines", "scale_blocks", "reduce_along", "reduce_across",
+        "store_zeros", "add_lines",
     }  # fmt: skip
     for name, facts in launches:
         assert facts["shared_bytes"] <= target.shared_bytes, name
@@ -45,7 +46,9 @@ def test_every_kernel_compiles_and_fits(compiled):
 def test_products_use_the_matrix_units(compiled):
     target, launches = compiled
     for name, facts in launches:
-        if facts["kernel"] not in MULTIPLYING:
+        if name == "training":  # its attention is float32, and its windows are gathered
+            assert facts["matrix"] or facts["kernel"] != "gemm"
+        if facts["kernel"] not in MULTIPLYING or name == "training":
             continue
         instructions = " ".join(facts["matrix"])
         if name == "float32 product":  # NVIDIA's units would round it

@@ -138,6 +138,12 @@ def exp(x):
 
 
 @triton.jit
+def truth(condition):
+    """The interpreter broadcasts a comparison of two floats as a float."""
+    return tl.where(condition, 1, 0) != 0 if INTERPRETED else condition
+
+
+@triton.jit
 def log(x):
     return tl.log(x) if INTERPRETED else libdevice.log(x)
 
