@@ -38,6 +38,10 @@ WIDTH = 3
 @dataclass
 class Note:
     text: "str" = "é |> b"  # |>
+def is_positive(x: Tensor[n]):
+    def inner(y: Tensor[k]):
+        return y * k
+    return inner(x) > 0 @cuda(stages=3)
 bits = (len("éé") | 4) + 1 |> max(0) |> str
 def f(x: Tensor[..., n, WIDTH]):
     return (x + n
@@ -45,6 +49,7 @@ def f(x: Tensor[..., n, WIDTH]):
         |> relu @cuda(stages=2))
 """)
     assert (module.Note().text, module.bits) == ("é |> b", "7")
+    assert module.is_positive(np.float32([1, -1])).tolist() == [True, False]
     x = normal(4, 2, 3)
     np.testing.assert_allclose(module.f(x), np.maximum((x + 2).sum(-1), 0), atol=1e-5)
     assert module.f.executable(x).plan.kernels[-1].hint == {"stages": 2}

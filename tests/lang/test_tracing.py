@@ -127,6 +127,7 @@ def test_an_index_outside_its_table_raises(device, index):
         (lambda x: x[3], "index 3 is outside an axis of size 3"),
         (lambda x: x + np.ones(4), "not float64; convert with tw.astype"),
         (lambda x: x if x > 0 else -x, r"test_tracing.py:\d+:\d+: .* `if`.* tw.where"),
+        (lambda x: tw.matmul(x, x.T, activation="relu"), "takes no options"),
         (lambda x: np.sort(x), r"test_tracing.py:\d+:\d+: np.sort cannot be traced: write"),
         (lambda x: np.stack([x]), "use tw.stack"),
         (lambda x: x.T @ x.T, r"test_tracing.py:\d+:20: matmul: .* transpose"),
@@ -138,6 +139,11 @@ def test_an_index_outside_its_table_raises(device, index):
         (lambda x: tw.attention(x, x, x, mask=x), "attention: shapes"),
         (lambda x: tw.parallel_for((3, 4), lambda i, j: x[i + 1, j]), "index 3 is outside"),
         (lambda x: tw.parallel_for(3, lambda i: x[i]), "one index for each axis"),
+        (lambda x: tw.parallel_for(3, lambda i: tw.sum(x[i, 0] * x[0, :3])), "single elements"),
+        (lambda x: tw.parallel_for((3, 4), lambda i, j: x[i, j] * x[0]), "single elements"),
+        (lambda x: tw.parallel_for(3, lambda i: tw.softmax(x[i, 0])), "single elements"),
+        (lambda x: tw.attention(x, x, x, mask=np.ones(3, int)), "use mask != 0"),
+        (lambda x: tw.custom_gradient(lambda y: y)(x), "and a function for its gradient"),
         (lambda x: tw.grad(tw.exp)(x), "not one float; use tw.sum"),
         (lambda x: tw.cross_entropy(x, x), "needs an integer for each line"),
         (lambda x: np.asarray(x), "has no value"),
@@ -209,3 +215,30 @@ def test_outside_jit_functions_run_at_once_and_new_sizes_compile_nothing(compila
     assert tw.clip(x, max=0.25).max() == 0.25 and tw.argmax(x) == x.argmax()
     with pytest.raises(tw.ShapeError, match=r"\(40, 2\) and \(3,\)"):
         tw.maximum(x, normal(3))
+
+
+def test_a_loop_outside_jit_sees_what_its_body_closes_over_now():
+    def body(i):
+        return tw.take(values, 2 - i)
+
+    for values in (np.float32([1, 2, 3]), np.float32([4, 5, 6])):
+        np.testing.assert_array_equal(tw.parallel_for(3, body), values[::-1])
+
+
+def test_numpys_ufuncs_name_the_line_and_matmul_is_traced():
+    with pytest.raises(TypeError, match=r"test_tracing.py:\d+:\d+: .* use tw's"):
+        tw.jit(lambda x: np.exp(x))(normal(3))
+    x = np.uint8([[200, 1], [2, 3]])
+    assert tw.jit(lambda x: tw.matmul(x, x))(x).tolist() == (x.astype(int) @ x).tolist()
+    large = np.int64([[2**62 + 1, 2**62 + 2, -(2**63), 2**62 + 2]])
+    assert (tw.argmax(large), tw.argmin(-large[:, :2])) == (1, 1)
+
+
+def test_a_hidden_key_may_hold_nan(device):
+    q, k, v, seen = (
+        normal(3, 1),
+        np.float32([[1], [np.nan]]),
+        np.float32([[5], [6]]),
+        np.arange(2) < 1,
+    )
+    assert tw.jit(lambda *x: tw.attention(*x, mask=seen))(q, k, v).tolist() == [[5]] * 3

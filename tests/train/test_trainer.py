@@ -175,6 +175,8 @@ def test_files_that_do_not_fit_are_refused_and_nothing_is_lost(tmp_path, monkeyp
     content = path.read_bytes()
     with pytest.raises(tw.InputError, match=r"other settings: sum\.layers\.0\.bias"):
         noisy_trainer(accumulate=1).load(path)
+    with pytest.raises(tw.InputError, match="saved with accumulate=2"):
+        noisy_trainer(accumulate=4).load(path)
     monkeypatch.setattr("os.fsync", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         noisy_trainer(3).save(path)
@@ -194,3 +196,48 @@ def test_settings_are_checked():
     ):
         with pytest.raises(tw.InputError, match=message):
             optim.Trainer(loss, network(), optim.SGD(), **options)
+
+
+def mean_square(model, x):
+    return tw.mean(model(x) ** 2)
+
+
+def test_factors_whose_gradients_read_each_other():
+    a, b, x = normal(4, 2), normal(2, 4), normal(5, 4)
+    trainer = optim.Trainer(
+        lambda p: tw.sum(x @ (p[0] @ p[1] + p[0] @ p[0].T)), [a, b], optim.SGD(1)
+    )
+    trainer.step()
+    g = x.T @ np.ones((5, 4))
+    np.testing.assert_allclose(trainer.parameters[0], a - g @ b.T - (g + g.T) @ a, atol=1e-5)
+    np.testing.assert_allclose(trainer.parameters[1], b - a.T @ g, atol=1e-5)
+
+
+def test_batch_norms_that_are_shared_recomputed_frozen_or_closed_over():
+    shared, outside, x = nn.BatchNorm(2), nn.BatchNorm(2), normal(9, 2) + 3
+    model = nn.Sequential(lambda x: outside(x), nn.BatchNorm(2), tw.checkpoint(shared), shared)
+    trainer = optim.Trainer(mean_square, model, optim.SGD(0.1), frozen="layers.1.*")
+    trainer.step(x)
+    _, frozen, recomputed, last = trainer.parameters.layers
+    assert recomputed.module is last and last.weight[0] < 1
+    np.testing.assert_allclose(last.running_mean, x.mean(0) * 0.1 * 0.9, rtol=1e-4)
+    assert not frozen.running_mean.any() and not outside.running_mean.any()
+
+
+def test_what_would_silently_not_train_is_refused():
+    layer = nn.Linear(2, 2)
+    for model, message in (
+        (nn.Sequential(tw.jit(layer), nn.Linear(2, 2)), "tw.jit hides"),
+        (nn.Sequential(layer, layer.forward), "closes over the original layers.0.weight"),
+        ([layer.weight, layer.weight.T], "views of one array"),
+    ):
+        with pytest.raises(tw.InputError, match=message):
+            optim.Trainer(mean_square, model, optim.SGD()).step(normal(3, 2))
+
+
+def test_a_run_that_is_left_loses_no_batch(device):
+    trainer = optim.Trainer(
+        lambda w, x: tw.sum(w * x), np.ones(1, "f"), optim.SGD(0), device=device
+    )
+    source = (np.float32([number]) for number in range(3))
+    assert [next(trainer.run(source)) for _ in range(3)] == [0, 1, 2]

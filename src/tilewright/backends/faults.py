@@ -8,7 +8,8 @@ from tilewright.ir.attention import BAD_STARTS
 BAD_INDEX, BAD_PAGE, BAD_START = 1, 2, 3
 
 _MESSAGES = {
-    BAD_INDEX: "take: an index is negative or past the end of its table",
+    BAD_INDEX: "take: an index is negative or past the end of its table, "
+    "or so is a label, an expert or a row of scatter_add",
     BAD_PAGE: "a layer, position, sequence or page is outside the KV cache or its page table",
     BAD_START: BAD_STARTS,
 }

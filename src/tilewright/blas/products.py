@@ -21,6 +21,7 @@ from tilewright.blas.planning import plan_into
 from tilewright.blas.right_operand import RightOperand
 from tilewright.blas.sparse import is_sparse, sparse_matmul
 from tilewright.errors import InputError
+from tilewright.lang import Tensor
 
 ActivationChoice = str | Callable[..., Any] | None
 
@@ -53,6 +54,10 @@ def matmul(
     except (AttributeError, TypeError):
         key = kernel = None
     if kernel is None or (result := kernel(a, right, out, bias, None)) is None:
+        if isinstance(a, Tensor) or isinstance(b, Tensor):
+            if not is_plain or out is not None or bias is not None:
+                raise InputError("matmul: inside tw.jit it takes no options; write a @ b + bias")
+            return a @ b
         if run := _on_gpu("matmul", device, a, b, out=out, bias=bias):
             if algorithm is not None:
                 raise InputError("matmul: algorithm is only for the CPU")

@@ -29,12 +29,7 @@ def join(kernels: list[Kernel], kept: set[Node]) -> list[Kernel]:
 
 def _go_together(earlier: Kernel, later: Kernel) -> bool:
     if later.template == "attention_gradient":
-        a, b = earlier.root, later.root
-        is_same_call = a.operands == b.operands and a.attributes | {"of": 0} == b.attributes | {
-            "of": 0
-        }
-        is_new = all(node.attributes != b.attributes for node in earlier.writes)
-        return a.op == b.op and is_same_call and is_new
+        return all(_are_siblings(node, later.root) for node in earlier.writes)
     # A model's packed products keep the epilogues that they are tuned with.
     is_product = earlier.template in ("gemm", "general_gemm") and not any(
         node.type.layout for node in earlier.reads
@@ -49,6 +44,13 @@ def _go_together(earlier: Kernel, later: Kernel) -> bool:
         and not any(node.kind is Kind.VIEW and node.operands[0] in written for node in later.nodes)
         and not any(node.reuses in written for node in later.writes)
     )
+
+
+def _are_siblings(a: Node, b: Node) -> bool:
+    """Gradients of one attention, by different operands."""
+    if (a.op, a.operands) != (b.op, b.operands):
+        return False
+    return [name for name, value in a.attributes.items() if value != b.attributes[name]] == ["of"]
 
 
 def _is_elementwise(kernel: Kernel) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilewright.compiler.fusion import Kernel, fuse
 from tilewright.compiler.joining import join
-from tilewright.compiler.reuse import ordered_for_reuse
+from tilewright.compiler.reuse import Conflict, ordered_for_reuse
 from tilewright.compiler.simplify import merge_duplicates, repeat_expansions
 from tilewright.ir.graph import Graph, Node, ancestry, apply, verify
 from tilewright.ir.ops import Kind
@@ -36,9 +36,17 @@ def make_plan(graph: Graph) -> Plan:
     repeat_expansions(results)
     nodes = ancestry(results)
     updates = {node: node.reuses for node in nodes if node.reuses}
-    kernels = fuse(nodes, {*results, *updates})
-    if updates:
-        kernels = ordered_for_reuse(kernels, graph, results)
+    outputs = {*results, *updates}
+    while True:
+        kernels = fuse(nodes, outputs)
+        try:
+            kernels = ordered_for_reuse(kernels, graph, results) if updates else kernels
+            break
+        except Conflict as conflict:
+            staged = {n.operands[0] for n in conflict.updates if n.attributes.get("may_stage")}
+            if staged <= outputs:
+                raise
+            outputs |= staged
     # A value that fusion never stores has no memory to give.
     stored = {*graph.donated, *(kernel.root for kernel in kernels)}
     kernels = join(kernels, {*results, *updates, *updates.values()})

@@ -2,6 +2,7 @@
 
 import heapq
 from collections import defaultdict
+from typing import cast
 
 from tilewright.compiler.fusion import Kernel, reduces_rows
 from tilewright.errors import InputError
@@ -21,11 +22,22 @@ def overwrites_safely(kernel: Kernel, old: Node) -> bool:
     return True
 
 
+class Conflict(InputError):
+    """Updates that could be made in place if their values were stored elsewhere first."""
+
+    def __init__(self, updates: list[Node], reason: str) -> None:
+        super().__init__(*_refusal(cast(Node, updates[0].reuses), reason).args)
+        self.updates = updates
+
+
 def ordered_for_reuse(kernels: list[Kernel], graph: Graph, results: list[Node]) -> list[Kernel]:
     """An update waits for those who read the old value, and then runs at once, to free its inputs.
 
     It also waits for earlier checks of indices, so that a bad one leaves everything as it was.
     """
+    updates = [kernel for kernel in kernels if kernel.root.reuses]
+    if unsafe := [k.root for k in updates if not overwrites_safely(k, cast(Node, k.root.reuses))]:
+        raise Conflict(unsafe, "is read out of order by the kernel that would overwrite it")
     writer = {kernel.root: index for index, kernel in enumerate(kernels)}
     readers: dict[Node, set[int]] = defaultdict(set)
     for index, kernel in enumerate(kernels):
@@ -40,8 +52,6 @@ def ordered_for_reuse(kernels: list[Kernel], graph: Graph, results: list[Node]) 
                 raise _refusal(old, "is not donated: name it in tw.jit(donate=...)")
             if old in results or old in taken:
                 raise _refusal(old, "is returned, or reused, elsewhere")
-            if not overwrites_safely(kernel, old):
-                raise _refusal(old, "is read out of order by the kernel that would overwrite it")
             taken.add(old)
             waits[index] |= (readers[old] | checks | {writer.get(old, index)}) - {index}
         if can_fault(kernel):
@@ -63,18 +73,16 @@ def ordered_for_reuse(kernels: list[Kernel], graph: Graph, results: list[Node]) 
             waits[other].remove(index)
             if not waits[other]:
                 heapq.heappush(ready, rank(other))
-    for kernel, left in zip(kernels, waits, strict=True):
-        if left and kernel.root.reuses:
-            raise _refusal(kernel.root.reuses, "is still needed after the new value exists")
+    if stuck := [k.root for k, left in zip(kernels, waits, strict=True) if left and k.root.reuses]:
+        raise Conflict(stuck, "is still needed after the new value exists")
     return order
 
 
 def can_fault(kernel: Kernel) -> bool:
     """Whether it may be the first to find an index out of range."""
-    return any(
-        node.op in ("take", "attention", "write_cache")
-        or (node.op == "matmul" and len(node.operands) == 3)
-        or (node.op == "packed_attention" and len(node.type.shape) == 3)
+    return kernel.template in ("routed_gemm", "attention", "write_cache") or any(
+        node.op == "take"
+        or (node.op == "packed_attention" and node.operands[-1].type.dtype == "int32")  # its starts
         or (node.op == "scatter_add" and not node.attributes["is_checked"])
         for node in kernel.nodes
     )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tilewright.compiler.fusion import MAX_DEPTH
-from tilewright.ir.graph import Graph, Node, ancestry
+from tilewright.ir.graph import Graph, Node, ancestry, next_serial
 from tilewright.ir.ops import Kind
 
 
@@ -39,7 +39,7 @@ def repeat_expansions(results: list[Node]) -> None:
     def copied(node: Node, copies: dict[Node, Node]) -> Node:
         if node in expansions and node not in copies:
             operands = tuple(copied(operand, copies) for operand in node.operands)
-            copies[node] = replace(node, operands=operands)
+            copies[node] = replace(node, operands=operands, serial=next_serial())
         return copies.get(node, node)
 
     for node in ancestry(results):
@@ -51,3 +51,5 @@ def repeat_expansions(results: list[Node]) -> None:
             is_larger = all(each in expansions or each.type.shape != shape for each in operands)
             if is_larger and depth < MAX_DEPTH:
                 expansions[node] = depth
+        if node.kind is not Kind.STORED:
+            node.serial = next_serial()  # after its copied operands

@@ -77,13 +77,17 @@ def _broadcast(x: Type, *, shape: Shape) -> Type:
 
 
 def _astype(x: Type, *, dtype: str) -> Type:
+    if dtype == "uint8":
+        raise InputError(
+            "astype: uint8 can only be read; convert to int32, and narrow that in NumPy"
+        )
     if dtype not in ITEM_BYTES:
         raise InputError(f"astype: {dtype} is not one of {', '.join(ITEM_BYTES)}")
     return Type(x.shape, dtype)
 
 
 def _convert(x: np.ndarray, dtype: str) -> np.ndarray:
-    if dtype.startswith("int") and x.dtype.kind not in "ib":
+    if dtype.startswith("int") and x.dtype.kind not in "iub":
         limits, wide = np.iinfo(dtype), np.nan_to_num(x.astype(float))
         return np.where(wide >= limits.max, limits.max, wide.clip(limits.min).astype(dtype))
     return x
@@ -273,7 +277,7 @@ OPS: dict[str, Op] = {
         _slice,
         lambda x, axis, start, step, count: x.take(start + step * np.arange(count), axis),
     ),
-    "copy": Op(Kind.ELEMENTWISE, lambda x: x, np.copy),
+    "copy": Op(Kind.ELEMENTWISE, lambda x, **how: x, lambda x, **how: x.copy()),
     "astype": Op(Kind.ELEMENTWISE, _astype, _convert),
     "where": Op(Kind.ELEMENTWISE, _where, np.where),
     "broadcast": Op(Kind.ELEMENTWISE, _broadcast, np.broadcast_to),

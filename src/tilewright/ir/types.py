@@ -20,6 +20,7 @@ ITEM_BYTES = {
     "int32": 4,
     "int16": 2,
     "int8": 1,
+    "uint8": 1,
     "bool": 1,
 }
 HALF_TYPES = ("float16", "bfloat16")

@@ -6,6 +6,7 @@ Minus infinity hides a key, and a query that sees none gives zeros.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,8 @@ def attention(
         mask = asarray(mask)
         if mask.ndim > rank:
             raise ShapeError(f"attention: the mask has more axes than the scores' {rank}")
+        if mask.dtype.kind in "iu":
+            raise InputError("attention: a mask is of floats to add, or of booleans: use mask != 0")
         mask = where(mask, 0.0, -math.inf) if mask.dtype == bool else real(mask)
         heads.append(mask[(None,) * (rank - mask.ndim)])
     added = {2: (None, None), 3: (slice(None), None), 4: ()}[rank]
@@ -70,19 +73,12 @@ def recognized(weights: Tensor, values: Tensor) -> list[Tensor]:
     rule = weights.node.attributes.get("rule")
     if not (rule and rule.name == "softmax" and min(weights.ndim, values.ndim) >= 2):
         return []
-    for scores, mask in _unmasked(*rule.inputs):
-        factors = []
-        while scores.op in ("multiply", "divide") and len(scores.type.shape) > 1:
-            a, b = scores.operands[
-                :: -1 if scores.op == "multiply" and not scores.operands[0].type.shape else 1
-            ]
-            if b.type.shape:
-                break
-            factors.append(Tensor(b) if scores.op == "multiply" else 1 / Tensor(b))
-            scores = a
+    for masked, mask, sees_any in _unmasked(*rule.inputs):
+        scores, factors = _unscaled(masked)
         if not _are_scores(scores, weights, values):
             continue
         queries, keys = (real(Tensor(node)) for node in scores.operands)
+        queries = queries if sees_any is None else where(sees_any, queries, 0)
         batch = broadcast("matmul", weights.node.type.shape[:-2], values.node.type.shape[:-2])
         if len(batch) > 2 or (
             len(batch) == 2 and known(batch[1])[0] not in range(1, MAX_HEADS + 1)
@@ -96,19 +92,36 @@ def recognized(weights: Tensor, values: Tensor) -> list[Tensor]:
     return []
 
 
-def _unmasked(scores: Node) -> list[tuple[Node, Tensor | None]]:
-    """The ways to read them as other scores and a mask."""
+def _unscaled(scores: Node) -> tuple[Node, list[Tensor]]:
+    """What is left without the single numbers that multiply or divide it, and those as factors."""
+    factors = []
+    while scores.op in ("multiply", "divide") and scores.type.shape:
+        rest, number = scores.operands
+        if scores.op == "multiply" and number.type.shape:
+            rest, number = number, rest
+        if number.type.shape:
+            break
+        factors.append(Tensor(number) if scores.op == "multiply" else 1 / Tensor(number))
+        scores = rest
+    return scores, factors
+
+
+def _unmasked(scores: Node) -> Iterator[tuple[Node, Tensor | None, Tensor | None]]:
+    """The ways to read them as other scores and a mask, and the queries that count, if not all."""
     if scores.op == "add":
         a, b = scores.operands
-        return [(a, Tensor(b)), (b, Tensor(a))]
-    if scores.op == "where":
+        yield from ((a, Tensor(b), None), (b, Tensor(a), None))
+    elif scores.op == "where" and scores.operands[0].type.shape:
         condition, a, b = scores.operands
-        return [
-            (seen, where(Tensor(condition), *(0.0, Tensor(hidden))[:: 1 if seen is a else -1]))
-            for seen, hidden in ((a, b), (b, a))
-            if hidden.op == "scalar" and hidden.attributes["value"] <= -1e9
-        ]
-    return [(scores, None)]
+        for seen, hidden, mask in ((a, b, Tensor(condition)), (b, a, ~Tensor(condition))):
+            fill = hidden.attributes["value"] if hidden.op == "scalar" else 0
+            if fill == -math.inf:
+                yield seen, mask, None
+            elif fill <= -1e9:  # a row of only that weighs all keys alike, as a query of zeros does
+                sees_any = reductions.any(mask, -1, keepdims=True)
+                yield seen, mask | ~sees_any, sees_any
+    else:
+        yield scores, None, None
 
 
 def _are_scores(node: Node, weights: Tensor, values: Tensor) -> bool:

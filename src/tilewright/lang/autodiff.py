@@ -102,7 +102,10 @@ def custom_gradient(function: Function) -> Function:
         split, start = list(map(tensors_of, args)), next_serial()
         own = [[fresh(leaf.node) for leaf in leaves] for _, leaves in split]
         given = (trees.unflatten(s, map(Tensor, n)) for (s, _), n in zip(split, own, strict=True))
-        result, rule = function(*given, **kwargs)
+        pair = function(*given, **kwargs)
+        if not (isinstance(pair, tuple) and len(pair) == 2 and callable(pair[1])):
+            raise InputError(f"{name} must return its result, and a function for its gradient")
+        result, rule = pair
         skeleton, results = tensors_of(result)
         inputs = [leaf.node for _, leaves in split for leaf in leaves]
         declared = {node for nodes in own for node in nodes}
@@ -141,19 +144,25 @@ def _checked(name: str, argument: tuple[Any, list[Tensor]], gradient: Any) -> Gr
 
 def checkpoint(function: Function) -> Function:
     """The same function, but gradients compute its inner values again, and so do not keep them."""
+    if isinstance(function, trees.Structure):
+        from tilewright.lang.nn import Checkpointed
+
+        return Checkpointed(function)
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         if constants.get(None) is None:
             return function(*args, **kwargs)
-        # A second run must see the same settings, such as dropout's seeds.
+        # A second run must see the same settings, such as dropout's seeds, and change no module.
         context, start = contextvars.copy_context(), next_serial()
+        same_args, same_kwargs = trees.replace((args, kwargs), Tensor, lambda x: x)
         skeleton, results = tensors_of(function(*args, **kwargs))
         _, inputs = region((each.node for each in results), start)
 
         def run(gradients: Gradients, wanted: list[bool]) -> Gradients:
             restart = next_serial()
             again = apart(
-                restart, lambda: tensors_of(context.copy().run(function, *args, **kwargs))[1]
+                restart,
+                lambda: tensors_of(context.copy().run(function, *same_args, **same_kwargs))[1],
             )
             seeds = [(r.node, g) for r, g in zip(again, gradients, strict=True) if g is not None]
             sources = [node for node, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
@@ -171,9 +180,14 @@ def checkpoint(function: Function) -> Function:
 
 def reuse_tensor(old: Operand, new: Operand) -> Tensor:
     """`new`, stored over `old`: a donated argument or a temporary. Unsafe requests are refused."""
+    return overwritten(old, new, may_stage=False)
+
+
+def overwritten(old: Operand, new: Operand, may_stage: bool) -> Tensor:
+    """`may_stage` allows computing `new` elsewhere first, where fusing it would be unsafe."""
     if constants.get(None) is None:
         raise InputError("reuse_tensor works inside a function that is decorated with tw.jit")
-    target, node = to_node(old), apply("copy", to_node(new))
+    target, node = to_node(old), apply("copy", to_node(new), may_stage=may_stage)
     while target.op == "alias":
         (target,) = target.operands
     if target.kind in (Kind.VIEW, Kind.LITERAL):

@@ -7,6 +7,7 @@ and column, in errors too, is the file's own.
 import ast
 import builtins
 import io
+import operator
 import os
 import sys
 import tokenize
@@ -15,7 +16,7 @@ from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from tilewright import lang
 from tilewright.errors import InputError
@@ -33,7 +34,8 @@ def import_file(path: str | os.PathLike[str], name: str | None = None) -> Module
     module = ModuleType(name or path.stem)
     # Python's own `sum`, `max` and the like keep their meaning.
     given = {each: getattr(lang, each) for each in lang.__all__ if not hasattr(builtins, each)}
-    vars(module).update(given, tw=import_module("tilewright"), __file__=str(path), __jit__=lang.jit)
+    tw = import_module("tilewright")
+    vars(module).update(given, tw=tw, matmul=operator.matmul, __file__=str(path), __jit__=lang.jit)
     code = compile(parse(source, str(path)), str(path), "exec", dont_inherit=True)
     previous = sys.modules.get(module.__name__)
     sys.modules[module.__name__] = module  # where dataclasses look for it
@@ -66,9 +68,15 @@ def parse(source: str, filename: str) -> ast.Module:
         for node in ast.walk(statement)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id.isupper()
     }
-    for statement in tree.body:
-        if isinstance(statement, ast.FunctionDef):
-            _name_sizes(statement, constants)
+    for function in [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]:
+        has_tensors = _name_sizes(function, constants, filename)
+        decorators = (getattr(each, "func", each) for each in function.decorator_list)
+        if (
+            has_tensors
+            and function in tree.body
+            and not any(_is_called(d, "jit") for d in decorators)
+        ):
+            function.decorator_list.append(ast.Name("__jit__", ast.Load()))
     rewritten: ast.Module = _Rewriter(pipes).visit(tree)
     return ast.fix_missing_locations(rewritten)
 
@@ -78,8 +86,8 @@ def _is_called(node: ast.AST, name: str) -> bool:
     return getattr(node, "id", getattr(node, "attr", None)) == name
 
 
-def _name_sizes(function: ast.FunctionDef, constants: set[str]) -> None:
-    """A function with tensors in its signature is compiled, and its body knows their sizes."""
+def _name_sizes(function: ast.FunctionDef, constants: set[str], filename: str) -> bool:
+    """Quote the names of its tensors' sizes, and bind them in its body. False if it has none."""
     parameters = [node for node in ast.walk(function.args) if isinstance(node, ast.arg)]
     annotations = [(each.arg, each.annotation) for each in parameters] + [("", function.returns)]
     used = {n.id for each in function.body for n in ast.walk(each) if isinstance(n, ast.Name)}
@@ -95,6 +103,10 @@ def _name_sizes(function: ast.FunctionDef, constants: set[str]) -> None:
         is_compiled, origin = True, 0
         for axis, size in enumerate(sizes):
             origin = -len(sizes) if getattr(size, "value", None) is ... else origin
+            is_sum = isinstance(size, ast.BinOp)
+            if is_sum and {n.id for n in ast.walk(size) if isinstance(n, ast.Name)} - constants:
+                place = filename, size.lineno, size.col_offset + 1, None
+                raise SyntaxError("a size is one name or a number: give this one a name", place)
             if isinstance(size, ast.Name) and size.id not in constants:
                 sizes[axis] = ast.copy_location(ast.Constant(size.id), size)
                 if parameter and size.id in used:
@@ -104,26 +116,31 @@ def _name_sizes(function: ast.FunctionDef, constants: set[str]) -> None:
                         ast.copy_location(node, size)
                     function.body.insert(ast.get_docstring(function) is not None, binding)
         annotation.slice = ast.Tuple(sizes, ast.Load())
-    if is_compiled and not any(
-        _is_called(getattr(d, "func", d), "jit") for d in function.decorator_list
-    ):
-        function.decorator_list.append(ast.Name("__jit__", ast.Load()))
+    return is_compiled
 
 
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, pipes: list[Position]) -> None:
         self._pipes = pipes
 
-    def visit_BinOp(self, node: ast.BinOp) -> Any:
-        """A hint at the end is for the whole expression. `x |> f(y)` is `f(x, y)`."""
+    def visit(self, node: ast.AST) -> Any:
+        """A hint at the end is for the whole expression."""
         owner = node
-        while _ends_with(owner.right, node) and isinstance(owner.right, ast.BinOp):
-            last = owner.right
-            is_hint = isinstance(last.right, ast.Call) and _is_called(last.right.func, "cuda")
-            if is_hint and isinstance(last.op, ast.MatMult):
-                owner.right = last.left
-                return self.visit(ast.copy_location(ast.BinOp(node, last.op, last.right), node))
+        while place := _last_operand(owner):
+            last = vars(owner)[place] if place in _SINGLE else vars(owner)[place][-1]
+            if not _ends_with(last, node):
+                break
+            if _is_hinted(last):
+                vars(owner)[place] = (
+                    last.left if place in _SINGLE else [*vars(owner)[place][:-1], last.left]
+                )
+                node = ast.copy_location(ast.BinOp(cast(ast.expr, node), last.op, last.right), node)
+                break
             owner = last
+        return super().visit(node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
+        """`x |> f(y)` is `f(x, y)`."""
         after = node.left.end_lineno or 0, node.left.end_col_offset or 0
         is_pipe = any(
             after <= pipe <= (node.right.lineno, node.right.col_offset) for pipe in self._pipes
@@ -136,6 +153,22 @@ class _Rewriter(ast.NodeTransformer):
         return ast.copy_location(call, node.right)
 
 
-def _ends_with(inner: ast.expr, outer: ast.expr) -> bool:
+_SINGLE = "right", "operand", "orelse"
+
+
+def _last_operand(node: ast.AST) -> str | None:
+    """The field that an operator's text ends with."""
+    fields = *_SINGLE, "comparators"
+    return next(
+        (each for each in fields if isinstance(node, ast.expr) and each in node._fields), None
+    )
+
+
+def _is_hinted(node: ast.AST) -> bool:
+    is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult)
+    return is_product and _is_called(getattr(vars(node)["right"], "func", node), "cuda")
+
+
+def _ends_with(inner: Any, outer: Any) -> bool:
     """So it is in no brackets of its own."""
     return (inner.end_lineno, inner.end_col_offset) == (outer.end_lineno, outer.end_col_offset)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
+
 from tilewright.ir.elementwise import BITS
 from tilewright.ir.types import INDEX_TYPES
 from tilewright.lang.eager import eager
@@ -43,7 +45,10 @@ def _binary(name: str, body: Callable[[Any, Any], Any] | None = None) -> eager[.
 
 
 @eager
-def asarray(x: Operand) -> Tensor:
+def asarray(x: Any) -> Tensor:
+    if isinstance(x, list | tuple):
+        x = np.array(x)
+        x = x.astype(np.float32) if x.dtype.kind == "f" else x
     return Tensor(to_node(x))
 
 

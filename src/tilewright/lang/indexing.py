@@ -93,6 +93,8 @@ def _gathered(x: Tensor, arrays: dict[int, Operand], destination: int) -> Tensor
         count = reduce(operator.mul, [size for _, size in pairs])
         rows, table = where(inside, rows, -1), reshape(table, (count, *table.shape[len(pairs) :]))
     result, rank = take_rows(table, rows), rows.ndim
+    if result.ndim == rank and loops.is_turn(rows) and not loops.is_turn(x):
+        return loops.element(result, *indices)
     rest = range(rank, result.ndim)
     return permute_dims(result, [*rest[:destination], *range(rank), *rest[destination:]])
 
@@ -106,8 +108,9 @@ def _indices(indices: Operand) -> Tensor:
 
 
 @eager
-def take(table: Operand, indices: Operand, axis: int = 0) -> Tensor:
+def take(table: Operand, indices: Operand, axis: int | None = 0) -> Tensor:
     """An index that is negative or too large raises IndexError."""
+    table, axis = (reshape(table, -1), 0) if axis is None else (table, axis)
     (axis,) = axes_of("take", table, axis)
     return _gathered(asarray(table), {axis: indices}, axis)
 

@@ -1,10 +1,10 @@
 """Layers that hold their own parameters. A module is a tree, so `jit` and `grad` take it whole."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,15 @@ from tilewright.lang.reductions import count
 from tilewright.lang.tensor import constants
 
 _random = np.random.default_rng(0)
-_training: ContextVar[tuple[Tensor, int] | None] = ContextVar("training", default=None)
-"""The step's seed, and how many have been drawn from it."""
+
+
+class _Training(NamedTuple):
+    seed: Tensor
+    frozen: Container[int]  # the identities of statistics that stay as they are
+    drawn: int = 0  # seeds, so far
+
+
+_training: ContextVar[_Training | None] = ContextVar("training", default=None)
 
 
 def seed(number: int) -> None:
@@ -27,11 +34,11 @@ def seed(number: int) -> None:
 
 
 @contextmanager
-def training(seed: Any) -> Iterator[None]:
+def training(seed: Any, frozen: Iterable[Tensor] = ()) -> Iterator[None]:
     """Within this, dropout drops and batch norms use their batch. A `Trainer` enters it for you."""
     if constants.get(None) is None:
         raise InputError("nn.training works inside a function that is decorated with tw.jit")
-    token = _training.set((tw.astype(seed, "int32"), 0))
+    token = _training.set(_Training(tw.astype(seed, "int32"), {id(x) for x in frozen}))
     try:
         yield
     finally:
@@ -58,6 +65,21 @@ class Module(trees.Structure):
         return _forward(self, *args, **kwargs)
 
     __ror__ = __call__
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and isinstance(vars(self).get(name), np.ndarray):
+            raise InputError(f"{name} cannot change in a module that is closed over: pass it in")
+        super().__setattr__(name, value)
+
+
+class Checkpointed(Module):
+    """What `tw.checkpoint` makes of a module."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return tw.checkpoint(_forward)(self.module, *args, **kwargs)
 
 
 class Sequential(Module):
@@ -128,7 +150,8 @@ class BatchNorm(Module):
         self.eps, self.momentum = eps, momentum
 
     def forward(self, x: Any) -> Tensor:
-        if _training.get() is None:
+        state, is_held = _training.get(), not isinstance(self.running_mean, Tensor)
+        if state is None or is_held or id(self.running_mean) in state.frozen:
             running = self.running_mean, self.running_var
             return tw.batch_norm(x, self.weight, self.bias, *running, self.eps)
         x = tw.astype(x, "float32")
@@ -147,10 +170,9 @@ class Dropout(Module):
     def forward(self, x: Any) -> Any:
         if (state := _training.get()) is None:
             return x
-        step_seed, drawn = state
-        _training.set((step_seed, drawn + 1))
+        _training.set(state._replace(drawn=state.drawn + 1))
         # As an array, so that all layers share their kernels.
-        return tw.dropout(x, self.rate, mixed(step_seed, np.array(drawn, np.int32)))
+        return tw.dropout(x, self.rate, mixed(state.seed, np.array(state.drawn, np.int32)))
 
 
 class SelfAttention(Module):

@@ -3,12 +3,33 @@
 import math
 import operator
 
+from tilewright.errors import ShapeError
 from tilewright.ir.graph import apply
-from tilewright.ir.types import volume
+from tilewright.ir.types import INDEX_TYPES, volume
 from tilewright.lang.eager import eager
-from tilewright.lang.functions import astype, exp, isfinite, log, real, sqrt, stop_gradient, where
+from tilewright.lang.functions import (
+    asarray,
+    astype,
+    exp,
+    isfinite,
+    log,
+    real,
+    sqrt,
+    stop_gradient,
+    where,
+)
+from tilewright.lang.rules import with_gradient
 from tilewright.lang.shapes import moveaxis, reshape, squeeze
-from tilewright.lang.tensor import Axes, Operand, Tensor, axes_of, to_node, widened
+from tilewright.lang.tensor import (
+    Axes,
+    Operand,
+    Tensor,
+    axes_of,
+    elementwise,
+    padded,
+    to_node,
+    widened,
+)
 
 
 def _kept(result: Tensor, axes: list[int], keepdims: bool) -> Tensor:
@@ -50,15 +71,41 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 @eager
-def var(x: Operand, axis: Axes = None, keepdims: bool = False, correction: float = 0) -> Tensor:
+def var(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Tensor:
     centred = x - mean(x, axis, True)
     total = sum(centred * centred, axis, True)
-    return _kept(total / (count(x, axis) - correction), axes_of("var", x, axis), keepdims)
+    return _kept(total / (count(x, axis) - ddof), axes_of("var", x, axis), keepdims)
 
 
 @eager
-def std(x: Operand, axis: Axes = None, keepdims: bool = False, correction: float = 0) -> Tensor:
-    return _kept(sqrt(var(x, axis, True, correction)), axes_of("std", x, axis), keepdims)
+def std(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Tensor:
+    variance = var(x, axis, True, ddof)
+    root = with_gradient(sqrt(variance), [variance], lambda g, y: [where(y == 0, 0, g * 0.5 / y)])
+    return _kept(root, axes_of("std", x, axis), keepdims)
+
+
+def _scan(op: str, x: Operand, axis: int, neutral: float) -> Tensor:
+    """Running results, in a pass for each doubling of their reach."""
+    x, reach = asarray(x), 1
+    while reach < x.shape[axis]:
+        x = elementwise(op, x, Tensor(apply("copy", padded(x.node, axis, reach, -reach, neutral))))
+        reach *= 2
+    return x
+
+
+@eager
+def cumsum(x: Operand, axis: int | None = None) -> Tensor:
+    x = reshape(x, -1) if axis is None else x
+    return _scan("add", asarray(x) + 0, axes_of("cumsum", x, axis)[0], 0)
+
+
+@eager
+def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    x, axes = real(x), axes_of("prod", x, axis)
+    for each in axes:
+        ones = Tensor(apply("copy", padded(x.node, each, 1, 0, 1.0)))
+        x = _scan("multiply", ones, each, 1.0)[(*[slice(None)] * each, slice(-1, None))]
+    return _kept(x, axes, keepdims)
 
 
 @eager
@@ -92,9 +139,17 @@ def top_k(x: Operand, k: int) -> tuple[Tensor, Tensor]:
 def argmax(x: Operand, axis: int | None = None) -> Tensor:
     """In int32: the first of the largest. NaN counts as the smallest."""
     lines = reshape(x, -1) if axis is None else moveaxis(x, axis, -1)
-    return squeeze(top_k(lines, 1)[1], -1)
+    if lines.shape[-1] == 0:
+        raise ShapeError("argmax: an empty axis has no largest value")
+    keys = real(lines)
+    for _ in range(lines.dtype.itemsize // 4 * (lines.dtype.kind == "i")):
+        # Integers that round to the largest float are told apart by what rounding left.
+        peak = max(keys, -1, True)
+        lines = lines - astype(peak, lines.dtype)
+        keys = where(keys == peak, real(lines), -math.inf)
+    return squeeze(top_k(keys, 1)[1], -1)
 
 
 @eager
 def argmin(x: Operand, axis: int | None = None) -> Tensor:
-    return argmax(-real(x), axis)
+    return argmax(~asarray(x) if asarray(x).node.type.dtype in INDEX_TYPES else -real(x), axis)

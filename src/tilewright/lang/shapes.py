@@ -107,6 +107,17 @@ def permute_dims(x: Operand, axes: Sequence[int]) -> Tensor:
 
 
 @eager
+def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
+    return asarray(x).T if axes is None else permute_dims(x, axes)
+
+
+@eager
+def swapaxes(x: Operand, first: int, second: int) -> Tensor:
+    (a,), (b,) = (axes_of("swapaxes", x, axis) for axis in (first, second))
+    return permute_dims(x, [{a: b, b: a}.get(axis, axis) for axis in range(asarray(x).ndim)])
+
+
+@eager
 def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
     (old,), (new,) = (axes_of("moveaxis", x, axis) for axis in (source, destination))
     order = [axis for axis in range(asarray(x).ndim) if axis != old]
@@ -120,7 +131,9 @@ def expand_dims(x: Operand, axis: int = 0) -> Tensor:
 
 
 @eager
-def squeeze(x: Operand, axis: int | Sequence[int]) -> Tensor:
+def squeeze(x: Operand, axis: Axes = None) -> Tensor:
+    if axis is None:
+        axis = [each for each, size in enumerate(known(*to_node(x).type.shape)) if size == 1]
     axes = axes_of("squeeze", x, axis)
     return reshape(x, [size for each, size in enumerate(asarray(x).shape) if each not in axes])
 
@@ -184,6 +197,41 @@ def pad(x: Operand, pad_width: Any, constant_values: float = 0) -> Tensor:
     for axis, (before, after) in enumerate(widths.tolist()):
         node = padded(node, axis, before, after, float(constant_values))
     return Tensor(apply("copy", node))
+
+
+@eager
+def repeat(x: Operand, repeats: int, axis: int | None = None) -> Tensor:
+    x = reshape(x, -1) if axis is None else asarray(x)
+    (axis,) = axes_of("repeat", x, axis)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    copies = broadcast_to(expand_dims(x, axis + 1), (*before, x.shape[axis], repeats, *after))
+    return reshape(copies, (*before, x.shape[axis] * repeats, *after))
+
+
+@eager
+def tile(x: Operand, repeats: int | Sequence[int]) -> Tensor:
+    counts = known(*_sizes("tile", repeats))
+    x = asarray(x)[(None,) * (len(counts) - asarray(x).ndim)]
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        if count != 1:
+            shape = *x.shape[:axis], count * x.shape[axis], *x.shape[axis + 1 :]
+            x = reshape(repeat(expand_dims(x, axis), count, axis), shape)
+    return x
+
+
+@eager
+def roll(x: Operand, shift: int, axis: int | None = None) -> Tensor:
+    if axis is None:
+        return reshape(roll(reshape(x, -1), shift, 0), asarray(x).shape)
+    (axis,) = axes_of("roll", x, axis)
+    return concat(
+        split(x, [-shift % (known(to_node(x).type.shape[axis])[0] or 1)], axis)[::-1], axis
+    )
+
+
+@eager
+def eye(count: int, dtype: Any = "float32") -> Tensor:
+    return astype(arange(count)[:, None] == arange(count), dtype)
 
 
 def _triangle(name: str, x: Operand, keeps: Any) -> Tensor:

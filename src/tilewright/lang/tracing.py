@@ -160,7 +160,9 @@ class Jitted:
                 return call, program
             try:
                 program = self._compile(call, bound)
-            except (InputError, AttributeError) as error:
+            except (InputError, AttributeError, TypeError) as error:
+                if "'Tensor' does not support ufuncs" in str(error):
+                    error.args = ("NumPy's functions cannot be traced: use tw's, such as tw.exp",)
                 # Any other error is met again with every size fixed, so that it shows numbers.
                 wanted = error.names if isinstance(error, UnknownSizeError) else set(call.sizes)
                 if not isinstance(error, ShapeError) or wanted.isdisjoint(call.sizes):

@@ -10,22 +10,28 @@ class Structure:
     """An object that is a tree of its attributes. Its Python floats are settings, not leaves."""
 
 
-def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Any:
+def flatten(
+    tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], seen: list[int] | None = None
+) -> Any:
     """Append the leaves, and return a skeleton that holds everything else."""
     if is_leaf(tree):
         leaves.append(tree)
         return LEAF
+    seen = [] if seen is None else seen
     if isinstance(tree, tuple | list):
-        return type(tree), None, tuple([flatten(item, is_leaf, leaves) for item in tree])
+        return type(tree), None, tuple([flatten(item, is_leaf, leaves, seen) for item in tree])
     if isinstance(tree, dict):
-        return dict, tuple(tree), tuple([flatten(item, is_leaf, leaves) for item in tree.values()])
-    if isinstance(tree, Structure):
-        children = [
-            (float, item, None) if type(item) is float else flatten(item, is_leaf, leaves)
-            for item in vars(tree).values()
-        ]
-        return type(tree), tuple(vars(tree)), tuple(children)
-    return type(tree), tree, None
+        return dict, tuple(tree), tuple([flatten(x, is_leaf, leaves, seen) for x in tree.values()])
+    if not isinstance(tree, Structure):
+        return type(tree), tree, None
+    if id(tree) in seen:  # one that is shared stays so
+        return Structure, seen.index(id(tree)), None
+    seen.append(id(tree))
+    children = [
+        (float, item, None) if type(item) is float else flatten(item, is_leaf, leaves, seen)
+        for item in vars(tree).values()
+    ]
+    return type(tree), tuple(vars(tree)), tuple(children)
 
 
 def names(skeleton: Any, prefix: str = "") -> list[str]:
@@ -39,19 +45,20 @@ def names(skeleton: Any, prefix: str = "") -> list[str]:
     return [name for key, child in pairs for name in names(child, f"{prefix}{key}.")]
 
 
-def unflatten(skeleton: Any, leaves: Iterator[Any]) -> Any:
+def unflatten(skeleton: Any, leaves: Iterator[Any], made: list[Any] | None = None) -> Any:
     if skeleton is LEAF:
         return next(leaves)
-    kind, payload, children = skeleton
+    (kind, payload, children), made = skeleton, [] if made is None else made
     if children is None:
-        return payload
-    items = [unflatten(child, leaves) for child in children]
-    if kind is dict:
-        return dict(zip(payload, items, strict=True))
-    if payload is not None:
-        structure = object.__new__(kind)
+        return made[payload] if kind is Structure else payload
+    if is_structure := issubclass(kind, Structure):
+        made.append(structure := object.__new__(kind))
+    items = [unflatten(child, leaves, made) for child in children]
+    if is_structure:
         vars(structure).update(zip(payload, items, strict=True))
         return structure
+    if kind is dict:
+        return dict(zip(payload, items, strict=True))
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 

@@ -4,6 +4,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
 
 from tilewright import lang as tw
 from tilewright.errors import InputError
@@ -11,8 +14,8 @@ from tilewright.lang import Tensor
 from tilewright.train.schedules import Schedule
 
 
-def _check(name: str, value: float, limit: float = math.inf) -> None:
-    if not (isinstance(value, int | float) and 0 <= value < limit):
+def _check(name: str, value: Any, limit: float = math.inf) -> None:
+    if not (isinstance(value, int | float | np.floating) and 0 <= value < limit):
         raise InputError(f"{name} is {value!r}, but must be at least 0 and under {limit}")
 
 
@@ -76,6 +79,8 @@ class AdamW(Optimizer):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check("eps", self.eps)
+        if len(self.betas) != 2:
+            raise InputError(f"betas is {self.betas!r}, but must be a pair")
         for beta in self.betas:
             _check("a beta", beta, 1)
 

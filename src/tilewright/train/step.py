@@ -9,7 +9,9 @@ from typing import Any
 from tilewright import lang as tw
 from tilewright.errors import InputError
 from tilewright.lang import Tensor, nn, trees
+from tilewright.lang.autodiff import overwritten
 from tilewright.lang.layers import mixed
+from tilewright.lang.tensor import constants
 from tilewright.train.optimizers import Optimizer
 
 FIRST_SCALE, MOST_SCALE = 2.0**16, 2.0**24
@@ -24,6 +26,8 @@ class Step:
     skeleton: Any  # of the parameters
     names: list[str]  # of its leaves; those that were one array have one name
     decays: Mapping[str, float]  # of each parameter that is trained
+    frozen: set[str]
+    originals: Mapping[str, object]  # the arrays that the trainer was given, while they live
     optimizer: Optimizer
     max_norm: float | None
     accumulate: int
@@ -39,16 +43,25 @@ class Step:
             new |= {f"sum.{n}": tw.zeros_like(g) if updates else g for n, g in gradients.items()}
         if updates:
             new |= self._updated(state, gradients)
-        return loss, {name: tw.reuse_tensor(state[name], value) for name, value in new.items()}
+        return loss, {
+            name: overwritten(state[name], value, may_stage=True) for name, value in new.items()
+        }
 
     def _scaled_loss(self, trained: State, state: State, batch: tuple[Any, ...]) -> Any:
         given = [trained.get(name, state[f"parameter.{name}"]) for name in self.names]
         parameters = trees.unflatten(self.skeleton, iter(given))
+        frozen = [state[f"parameter.{name}"] for name in self.frozen]
         with (
-            nn.training(mixed(state["seed"], state["batches"])),
+            nn.training(mixed(state["seed"], state["batches"]), frozen),
             tw.mixed_precision(self.precision),
         ):
             loss = self.loss(parameters, *batch)
+        for name, array in self.originals.items():
+            if name in self.decays and id(array) in constants.get():
+                raise InputError(
+                    f"the loss closes over the original {name}, which would never change: reach it "
+                    "through the loss's first argument, or close over a copy if you mean that"
+                )
         # What the model has assigned to, such as a batch norm's statistics.
         after = trees.flatten(parameters, lambda x: isinstance(x, Tensor), leaves := list[Tensor]())
         assigned = {}

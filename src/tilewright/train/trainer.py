@@ -3,10 +3,13 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from tilewright.backends.devices import is_tensor, open_gpu
 from tilewright.errors import InputError
@@ -15,6 +18,7 @@ from tilewright.lang import trees
 from tilewright.lang.eager import SelfNaming
 from tilewright.lang.inspection import Inspection
 from tilewright.lang.tensor import dtype_name
+from tilewright.lang.tracing import Jitted
 from tilewright.train import saved
 from tilewright.train.optimizers import Optimizer
 from tilewright.train.step import FIRST_SCALE, Step
@@ -39,6 +43,25 @@ def _matching(option: str, patterns: str | Sequence[str], names: Iterable[str]) 
             raise InputError(f"{option}: {pattern!r} matches no parameter; one is {names[0]!r}")
         found.update(own)
     return found
+
+
+def _check_apart(parameters: Any, arrays: dict[str, np.ndarray]) -> None:
+    """Refuse what would silently not train, or train as two."""
+
+    def hides_a_module(value: Any) -> bool:
+        inner = getattr(value, "__wrapped__", None) if isinstance(value, Jitted) else None
+        if isinstance(getattr(inner, "__self__", inner), trees.Structure):
+            raise InputError("tw.jit hides a module's parameters from the trainer: leave it out")
+        return False
+
+    trees.flatten(parameters, hides_a_module, [])
+    ordered = sorted(arrays, key=lambda name: byte_bounds(arrays[name]))
+    for first, second in pairwise(ordered):
+        if np.shares_memory(arrays[first], arrays[second]):
+            raise InputError(
+                f"{first} and {second} are views of one array: to tie them, keep one, and "
+                "transpose or slice it in the forward pass"
+            )
 
 
 class _CompiledStep(SelfNaming):
@@ -71,6 +94,10 @@ class Trainer:
         device: str = "cpu",
         seed: int = 0,
     ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(
+                f"the optimiser is {optimizer!r}: make one, as in tw.optim.AdamW(1e-3)"
+            )
         if type(accumulate) is not int or accumulate < 1:
             raise InputError(f"accumulate is {accumulate!r}, but must be a positive integer")
         if max_norm is not None and not max_norm > 0:
@@ -90,18 +117,36 @@ class Trainer:
             dict(zip(paths, names, strict=True)),
         )
         fixed = {own[path] for path in _matching("frozen", frozen, paths)} if paths else set()
-        fixed |= {n for n in arrays if n.rpartition(".")[2].startswith("running_")}
+        running = {n for n in arrays if n.rpartition(".")[2].startswith("running_")}
+        _check_apart(parameters, arrays)
+        originals = WeakValueDictionary(
+            {n: x for n, x in zip(names, leaves, strict=True) if getattr(x, "ndim", 0)}
+        )
         trained = [
-            n for n, array in arrays.items() if "float" in array.dtype.name and n not in fixed
+            n
+            for n, array in arrays.items()
+            if "float" in array.dtype.name and n not in fixed | running
         ]
         if not trained:
             raise InputError("there is no parameter to train")
         undecayed = {own[path] for path in _matching("no_decay", optimizer.no_decay, paths)}
         decays = {name: optimizer.weight_decay * (name not in undecayed) for name in trained}
-        self._step = Step(loss, skeleton, names, decays, optimizer, max_norm, accumulate, precision)
+        self._step = Step(
+            loss,
+            skeleton,
+            names,
+            decays,
+            fixed,
+            originals,
+            optimizer,
+            max_norm,
+            accumulate,
+            precision,
+        )
         self._gpu = open_gpu(device)
         self._compiled = _CompiledStep(self._step, "state", {}, device)
         self._state = {name: self._placed(array) for name, array in self._start(arrays, seed)}
+        self._ahead: list[tuple[Iterator[Any], Callable[[], Any]]] = []
         self._first_shapes: list[tuple[int, ...]] = []
         self._varying: set[tuple[int, int]] = set()  # a batch's arrays, and their axes
 
@@ -117,7 +162,12 @@ class Trainer:
             )
             for slot in (*step.optimizer.slots, *["sum"] * (step.accumulate > 1)) * is_trained:
                 yield f"{slot}.{name}", np.zeros(array.shape, np.float32)
-        counts = {"batches": 0, "updates": 0, "seed": seed & 0x7FFFFFFF}
+        counts = {
+            "batches": 0,
+            "updates": 0,
+            "seed": seed & 0x7FFFFFFF,
+            "accumulate": step.accumulate,
+        }
         if step.precision == "float16":
             counts["streak"] = 0
             yield "scale", np.array(FIRST_SCALE, np.float32)
@@ -149,13 +199,19 @@ class Trainer:
 
     def run(self, batches: Iterable[Any]) -> Iterator[float]:
         """`step` on each tuple. A GPU is sent the next while it computes."""
-        remaining = map(self._sent, batches)
-        arrive = next(remaining, None)
-        while arrive:
+        source = iter(batches)
+        while arrive := self._next(source):
             loss, _ = self._compiled(*self._arguments(arrive()))
-            arrive = next(remaining, None) if self._gpu else None
+            if self._gpu and (following := self._next(source)):
+                self._ahead = [*self._ahead[-3:], (source, following)]
             yield float(loss)
-            arrive = arrive if self._gpu else next(remaining, None)
+
+    def _next(self, source: Iterator[Any]) -> Callable[[], Any] | None:
+        """A batch that was sent ahead is not lost if its run is left, and taken up again."""
+        for place, (owner, _) in enumerate(self._ahead):
+            if owner is source:
+                return self._ahead.pop(place)[1]
+        return next(map(self._sent, source), None)
 
     def inspect(self, *batch: Any) -> Inspection:
         """Print the plan of the next step, as `jit`'s does."""
@@ -194,4 +250,6 @@ class Trainer:
         """Go on from a file that a trainer with the same settings saved."""
         expected = {n: (tuple(x.shape), dtype_name(x.dtype)) for n, x in self._state.items()}
         state = saved.read(Path(path).expanduser(), expected)
+        if (theirs := int(state["accumulate"])) != self._step.accumulate:
+            raise InputError(f"{path} was saved with accumulate={theirs}: resume with the same")
         self._state = {name: self._placed(state.pop(name)) for name in expected}

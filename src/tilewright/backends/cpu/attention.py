@@ -85,7 +85,8 @@ class Attending(Template):
             mask = Lines(frame).line(table, index)
             with k.loop(0, count, k.wide) as at:
                 added = mask.read(Column(keys.start + at, minimum(count - at, k.wide)))
-                (scores + at).store((scores + at).load(k.wide) + added)
+                total = (scores + at).load(k.wide) + added
+                (scores + at).store(added.equals(-math.inf).select(-math.inf, total))  # even a NaN
         if self.window:
             _hide(scores, minimum(self.first_seen(position + 1) - keys.start, count))
 

@@ -159,7 +159,7 @@ def _truth(relation: Callable[[Value, Value], Value]) -> Callable[[Value, Value]
 
 
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
-    "copy": lambda x: x,
+    "copy": lambda x, **how: x,
     "astype": Value.astype,
     "add": operator.add,
     "subtract": operator.sub,

@@ -63,7 +63,7 @@ def _keys_and_values(
     values = READ_VALUES(context, line, exists, channel, inside)
     # A weight of zero would still spread a NaN to other texts, so it moves to its key.
     rounded = numbers.convert(numbers.convert(values, DOT), tl.float32)
-    is_finite = tl.abs(rounded) < float("inf")
+    is_finite = numbers.truth(tl.abs(rounded) < float("inf"))
     keys = tl.where(exists & inside, tl.where(is_finite, keys, float("nan")), 0)
     values = tl.where(exists & inside & is_finite, values, 0)
     return numbers.convert(keys, DOT), numbers.convert(values, DOT)
@@ -127,7 +127,8 @@ def packed_attention(
             )
             if READ_MASK is not None:
                 mask = READ_MASK(context, line, live, (key[None, :] - origin).to(tl.int64), sees)
-                scores += tl.where(sees, mask, 0)
+                is_hidden = ~sees | numbers.truth(mask == float("-inf"))  # even a NaN
+                scores = tl.where(is_hidden, float("-inf"), scores + mask)
             if again:
                 weights = tl.exp(scores - peak) / total
                 changes = weights * (_times(gradient, values.T) - mean) * scale
