@@ -21,6 +21,7 @@ from .rows import ENGINES, GROUPS, ROWS
 from .serving import command as serving
 from .serving import tables as serving_tables
 from .training import command as training
+from .training import traffic
 
 
 def parse() -> argparse.Namespace:
@@ -111,6 +112,7 @@ def rewrite_page(args: argparse.Namespace) -> None:
     parts |= gpu_tables.render(gpu_results.read(args.gpu_results))
     parts |= serving_tables.render(serving_tables.read())
     parts |= training.render(training.read())
+    parts["traffic"] = traffic.render()
     args.page.write_text(tables.rewrite(args.page.read_text(), parts))
 
 

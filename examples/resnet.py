@@ -46,10 +46,8 @@ class ResNet50(nn.Module):
 
 
 def pretrained():
-    model, stored = (
-        ResNet50(),
-        load_file(hf_hub_download("microsoft/resnet-50", "model.safetensors")),
-    )
+    model = ResNet50()
+    stored = load_file(hf_hub_download("microsoft/resnet-50", "model.safetensors"))
     units = {"embedder.embedder": model.stem}
     for number, stage in enumerate(model.stages):
         for place, block in enumerate(stage.layers):
@@ -75,11 +73,9 @@ def main():
     from plotting import follow, options
     from sklearn.datasets import load_digits
 
-    args, digits, random = (
-        options(__doc__, steps=100).parse_args(),
-        load_digits(),
-        np.random.default_rng(0),
-    )
+    args = options(__doc__, steps=100).parse_args()
+    digits = load_digits()
+    random = np.random.default_rng(0)
     images = np.float32(digits.images / 8 - 1).repeat(12, 1).repeat(12, 2)[..., None].repeat(3, -1)
     model = pretrained()
     model.head = nn.Linear(2048, 10)

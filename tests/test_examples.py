@@ -14,10 +14,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def test_resnet_50_gives_the_logits_of_transformers():
-    model, image = (
-        runpy.run_path(str(EXAMPLES / "resnet.py"))["pretrained"](),
-        normal(1, 224, 224, 3),
-    )
+    model = runpy.run_path(str(EXAMPLES / "resnet.py"))["pretrained"]()
+    image = normal(1, 224, 224, 3)
     with torch.no_grad():
         theirs = ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
         expected = theirs(torch.tensor(image).movedim(-1, 1)).logits

@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import tilewright as tw
 from tilewright import store
-from tilewright.api import int4, memory, saving
+from tilewright.api import folders, int4, memory
 from tilewright.cli.app import run
 from tilewright.lang import trees
 from tilewright.models.config import Config
@@ -190,7 +190,7 @@ def test_nothing_is_overwritten_or_left_half_made(tmp_path, monkeypatch, capsys)
         (out / "mine").touch()
         return []
 
-    monkeypatch.setattr(saving, "settings_files", arrive)
+    monkeypatch.setattr(folders, "settings_files", arrive)
     assert run([*command, str(out)]) == 1
     assert (sorted(os.listdir(tmp_path)), os.listdir(out)) == (["model", "out"], ["mine"])
 

@@ -153,7 +153,7 @@ def test_winograd(monkeypatch, padding):
     check(*convolution((2, 9, 6, 17), (3, 3, 17, 5), padding=padding))
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1000, 300, 800), (9, 5000, 30)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1000, 300, 800), (19, 2100, 790)])
 def test_products_of_many_tiles_and_of_a_shared_depth(rows, depth, columns):
     check(*both(lambda xp, a, b: a @ b), (rows, depth), (depth, columns))
 

@@ -235,10 +235,8 @@ def test_numpys_ufuncs_name_the_line_and_matmul_is_traced():
 
 
 def test_a_hidden_key_may_hold_nan(device):
-    q, k, v, seen = (
-        normal(3, 1),
-        np.float32([[1], [np.nan]]),
-        np.float32([[5], [6]]),
-        np.arange(2) < 1,
-    )
+    q = normal(3, 1)
+    k = np.float32([[1], [np.nan]])
+    v = np.float32([[5], [6]])
+    seen = np.arange(2) < 1
     assert tw.jit(lambda *x: tw.attention(*x, mask=seen))(q, k, v).tolist() == [[5]] * 3

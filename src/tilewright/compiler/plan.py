@@ -25,6 +25,7 @@ class Plan:
 def make_plan(graph: Graph) -> Plan:
     verify(graph)
     graph = merge_duplicates(graph)
+    repeat_expansions(graph.outputs)
     ordered: dict[Node, None] = {}
     for node in graph.outputs:
         while node.op == "reshape":
@@ -33,7 +34,6 @@ def make_plan(graph: Graph) -> Plan:
         shared = node.kind in (Kind.STORED, Kind.LITERAL, Kind.VIEW) or node in ordered
         ordered[apply("copy", node) if shared else node] = None
     results = list(ordered)
-    repeat_expansions(results)
     nodes = ancestry(results)
     updates = {node: node.reuses for node in nodes if node.reuses}
     outputs = {*results, *updates}

@@ -29,7 +29,7 @@ def merge_duplicates(graph: Graph) -> Graph:
     return replace(graph, outputs=tuple(merged[node] for node in graph.outputs))
 
 
-def repeat_expansions(results: list[Node]) -> None:
+def repeat_expansions(results: tuple[Node, ...]) -> None:
     """Give each reduction its own copy of what is larger than all that it is computed from.
 
     Pairwise differences, for one, are then never stored, however many sums and gradients use them.

@@ -48,14 +48,14 @@ def conv(
     return result if bias is None else result + bias
 
 
-def _patches(x: Tensor, windows: Windows) -> Tensor:
+def patches(x: Tensor, windows: Windows) -> Tensor:
     """A view: [batch, *windows, *taps, channels]."""
-    patches, rank = with_padding(x, windows), len(windows)
-    if x.shape[-1] < FEW_CHANNELS and patches.node is not x.node:
-        patches = Tensor(apply("copy", patches.node))
+    view, rank = with_padding(x, windows), len(windows)
+    if x.shape[-1] < FEW_CHANNELS and view.node is not x.node:
+        view = Tensor(apply("copy", view.node))
     for number, window in enumerate(windows):
-        patches = unfolded(patches, 2 * number + 1, window)
-    return permute_dims(patches, [0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1])
+        view = unfolded(view, 2 * number + 1, window)
+    return permute_dims(view, [0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1])
 
 
 def _grouped(x: Tensor, groups: int) -> Tensor:
@@ -77,9 +77,9 @@ def _convolve(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tenso
             operator.add, (seen * weight[(*tap, 0)] for tap, seen in each_tap(x, windows))
         )
     elif groups == 1:
-        result = contract(_patches(x, windows), weight, 0, rank + 1)
+        result = contract(patches(x, windows), weight, 0, rank + 1)
     else:
-        left, right = _grouped(_patches(x, windows), groups), _grouped(weight, groups)
+        left, right = _grouped(patches(x, windows), groups), _grouped(weight, groups)
         result = _joined(contract(left, right, 1, rank + 1))
 
     def weight_gradient(g: Tensor) -> Tensor:
@@ -88,11 +88,11 @@ def _convolve(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tenso
         if is_depthwise:
             sums = [reductions.sum(seen * g, range(rank + 1)) for _, seen in each_tap(x, windows)]
             return reshape(concat(sums), weight.shape)
-        patches = _grouped(_patches(x, windows), groups)
-        order = [0, *range(rank + 2, patches.ndim), *range(1, rank + 2)]
+        view = _grouped(patches(x, windows), groups)
+        order = [0, *range(rank + 2, view.ndim), *range(1, rank + 2)]
         if groups == 1:
-            return contract(permute_dims(patches, order)[0], g, 0, rank + 1)
-        return _joined(contract(permute_dims(patches, order), _grouped(g, groups), 1, rank + 1))
+            return contract(permute_dims(view, order)[0], g, 0, rank + 1)
+        return _joined(contract(permute_dims(view, order), _grouped(g, groups), 1, rank + 1))
 
     def backward(g: Tensor, y: Tensor) -> list[Tensor]:
         g = like_factors(g, x, weight)

@@ -1,10 +1,12 @@
 """One step of training as a pure function of the state, which it overwrites when compiled."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
+
+import numpy as np
 
 from tilewright import lang as tw
 from tilewright.errors import InputError
@@ -13,6 +15,7 @@ from tilewright.lang.autodiff import overwritten
 from tilewright.lang.layers import mixed
 from tilewright.lang.tensor import constants
 from tilewright.train.optimizers import Optimizer
+from tilewright.train.parameters import Parameters
 
 FIRST_SCALE, MOST_SCALE = 2.0**16, 2.0**24
 GROWTH_INTERVAL = 2000  # updates without an overflow, after which the scale doubles
@@ -23,19 +26,27 @@ State = dict[str, Tensor]
 @dataclass(frozen=True)
 class Step:
     loss: Callable[..., Any]
-    skeleton: Any  # of the parameters
-    names: list[str]  # of its leaves; those that were one array have one name
-    decays: Mapping[str, float]  # of each parameter that is trained
-    frozen: set[str]
-    originals: Mapping[str, object]  # the arrays that the trainer was given, while they live
+    tree: Parameters
     optimizer: Optimizer
     max_norm: float | None
     accumulate: int
     precision: str | None
 
+    def first_state(
+        self, arrays: Mapping[str, np.ndarray], seed: int
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        yield from ((f"parameter.{name}", array) for name, array in arrays.items())
+        for slot in (*self.optimizer.slots, *["sum"] * (self.accumulate > 1)):
+            yield from ((f"{slot}.{n}", np.zeros(arrays[n].shape, "f")) for n in self.tree.trained)
+        counts = {"batches": 0, "updates": 0, "seed": seed % 2**31, "accumulate": self.accumulate}
+        if self.precision == "float16":
+            counts["streak"] = 0
+            yield "scale", np.array(FIRST_SCALE, np.float32)
+        yield from ((name, np.array(count, np.int32)) for name, count in counts.items())
+
     def __call__(self, state: State, batch: tuple[Any, ...], updates: bool) -> tuple[Tensor, State]:
         """The loss, and the entries that change."""
-        trained = {name: state[f"parameter.{name}"] for name in self.decays}
+        trained = {name: state[f"parameter.{name}"] for name in self.tree.trained}
         gradients, (loss, new) = tw.grad(self._scaled_loss, has_aux=True)(trained, state, batch)
         new["batches"] = state["batches"] + 1
         if self.accumulate > 1:
@@ -48,35 +59,36 @@ class Step:
         }
 
     def _scaled_loss(self, trained: State, state: State, batch: tuple[Any, ...]) -> Any:
-        given = [trained.get(name, state[f"parameter.{name}"]) for name in self.names]
-        parameters = trees.unflatten(self.skeleton, iter(given))
-        frozen = [state[f"parameter.{name}"] for name in self.frozen]
-        with (
-            nn.training(mixed(state["seed"], state["batches"]), frozen),
-            tw.mixed_precision(self.precision),
-        ):
+        given = [trained.get(name, state[f"parameter.{name}"]) for name in self.tree.names]
+        parameters = trees.unflatten(self.tree.skeleton, iter(given))
+        frozen = [state[f"parameter.{name}"] for name in self.tree.frozen]
+        seed = mixed(state["seed"], state["batches"])
+        with nn.training(seed, frozen), tw.mixed_precision(self.precision):
             loss = self.loss(parameters, *batch)
-        for name, array in self.originals.items():
-            if name in self.decays and id(array) in constants.get():
+        for name, array in self.tree.originals.items():
+            if id(array) in constants.get():
                 raise InputError(
                     f"the loss closes over the original {name}, which would never change: reach it "
                     "through the loss's first argument, or close over a copy if you mean that"
                 )
-        # What the model has assigned to, such as a batch norm's statistics.
+        assigned = self._assigned(parameters, given)
+        if "scale" not in state:
+            return loss, (loss, assigned)
+        kept = {
+            name: tw.where(tw.isfinite(new), new, state[name]) for name, new in assigned.items()
+        }
+        return loss * state["scale"], (loss, kept)
+
+    def _assigned(self, parameters: Any, given: list[Tensor]) -> State:
+        """What the model has changed in itself, such as a batch norm's statistics."""
         after = trees.flatten(parameters, lambda x: isinstance(x, Tensor), leaves := list[Tensor]())
-        assigned = {}
-        if after != self.skeleton:
+        if after != self.tree.skeleton:
             raise InputError("the loss adds to its parameters, or changes their settings")
-        for name, old, new in zip(self.names, given, leaves, strict=True):
-            if new is not old:
-                if name in trained:
-                    raise InputError(
-                        f"the loss assigns to {name}, which is trained: name it running_..."
-                    )
-                assigned[f"parameter.{name}"] = (
-                    tw.where(tw.isfinite(new), new, old) if "scale" in state else new
-                )
-        return loss * state["scale"] if "scale" in state else loss, (loss, assigned)
+        pairs = zip(self.tree.names, given, leaves, strict=True)
+        changed = {name: new for name, old, new in pairs if new is not old}
+        for name in changed.keys() & self.tree.trained:
+            raise InputError(f"the loss assigns to {name}, which is trained: name it running_...")
+        return {f"parameter.{name}": new for name, new in changed.items()}
 
     def _updated(self, state: State, gradients: State) -> State:
         factor = 1 / (state["scale"] * self.accumulate) if "scale" in state else 1 / self.accumulate
@@ -85,13 +97,13 @@ class Step:
         if self.max_norm is not None:
             factor = factor * tw.minimum(self.max_norm / (norm + 1e-6), 1)
         new: State = {}
+        undecayed = self.tree.matching("no_decay", self.optimizer.no_decay)
         for name, gradient in gradients.items():
             keys = [f"{kind}.{name}" for kind in ("parameter", *self.optimizer.slots)]
             parameter, *slots = (state[key] for key in keys)
             gradient = gradient if isinstance(factor, float) and factor == 1 else gradient * factor
-            values = self.optimizer.update(
-                parameter, gradient, *slots, step=state["updates"], decay=self.decays[name]
-            )
+            decay, step = self.optimizer.weight_decay * (name not in undecayed), state["updates"]
+            values = self.optimizer.update(parameter, gradient, *slots, step=step, decay=decay)
             new |= dict(zip(keys, values, strict=True))
         new["updates"] = state["updates"] + 1
         if "scale" not in state:

@@ -2,66 +2,22 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from fnmatch import fnmatchcase
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
-from tilewright.backends.devices import is_tensor, open_gpu
+from tilewright.backends.devices import open_gpu
 from tilewright.errors import InputError
 from tilewright.ir.types import HALF_TYPES, Size
 from tilewright.lang import trees
 from tilewright.lang.eager import SelfNaming
 from tilewright.lang.inspection import Inspection
 from tilewright.lang.tensor import dtype_name
-from tilewright.lang.tracing import Jitted
 from tilewright.train import saved
 from tilewright.train.optimizers import Optimizer
-from tilewright.train.step import FIRST_SCALE, Step
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.floating | float) or is_tensor(value)
-
-
-def _on_host(value: Any) -> np.ndarray:
-    if not is_tensor(value):
-        return np.asarray(value, np.float32 if type(value) is float else None)
-    from tilewright.backends.gpu.device import download
-
-    return download(value.detach())
-
-
-def _matching(option: str, patterns: str | Sequence[str], names: Iterable[str]) -> set[str]:
-    found, names = set[str](), list(names)
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not (own := [name for name in names if fnmatchcase(name, pattern)]):
-            raise InputError(f"{option}: {pattern!r} matches no parameter; one is {names[0]!r}")
-        found.update(own)
-    return found
-
-
-def _check_apart(parameters: Any, arrays: dict[str, np.ndarray]) -> None:
-    """Refuse what would silently not train, or train as two."""
-
-    def hides_a_module(value: Any) -> bool:
-        inner = getattr(value, "__wrapped__", None) if isinstance(value, Jitted) else None
-        if isinstance(getattr(inner, "__self__", inner), trees.Structure):
-            raise InputError("tw.jit hides a module's parameters from the trainer: leave it out")
-        return False
-
-    trees.flatten(parameters, hides_a_module, [])
-    ordered = sorted(arrays, key=lambda name: byte_bounds(arrays[name]))
-    for first, second in pairwise(ordered):
-        if np.shares_memory(arrays[first], arrays[second]):
-            raise InputError(
-                f"{first} and {second} are views of one array: to tie them, keep one, and "
-                "transpose or slice it in the forward pass"
-            )
+from tilewright.train.parameters import Parameters, is_array, on_host
+from tilewright.train.step import Step
 
 
 class _CompiledStep(SelfNaming):
@@ -104,74 +60,15 @@ class Trainer:
             raise InputError(f"max_norm is {max_norm!r}, but must be positive")
         if precision not in (None, *HALF_TYPES):
             raise InputError(f'precision is {precision!r}: use "bfloat16", "float16" or None')
-        skeleton = trees.flatten(parameters, _is_array, leaves := list[Any]())
-        paths, first = trees.names(skeleton), dict[object, str]()
-        if len(set(paths)) < len(paths):
-            raise InputError("two parameters have the same name: keep dots out of nested keys")
-        names = [
-            first.setdefault(path if isinstance(leaf, float) else id(leaf), path)
-            for path, leaf in zip(paths, leaves, strict=True)
-        ]
-        arrays, own = (
-            dict(zip(names, map(_on_host, leaves), strict=True)),
-            dict(zip(paths, names, strict=True)),
-        )
-        fixed = {own[path] for path in _matching("frozen", frozen, paths)} if paths else set()
-        running = {n for n in arrays if n.rpartition(".")[2].startswith("running_")}
-        _check_apart(parameters, arrays)
-        originals = WeakValueDictionary(
-            {n: x for n, x in zip(names, leaves, strict=True) if getattr(x, "ndim", 0)}
-        )
-        trained = [
-            n
-            for n, array in arrays.items()
-            if "float" in array.dtype.name and n not in fixed | running
-        ]
-        if not trained:
-            raise InputError("there is no parameter to train")
-        undecayed = {own[path] for path in _matching("no_decay", optimizer.no_decay, paths)}
-        decays = {name: optimizer.weight_decay * (name not in undecayed) for name in trained}
-        self._step = Step(
-            loss,
-            skeleton,
-            names,
-            decays,
-            fixed,
-            originals,
-            optimizer,
-            max_norm,
-            accumulate,
-            precision,
-        )
+        self._tree = Parameters(parameters, frozen)
+        self._step = Step(loss, self._tree, optimizer, max_norm, accumulate, precision)
         self._gpu = open_gpu(device)
         self._compiled = _CompiledStep(self._step, "state", {}, device)
-        self._state = {name: self._placed(array) for name, array in self._start(arrays, seed)}
+        start = self._step.first_state(self._tree.copied(parameters), seed)
+        self._state = {name: self._placed(array) for name, array in start}
         self._ahead: list[tuple[Iterator[Any], Callable[[], Any]]] = []
         self._first_shapes: list[tuple[int, ...]] = []
         self._varying: set[tuple[int, int]] = set()  # a batch's arrays, and their axes
-
-    def _start(self, arrays: dict[str, np.ndarray], seed: int) -> Iterator[tuple[str, np.ndarray]]:
-        step = self._step
-        for name, array in arrays.items():
-            if array.dtype == np.float64:
-                raise InputError(f"{name} is float64: convert it to float32")
-            is_trained = name in step.decays
-            yield (
-                f"parameter.{name}",
-                np.array(array, np.float32 if is_trained else None, order="C"),
-            )
-            for slot in (*step.optimizer.slots, *["sum"] * (step.accumulate > 1)) * is_trained:
-                yield f"{slot}.{name}", np.zeros(array.shape, np.float32)
-        counts = {
-            "batches": 0,
-            "updates": 0,
-            "seed": seed & 0x7FFFFFFF,
-            "accumulate": step.accumulate,
-        }
-        if step.precision == "float16":
-            counts["streak"] = 0
-            yield "scale", np.array(FIRST_SCALE, np.float32)
-        yield from ((name, np.array(count, np.int32)) for name, count in counts.items())
 
     def _placed(self, array: np.ndarray) -> Any:
         return self._gpu.upload(array) if self._gpu else array
@@ -179,9 +76,9 @@ class Trainer:
     @property
     def parameters(self) -> Any:
         """A copy, in NumPy arrays and in the form that they were given in."""
-        names = self._step.names
-        copies = {name: np.array(_on_host(self._state[f"parameter.{name}"])) for name in set(names)}
-        return trees.unflatten(self._step.skeleton, map(copies.__getitem__, names))
+        names = self._tree.names
+        copies = {name: np.array(on_host(self._state[f"parameter.{name}"])) for name in set(names)}
+        return trees.unflatten(self._tree.skeleton, map(copies.__getitem__, names))
 
     @property
     def batches(self) -> int:
@@ -228,7 +125,7 @@ class Trainer:
         return lambda: trees.unflatten(skeleton, (arrive() for arrive in arrivals))
 
     def _arguments(self, batch: Any) -> tuple[Any, ...]:
-        trees.flatten(batch, _is_array, arrays := list[Any]())
+        trees.flatten(batch, is_array, arrays := list[Any]())
         shapes = [tuple(getattr(array, "shape", ())) for array in arrays]
         self._first_shapes = self._first_shapes or shapes
         sizes = []
@@ -243,7 +140,7 @@ class Trainer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the parameters and all else that training depends on, as one safetensors file."""
-        state = {name: _on_host(array) for name, array in self._state.items()}
+        state = {name: on_host(array) for name, array in self._state.items()}
         saved.write(Path(path).expanduser(), state)
 
     def load(self, path: str | os.PathLike[str]) -> None:

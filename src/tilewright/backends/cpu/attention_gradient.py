@@ -97,12 +97,10 @@ class AttentionGradient(WholeTexts):
     def _block(
         self, frame: Frame, b: Buffers, rows: Span, head: Value, position: Value, keys: Span
     ) -> None:
-        k, size, count, scale = (
-            frame.k,
-            self.size,
-            rows.length,
-            self.kernel.root.attributes["scale"],
-        )
+        k = frame.k
+        size = self.size
+        count = rows.length
+        scale = self.kernel.root.attributes["scale"]
         with k.loop(0, count) as row:
             line = self.head(frame, self.queries, rows.start + row, head)
             Line(size, lambda at: line.read(at) * scale).store(b.queries.at(row))

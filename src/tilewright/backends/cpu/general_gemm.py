@@ -39,7 +39,10 @@ ROWS, COLUMNS = 480, 768  # the most in a tile
 DEPTH, GROUP = 256, 256  # of a block of panels, which stays in L2
 ROW_BYTES = 4 * DEPTH + CACHE_LINE
 SHARED_WORK = 1 << 17  # products that are worth a thread
-SUMS_EACH = 2  # tiles for each thread whose sums can be kept, when they share out the depth
+# A small result is summed in parts of the depth. Their number depends on the shapes alone, and so
+# the thread count changes no bit.
+PARTS, PART_BYTES = 8, 320 << 10
+JOINED_ROWS = 16
 
 
 def suits(kernel: Kernel) -> bool:
@@ -61,28 +64,31 @@ class Sides(NamedTuple):
     depth: Int
 
 
+def _line_bytes(columns: Int, panel: int) -> Int:
+    """Of one row of sums."""
+    size: Int = 4 * round_up(columns, max(panel, 16)) + 2 * CACHE_LINE
+    return size
+
+
 def _cut(
     k: Builder, tile: Microkernel, batch: Value, whole: Sides, threads: Value, out: Pointer
 ) -> None:
-    """Store a tile's sides. The longest is cut until the threads have equal shares."""
-    counts = [
-        k.variable(ceil_div(n, most)) for n, most in zip(whole, (ROWS, COLUMNS), strict=False)
-    ]
-    down, across, parts = *counts, k.variable(1)
+    """Store a tile's sides. The longer of its face is cut until the threads have equal shares."""
+    panel, parts = tile.layout.panel, k.variable(1)
+    with k.when(batch * whole.rows * _line_bytes(whole.columns, panel) <= PART_BYTES):
+        for count in (2, 4, PARTS):
+            parts.value = k.value(whole.depth >= count * DEPTH, "bool").select(count, parts.value)
+    out[2] = depth = maximum(ceil_div(whole.depth, parts.value), 1)
+    down = k.variable(ceil_div(whole.rows, ROWS))
+    across = k.variable(ceil_div(whole.columns, COLUMNS))
     with k.repeat() as leave_if:
         out[0] = rows = round_up(ceil_div(whole.rows, down.value), tile.height)
-        out[1] = columns = round_up(ceil_div(whole.columns, across.value), tile.layout.panel)
-        out[2] = depth = maximum(ceil_div(whole.depth, parts.value), 1)
-        areas = batch * down.value * across.value
-        tiles = areas * parts.value
+        out[1] = columns = round_up(ceil_div(whole.columns, across.value), panel)
+        tiles = batch * down.value * across.value * parts.value
         leave_if((tiles % threads).equals(0) | (tiles >= 6 * threads))
         leave_if(rows * columns * depth < 2 * SHARED_WORK)
-        has_room = tiles + areas <= SUMS_EACH * threads
-        is_deep = has_room & (depth > 2 * maximum(rows, columns))
-        leave_if(~is_deep & (parts.value > 1))
-        parts.value += is_deep.astype("int64")
-        down.value += (~is_deep & (rows >= columns)).astype("int64")
-        across.value += (~is_deep & (rows < columns)).astype("int64")
+        down.value += (rows >= columns).astype("int64")
+        across.value += (rows < columns).astype("int64")
 
 
 class GeneralGemm(Template):
@@ -99,24 +105,28 @@ class GeneralGemm(Template):
         a, b = products.operands(self.product, sizes)
         return products.count(a.batch), Sides(*map(products.count, (a.lines, b.lines, a.depth)))
 
-    # The workspace has each thread's rows and panels, and then the sums of some tiles.
+    # The workspace has each thread's rows, panels and sums, and then the parts' sums.
 
-    def _bytes(self, sizes: Sizes) -> tuple[Int, Int, Int, Int]:
-        """Of the rows, the panels, one row of sums, and a tile of them."""
+    def _bytes(self, sizes: Sizes) -> tuple[Int, Int, Int]:
+        """Of a thread's rows, panels and sums."""
         _, whole = self._shape(sizes)
         rows, columns = minimum(whole.rows, ROWS), minimum(whole.columns, COLUMNS)
         panels = ceil_div(minimum(columns, GROUP), self.panel) * self.panel_bytes
-        line = 4 * round_up(columns, max(self.panel, 16)) + 2 * CACHE_LINE
-        return rows * ROW_BYTES, round_up(panels, CACHE_LINE), line, rows * line
+        sums = rows * _line_bytes(columns, self.panel)
+        return rows * ROW_BYTES, round_up(panels, CACHE_LINE), sums
 
     def workspace(self, sizes: Sizes, threads: int) -> Int:
-        rows, panels, _, sums = self._bytes(sizes)
-        return threads * (rows + panels + SUMS_EACH * sums)
+        batch, whole = self._shape(sizes)
+        part = minimum(batch * whole.rows * _line_bytes(whole.columns, self.panel), PART_BYTES)
+        size: Int = threads * sum(self._bytes(sizes)) + PARTS * part
+        return size
 
-    def sums(self, frame: Frame, slot: Int) -> Rows:
-        rows, panels, line, sums = self._bytes(frame.sizes)
-        start = frame.workspace + frame.threads * (rows + panels) + slot * sums
-        return Rows(start.view("float32"), frame.k.value(line))
+    def _part(self, frame: Frame, number: Int) -> Rows:
+        """Its sums, for the rows of all batches."""
+        batch, whole = self._shape(frame.sizes)
+        start = frame.workspace + frame.threads * sum(self._bytes(frame.sizes))
+        line = frame.k.value(_line_bytes(whole.columns, self.panel))
+        return Rows(start.view("float32"), line).moved(number * batch * whole.rows)
 
     def _tiling(self, frame: Frame) -> tuple[Sides, list[Int]]:
         """A tile's sides, and the tiles: in the batch, down, across and in depth."""
@@ -129,26 +139,25 @@ class GeneralGemm(Template):
             *(maximum(ceil_div(*pair), 1) for pair in zip(whole, tile, strict=True)),
         ]
 
-    def _spans(self, frame: Frame, number: Int) -> tuple[Int, list[Span], Value]:
-        """A tile's batch, its rows, columns and depth, and how many tiles share that depth."""
-        (tile, counts), (_, whole) = self._tiling(frame), self._shape(frame.sizes)
-        batch, *index = unravel(number, counts)
-        sides = zip(index, tile, whole, strict=True)
-        spans = [Span(i * side, minimum(side, size - i * side)) for i, side, size in sides]
-        return batch, spans, frame.k.value(counts[-1])
-
     def _count(self, frame: Frame) -> Int:
         batch, down, across, parts = self._tiling(frame)[1]
         return batch * down * across * parts
 
     def _multiply(self, frame: Frame, tile: Tile) -> None:
-        batch, (rows, columns, depth), parts = self._spans(frame, tile.number)
-        row_bytes, panel_bytes, *_ = self._bytes(frame.sizes)
-        own = frame.workspace + tile.thread * (row_bytes + panel_bytes)
-        sums = self.sums(frame, (parts > 1).select(tile.number, tile.thread))
-        nest = _GatheringNest(
-            self, frame, batch, Sides(rows.start, columns.start, depth.start), sums
+        k, (sides, counts), (_, whole) = frame.k, self._tiling(frame), self._shape(frame.sizes)
+        (batch, *index), parts = unravel(tile.number, counts), k.value(counts[-1])
+        rows, columns, depth = (
+            Span(i * side, minimum(side, size - i * side))
+            for i, side, size in zip(index, sides, whole, strict=True)
         )
+        row_bytes, panel_bytes, _ = sizes = self._bytes(frame.sizes)
+        own = frame.workspace + tile.thread * sum(sizes)
+        part = self._part(frame, index[-1]).moved(batch * whole.rows + rows.start, columns.start)
+        start = (parts > 1).select(part.start.address, (own + row_bytes + panel_bytes).address)
+        line = _line_bytes(minimum(whole.columns, COLUMNS), self.panel)
+        sums = Rows(k.pointer(start, "float32"), (parts > 1).select(part.stride, line))
+        corner = Sides(rows.start, columns.start, depth.start)
+        nest = _GatheringNest(self, frame, batch, corner, sums)
         nest.buffers, nest.is_whole = (own, own + row_bytes), parts.equals(1)
         nest.columns = columns
         nest.keeps_sums = (parts > 1) | (depth.length > DEPTH)
@@ -157,20 +166,25 @@ class GeneralGemm(Template):
         nest.run(rows, columns, depth.length, self.microkernel.height, group, block, 0)
 
     def _join_count(self, frame: Frame) -> Int:
-        batch, down, across, parts = self._tiling(frame)[1]
-        return frame.k.value(parts > 1, "bool").select(batch * down * across * parts, 0)
+        (batch, whole), parts = self._shape(frame.sizes), frame.k.value(self._tiling(frame)[1][-1])
+        return (parts > 1).select(ceil_div(batch * whole.rows, JOINED_ROWS), 0)
 
     def _join(self, frame: Frame, tile: Tile) -> None:
-        """Of the tiles that shared a depth, each adds up and finishes a share of the rows."""
-        k, (batch, (rows, columns, _), parts) = frame.k, self._spans(frame, tile.number)
-        first, share = tile.number - tile.number % parts, ceil_div(rows.length, parts)
-        top = tile.number % parts * share
-        with k.loop(top, minimum(top + share, rows.length)) as row:
-            totals = self.sums(frame, first).moved(row)
-            with k.loop(1, parts) as part, k.loop(0, columns.length, k.wide) as at:
-                more = self.sums(frame, first + part).at(row, at).load(k.wide)
-                totals.at(0, at).store(totals.at(0, at).load(k.wide) + more)
-            self.finish(frame, batch, Span(rows.start + row, 1), columns, totals)
+        """Add up the parts of some rows, and finish them."""
+        k, (batch, whole), top = frame.k, self._shape(frame.sizes), tile.number * JOINED_ROWS
+        rows, totals = (
+            Span(top, minimum(JOINED_ROWS, batch * whole.rows - top)),
+            self._part(frame, 0),
+        )
+        with (
+            k.loop(1, self._tiling(frame)[1][-1]) as part,
+            k.loop(top, rows.stop) as row,
+            k.loop(0, whole.columns, k.wide) as at,
+        ):
+            more = self._part(frame, part).at(row, at).load(k.wide)
+            totals.at(row, at).store(totals.at(row, at).load(k.wide) + more)
+        with k.blocks(0, whole.columns, COLUMNS) as columns:
+            self.finish(frame, 0, rows, Span(*columns), totals.moved(top, columns[0]))
 
     def finish(self, frame: Frame, batch: Int, rows: Span, columns: Span, sums: Rows) -> None:
         top = batch * self._shape(frame.sizes)[1].rows + rows.start
@@ -191,10 +205,8 @@ class GeneralGemm(Template):
             Lines(frame).line(node, ()).store_part(kept + -left, left, length)
             given[node] = Line(width, partial(read, kept))
         with k.loop(0, count) as row:
-            given[self.product], start = (
-                Line(width, partial(read, rows.at(row))),
-                (top + row) * width,
-            )
+            given[self.product] = Line(width, partial(read, rows.at(row)))
+            start = (top + row) * width
             line = Lines(frame, given).result(unravel(top + row, outer), start)
             line.store_part(frame.out + start, left, length)
 

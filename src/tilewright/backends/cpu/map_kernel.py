@@ -62,11 +62,9 @@ class MapKernel(Template):
     def _reduced(self, frame: Frame, index: Index, width: Int, start: Int, length: Int) -> Line:
         """Some columns of a reduction across lines, which are read in the order of memory."""
         k, root = frame.k, self.kernel.root
-        (source,), axis, (combine, neutral) = (
-            root.operands,
-            root.attributes["axis"],
-            reduction(k, root),
-        )
+        (source,) = root.operands
+        axis = root.attributes["axis"]
+        (combine, neutral) = reduction(k, root)
         totals = k.stack(neutral.dtype, TOTALS)
         with k.loop(0, length, k.wide) as at:
             (totals + at).store(neutral.splat(k.wide))

@@ -101,10 +101,8 @@ class PackedAttention(WholeTexts):
     def _emit(self, frame: Frame, tile: Tile) -> None:
         k, parts = frame.k, self._parts(frame)
         part, rest = tile.number % parts, tile.number // parts
-        kv_head, ((first, length), keys) = (
-            rest % self.kv_heads,
-            self.spans(frame, rest // self.kv_heads),
-        )
+        kv_head = rest % self.kv_heads
+        ((first, length), keys) = self.spans(frame, rest // self.kv_heads)
         share = ceil_div(length, parts * self.segment.height) * self.segment.height
         k.return_if(part * share >= length)
         memory = frame.workspace + tile.thread * self._thread_bytes(frame.sizes)

@@ -28,10 +28,8 @@ BY_LINE, BY_DEPTH, POINTERS, FAR_POINTERS, CODES = map(tl.constexpr, range(5))
 @triton.jit
 def _decode_int4(lines, is_wanted, start, depth, LINES: tl.constexpr, DEPTH: tl.constexpr):
     """[LINES, DEPTH] of codes times multipliers, from where each line begins."""
-    run, group = (
-        start // _RUN + tl.arange(0, DEPTH // _RUN)[None, :],
-        start // _GROUP + tl.arange(0, DEPTH // _GROUP)[None, :],
-    )
+    run = start // _RUN + tl.arange(0, DEPTH // _RUN)[None, :]
+    group = start // _GROUP + tl.arange(0, DEPTH // _GROUP)[None, :]
     words = tl.load(lines.to(tl.pointer_type(tl.int32)) + run, is_wanted & (run < depth // _RUN), 0)
     multipliers = tl.load(lines + depth // 2 + group, is_wanted & (group < depth // _GROUP), 0)
     member = tl.arange(0, _RUN)[None, None, :]
