@@ -5,6 +5,7 @@ Each has a gradient of its own, which stays finite and keeps little for the back
 
 import math
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -127,7 +128,8 @@ def _normalized(
 
     result = standard("result", *(own := statistics())) * weight
     inputs = [x, weight, 0.0 if bias is None else bias]
-    return with_gradient(result if bias is None else result + bias, inputs, backward)
+    again = partial(_normalized, x, axes, weight, bias, eps, centres) if axes == -1 else None
+    return with_gradient(result if bias is None else result + bias, inputs, backward, again=again)
 
 
 @eager

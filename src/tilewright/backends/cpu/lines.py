@@ -25,6 +25,7 @@ from tilewright.ir.ops import Kind
 from tilewright.ir.types import known
 
 Index = tuple[Int, ...]
+KEPT_WIDTH = 8192  # of a line that is kept on the stack, and not computed twice
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,7 +188,21 @@ class Lines:
         if width == 1:
             value = read(Column(0))
             return Line(1, lambda at: value)
-        return Line(width, read, frozenset().union(*(line.cuts for line in operands)))
+        line = Line(width, read, frozenset().union(*(line.cuts for line in operands)))
+        if (
+            node.op == "exp"
+            and isinstance(width, int)
+            and width <= KEPT_WIDTH
+            and self._is_reread(node)
+        ):
+            line.store(kept := self.k.stack("float32", width))
+            return memory_line(kept, width)
+        return line
+
+    def _is_reread(self, node: Node) -> bool:
+        """Whether one sweep reduces it and another uses it, as in a softmax."""
+        users = [user.op for user in self.frame.kernel.nodes if node in user.operands]
+        return "sum" in users and len(users) > 1
 
     def _concat(self, node: Node, index: Index, width: Int) -> Line:
         parts = [part for part in node.operands if part.type.shape[-1]] or [node.operands[0]]
