@@ -79,7 +79,9 @@ def main():
     images = np.float32(digits.images / 8 - 1).repeat(12, 1).repeat(12, 2)[..., None].repeat(3, -1)
     model = pretrained()
     model.head = nn.Linear(2048, 10)
-    trainer = optim.Trainer(loss, model, optim.AdamW(3e-4), device=args.device)
+    trainer = optim.Trainer(
+        loss, model, optim.AdamW(optim.cosine(1e-3, args.steps)), device=args.device
+    )
     picks = (random.integers(len(images), size=8) for _ in range(args.steps))
     follow(trainer.run((images[pick], digits.target[pick]) for pick in picks), args.plot)
 
