@@ -167,9 +167,7 @@ class Int4(Int8):
             for matrix in by_first.keys() & matrices:
                 scales, means = self._input(matrix, arrays)
                 values, sizes = in_int8(x, scales, 0 * scales if means is None else means)
-                kept = self.zeros(values.shape, np.int8)
-                kept[...] = values
-                inputs[by_first[matrix]].append((kept, sizes))
+                inputs[by_first[matrix]].append((self.kept(values), sizes))
 
         model.listener = listen
         for done, sample in enumerate(samples, 1):

@@ -62,7 +62,7 @@ def load(
     default `kv_memory`, and one whose context is under `max_context` keeps its own.
     """
     prefix_bytes = parse_size(prefix_memory)
-    chosen, weights, text, page_count, cache_type, max_context, precision = plan(
+    planned = plan(
         name,
         precision,
         device=device,
@@ -73,6 +73,11 @@ def load(
         calibration=calibration,
         kv_precision=kv_precision,
     )
+    return opened(planned, prefix_bytes)
+
+
+def opened(planned: "Plan", prefix_bytes: int) -> Model:
+    chosen, weights, text, page_count, cache_type, max_context, precision = planned
     checkpoint, family, place = chosen.checkpoint, chosen.family, chosen.device
     arrays = prepared(chosen, weights)
     parameters, weight_bytes = chosen.tree(arrays), sum(array.nbytes for array in arrays.values())

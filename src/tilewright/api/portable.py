@@ -29,11 +29,6 @@ def _spans(matrix: Matrix, layout: Layout | None = None) -> Iterator[tuple[str, 
 
 
 def export(precision: Precision, arrays: Arrays) -> Arrays:
-    def kept(values: np.ndarray) -> np.ndarray:
-        copy = precision.zeros(values.shape, values.dtype)
-        copy[...] = values
-        return copy
-
     stored: Arrays = {}
     for matrix in precision.rounded:
         packed: Packed = precision.packed(matrix, arrays)
@@ -42,7 +37,7 @@ def export(precision: Precision, arrays: Arrays) -> Arrays:
         if packed.layout.format == INT4:
             kinds = {"codes": columns[:, : depth // 2], "multipliers": columns[:, depth // 2 :]}
         for name, span in _spans(matrix, packed.layout):
-            stored |= {f"{name}.{kind}": kept(values[span]) for kind, values in kinds.items()}
+            stored |= {f"{name}.{kind}": precision.kept(values[span]) for kind, values in kinds.items()}
         number = arrays.get(f"{matrix.name}.input")
         for name, span in _spans(matrix):
             for kind, own in _BY_COLUMN.items():

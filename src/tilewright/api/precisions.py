@@ -96,6 +96,12 @@ class Precision:
         """For an array of which the model has many, or that is as large as its vocabulary."""
         return np.ndarray(shape, dtype, self._memory(math.prod(shape) * np.dtype(dtype).itemsize))
 
+    def kept(self, values: np.ndarray) -> np.ndarray:
+        """A copy in such memory."""
+        copy = self.zeros(values.shape, values.dtype)
+        copy[...] = values
+        return copy
+
     def _memory(self, nbytes: int) -> np.ndarray:
         return lazy_zeros(nbytes, huge_pages=False)
 

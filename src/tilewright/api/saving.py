@@ -9,7 +9,7 @@ from tilewright import store
 from tilewright.api import portable
 from tilewright.api.devices import CPU
 from tilewright.api.folders import new_folder, write_model
-from tilewright.api.load import load, plan
+from tilewright.api.load import opened, plan
 from tilewright.api.preparing import cache_keys, plain_leaves, prepared
 from tilewright.errors import InputError, TilewrightError
 from tilewright.models.checkpoint import FORMAT_VERSION, QUANTIZED
@@ -32,8 +32,8 @@ def quantize(name: str, precision: str, out: Path, progress: Progress, **setting
 
 def fill_cache(name: str, progress: Progress, **settings: Any) -> None:
     """Leave all that a later load needs, here or after repacking on another processor."""
-    load(name, progress=progress, **settings).warm_up()
-    chosen, weights, *_ = plan(name, progress=progress, **settings)
+    chosen, weights, *_ = planned = plan(name, progress=progress, **settings)
+    opened(planned, prefix_bytes=0).warm_up()
     portable_key, *keys = cache_keys(chosen, weights)
     if chosen.calibrates and not weights.precision:
         store.write(portable_key, portable.export(chosen, prepared(chosen, weights)))

@@ -56,12 +56,17 @@ LOADING = _group(
     ("--device", str, "NAME", "cpu, cuda or cuda:N. The default is cpu."),
     ("--max-context", int, "TOKENS", "The most tokens in one sequence."),
 )
-KV_CACHE = _group(
-    "Loading",
-    ("--kv-memory", str, "SIZE", "Memory for the KV cache, such as 2GiB."),
-    ("--kv-precision", str, "NAME", "int8 makes it smaller, and long contexts faster."),
-    ("--prefix-memory", str, "SIZE", "How much of it keeps earlier prompts. Default: 512MiB."),
+KV_PRECISION = _group(
+    "Loading", ("--kv-precision", str, "NAME", "int8 makes it smaller, and long contexts faster.")
 )
+KV_CACHE = [
+    *_group("Loading", ("--kv-memory", str, "SIZE", "Memory for the KV cache, such as 2GiB.")),
+    *KV_PRECISION,
+    *_group(
+        "Loading",
+        ("--prefix-memory", str, "SIZE", "How much of it keeps earlier prompts. Default: 512MiB."),
+    ),
+]
 FILES = _group(
     "Files",
     ("--format", Literal["lines", "jsonl"], None, "Of the input. The default is by extension."),

@@ -132,7 +132,7 @@ def process(
         loaded = load_model(model, {**shared, "calibration": None if text is None else [text]})
         task = make_task(loaded)
         loading = {"max_context": shared["max_context"]}
-        loading |= given(shared, [each for each in arg.KV_CACHE if each.name == "kv_precision"])
+        loading |= given(shared, arg.KV_PRECISION)
         if text is not None:
             loading["calibration"] = hashlib.sha256(text.encode()).hexdigest()[:16]
         task = task._replace(options={**task.options, **loading})

@@ -16,7 +16,7 @@ from tilewright.progress import ProgressDisplay
 
 @arg.taking(
     [each for each in arg.LOADING if each.name != "precision"],
-    [each for each in arg.KV_CACHE if each.name == "kv_precision"],
+    arg.KV_PRECISION,
 )
 def evaluate(
     model: arg.ModelName,

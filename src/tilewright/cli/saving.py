@@ -32,10 +32,10 @@ def quantize(
 
 
 @cache.command()
-@arg.taking(arg.LOADING, [each for each in arg.KV_CACHE if each.name == "kv_precision"])
+@arg.taking(arg.LOADING, arg.KV_PRECISION)
 def fill(model: arg.ModelName, **shared: Any) -> None:
     """Download, prepare and compile a model, so that it starts offline from a read-only cache."""
     from tilewright.api.saving import fill_cache
 
     with closing(ProgressDisplay()) as progress:
-        fill_cache(model, progress, **given(shared, arg.LOADING + arg.KV_CACHE))
+        fill_cache(model, progress, **given(shared, arg.LOADING + arg.KV_PRECISION))

@@ -12,6 +12,7 @@ from tilewright.ir.ops import Kind
 MAX_DEPTH = 64
 # Each concatenation multiplies a kernel's code, and each rotation takes a line of its stack.
 BULKY, MAX_BULKY = ("concat", "hadamard"), 2
+COSTLY = "exp", "log", "tanh", "erf", "normal_cdf", "sin", "cos"  # dozens of instructions each
 
 
 @dataclass(eq=False)
@@ -51,6 +52,16 @@ class Kernel:
         ]
         written = [numbers[node] for node in self.writes]
         return repr(([tuple(node.type) for node in self.reads], steps, written))
+
+    @cached_property
+    def reread(self) -> set[Node]:
+        """Costly values that several passes over a line need, as a softmax does its weights."""
+        passes: dict[Node, set[Node | None]] = defaultdict(set, {n: {None} for n in self.writes})
+        for node in reversed(self.nodes):
+            is_own_pass = node.op in ("sum", "max") or (node.op in COSTLY and len(passes[node]) > 1)
+            for operand in node.operands:
+                passes[operand] |= {node} if is_own_pass else passes[node]
+        return {node for node in self.nodes if node.op in COSTLY and len(passes[node]) > 1}
 
     def collect(self, stored: set[Node]) -> None:
         """Fill `nodes` and `reads`, in an order that depends only on the kernel's structure."""

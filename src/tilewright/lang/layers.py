@@ -82,7 +82,7 @@ def softmax(x: Operand, axis: int = -1) -> Tensor:
     x = real(x)
     weights = exp(x - reductions.max(x, axis, True))
     return with_gradient(
-        weights / reductions.sum(weights, axis, True),
+        weights * (1 / reductions.sum(weights, axis, True)),
         [x],
         lambda g, y: [y * (g - reductions.sum(g * y, axis, True))],
         "softmax" * (axes_of("softmax", x, axis) == [x.ndim - 1]),

@@ -115,7 +115,7 @@ class Jitted:
         # Binding and checking take longer than a small program runs, so a call on plain arrays
         # remembers their outcome.
         key: Hashable = None
-        if not kwargs and all(type(argument) is np.ndarray for argument in args):
+        if not kwargs and set(map(type, args)) <= {np.ndarray}:
             key = tuple([(array.shape, array.dtype) for array in args])
         elif not kwargs and all(is_tensor(each) and not each.requires_grad for each in args):
             key = tuple([(tensor.shape, tensor.dtype, tensor.device) for tensor in args])

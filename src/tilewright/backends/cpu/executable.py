@@ -37,6 +37,15 @@ class Schedule(NamedTuple):
     buffers: np.ndarray  # which the steps point into
 
 
+class Launch(NamedTuple):
+    """What all calls with the same sizes share."""
+
+    schedule: Schedule
+    frame: np.ndarray  # complete but for the addresses of inputs and results
+    allocated: list[tuple[tuple[int, ...], np.dtype]]
+    outputs: list[tuple[int, tuple[int, ...] | None]]  # among the arrays, and any other shape
+
+
 class Executable:
     def __init__(self, plan: Plan, isa: Isa, tuned: Mapping[str, Settings] | None = None) -> None:
         self.plan, self.code = plan, Code(plan, isa, tuned)
@@ -51,8 +60,10 @@ class Executable:
         }
         # A constant is read where it lies, so changes to it are seen. One with gaps is copied on
         # every call, as an input would be.
-        self._strided = {n: array for n, array in constants.items() if not array.flags.c_contiguous}
-        per_call = [*graph.inputs, *self._strided, *self._results]
+        strided = {n: array for n, array in constants.items() if not array.flags.c_contiguous}
+        self._strided = list(strided.values())
+        self._allocated = [node for node in self._results if node not in graph.inputs]
+        per_call = [*graph.inputs, *strided, *self._allocated]
         self._arena_slot = FIRST_SIZE + len(graph.sizes)
         self._slots = {
             node: self._arena_slot + 1 + index
@@ -67,6 +78,7 @@ class Executable:
         self._is_iterated, self._own_arena = any(n.reuses for n in plan.owners), np.empty(0)
         self._checked_donations: list[tuple[int, int]] = []
         self._schedules: dict[tuple[int, ...], Schedule] = {}
+        self._launches: dict[tuple[int, ...], Launch] = {}
 
     def schedule(self, sizes: dict[str, int], threads: int) -> Schedule:
         key = (threads, *map(bucket, sizes.values()))
@@ -101,29 +113,36 @@ class Executable:
         steps[:, BUFFERS] += address(buffers)
         return Schedule(placement, steps, address(steps), buffers)
 
+    def _make_launch(self, sizes: dict[str, int], threads: int) -> Launch:
+        # Placing takes as long as a decoding step, so small sizes all share one placement.
+        schedule = self.schedule({n: max(size, _SMALL_SIZE) for n, size in sizes.items()}, threads)
+        if schedule.placement.byte_count > _SMALL_ARENA:
+            schedule = self.schedule(sizes, threads)
+        frame = self._frame.copy()
+        frame[THREADS : self._arena_slot] = threads, *sizes.values()
+        allocated = [(resolve(n.type.shape, sizes), np.dtype(n.type.dtype)) for n in self._allocated]
+        outputs = [
+            (
+                self._slots[buffer] - self._arena_slot - 1,
+                None if buffer.type is output.type else resolve(output.type.shape, sizes),
+            )
+            for buffer, output in zip(self._results, self.plan.graph.outputs, strict=True)
+        ]
+        return Launch(schedule, frame, allocated, outputs)
+
     def __call__(self, inputs: Sequence[np.ndarray], sizes: dict[str, int]) -> list[np.ndarray]:
         """Run on arrays that have the graph's input types under these sizes."""
-        graph, pool = self.plan.graph, shared_pool()
+        pool = shared_pool()
         if self._donated:
             self._check_donations(inputs)
-        arrays = dict(zip(graph.inputs, inputs, strict=True)) | self._strided
-        arrays = {node: np.asarray(array, order="C") for node, array in arrays.items()}
-        for node in self._results:
-            if node not in arrays:
-                arrays[node] = np.empty(resolve(node.type.shape, sizes), node.type.dtype)
-
-        frame = self._frame.copy()
-        frame[THREADS : self._arena_slot + 1 + len(arrays)] = (
-            pool.threads,
-            *sizes.values(),
-            0,
-            *map(address, arrays.values()),
-        )
-        # Placing takes as long as a decoding step, so small sizes all share one placement.
-        roomy = {name: max(size, _SMALL_SIZE) for name, size in sizes.items()}
-        schedule = self.schedule(roomy, pool.threads)
-        if schedule.placement.byte_count > _SMALL_ARENA:
-            schedule = self.schedule(sizes, pool.threads)
+        if (launch := self._launches.get(key := (pool.threads, *sizes.values()))) is None:
+            launch = self._make_launch(sizes, pool.threads)
+            kept = self._launches if len(self._launches) < _KEPT_SCHEDULES else {}
+            self._launches = kept | {key: launch}
+        schedule, frame, first = launch.schedule, launch.frame.copy(), self._arena_slot + 1
+        arrays = [np.asarray(array, order="C") for array in (*inputs, *self._strided)]
+        arrays += [np.empty(*kind) for kind in launch.allocated]
+        frame[first : first + len(arrays)] = [*map(address, arrays)]
         arena = self._arena_slot, schedule.placement.byte_count
         if self._is_iterated and arena[1] > KEPT_BYTES:
             if len(own := self._own_arena) < arena[1]:
@@ -132,12 +151,7 @@ class Executable:
         pool.run(schedule.steps_address, len(schedule.steps), frame, *arena)
         if status := frame[STATUS]:
             raise fault(status)
-        return [
-            arrays[buffer]
-            if buffer.type is output.type
-            else arrays[buffer].reshape(resolve(output.type.shape, sizes))
-            for buffer, output in zip(self._results, graph.outputs, strict=True)
-        ]
+        return [arrays[i] if to is None else arrays[i].reshape(to) for i, to in launch.outputs]
 
     def _check_donations(self, inputs: Sequence[np.ndarray]) -> None:
         # Constants never move, and a model has hundreds, so they are compared once per address.

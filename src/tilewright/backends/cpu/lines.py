@@ -189,20 +189,10 @@ class Lines:
             value = read(Column(0))
             return Line(1, lambda at: value)
         line = Line(width, read, frozenset().union(*(line.cuts for line in operands)))
-        if (
-            node.op == "exp"
-            and isinstance(width, int)
-            and width <= KEPT_WIDTH
-            and self._is_reread(node)
-        ):
+        if node in self.frame.kernel.reread and isinstance(width, int) and width <= KEPT_WIDTH:
             line.store(kept := self.k.stack("float32", width))
             return memory_line(kept, width)
         return line
-
-    def _is_reread(self, node: Node) -> bool:
-        """Whether one sweep reduces it and another uses it, as in a softmax."""
-        users = [user.op for user in self.frame.kernel.nodes if node in user.operands]
-        return "sum" in users and len(users) > 1
 
     def _concat(self, node: Node, index: Index, width: Int) -> Line:
         parts = [part for part in node.operands if part.type.shape[-1]] or [node.operands[0]]

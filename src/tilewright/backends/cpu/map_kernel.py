@@ -3,12 +3,13 @@
 from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile, product
 from tilewright.backends.cpu.lines import Column, Index, Line, Lines, reduction
 from tilewright.backends.cpu.values import Int, Value, ceil_div, maximum, minimum
-from tilewright.compiler.fusion import reduces_rows
+from tilewright.compiler.fusion import COSTLY, reduces_rows
 from tilewright.compiler.strides import unravel
 from tilewright.ir.ops import Kind
 
 TOTALS = 1024  # columns that are reduced at once, with their totals in L1
 TILE_ELEMENTS = 8192  # a few microseconds of work: less is not worth a second thread
+INTERLEAVED, LONG_LINE = 4, 256  # registers at once, where latency bounds a line of that length
 
 
 class MapKernel(Template):
@@ -42,9 +43,17 @@ class MapKernel(Template):
         count: Int = ceil_div(product(outer), lines) * chunks
         return count
 
+    def _is_latency_bound(self) -> bool:
+        """Long chains over long lines. Sums keep the usual width, which decides their order."""
+        ops, width = {node.op for node in self.kernel.nodes}, self.kernel.root.type.shape[-1:]
+        is_long = any(isinstance(size, int) and size >= LONG_LINE for size in width)
+        return is_long and "sum" not in ops and not ops.isdisjoint(COSTLY)
+
     def _emit(self, frame: Frame, tile: Tile) -> None:
         k = frame.k
         outer, width, lines, chunks = self._geometry(frame)
+        if self._is_latency_bound():
+            k.wide = INTERLEAVED * k.lanes
         first = tile.number // chunks * lines
         with k.loop(first, minimum(first + lines, product(outer))) as flat:
             index, out = unravel(flat, outer), frame.out + flat * width
