@@ -27,6 +27,9 @@ ENGINES = {
     "compile": "torch.compile",
     "onnxruntime": "ONNX Runtime",
 }
+# By the luck of its heap, glibc may hand a small chain's 2 MB arrays back to the system after each
+# call. That slows PyTorch up to tenfold, so it is turned off for all engines.
+KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 * MIB), "MALLOC_TRIM_THRESHOLD_": str(256 * MIB)}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +44,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def _started(row: str, engine: str, cache: str) -> Iterator[Worker]:
     command = sys.executable, "-m", "benchmarks.training.worker", row, engine
     inductor = str(HOME / "inductor")  # it takes minutes to compile, so its cache is kept
-    with spawn(command, TILEWRIGHT_CACHE=cache, TORCHINDUCTOR_CACHE_DIR=inductor) as child:
+    settings = {"TILEWRIGHT_CACHE": cache, "TORCHINDUCTOR_CACHE_DIR": inductor}
+    with spawn(
+        command, **settings, **(KEEPING_MEMORY if ROWS[row].shape[:1] == (512,) else {})
+    ) as child:
         yield Worker(child)
 
 

@@ -37,7 +37,9 @@ def export(precision: Precision, arrays: Arrays) -> Arrays:
         if packed.layout.format == INT4:
             kinds = {"codes": columns[:, : depth // 2], "multipliers": columns[:, depth // 2 :]}
         for name, span in _spans(matrix, packed.layout):
-            stored |= {f"{name}.{kind}": precision.kept(values[span]) for kind, values in kinds.items()}
+            stored |= {
+                f"{name}.{kind}": precision.kept(values[span]) for kind, values in kinds.items()
+            }
         number = arrays.get(f"{matrix.name}.input")
         for name, span in _spans(matrix):
             for kind, own in _BY_COLUMN.items():

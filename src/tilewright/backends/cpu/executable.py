@@ -120,7 +120,9 @@ class Executable:
             schedule = self.schedule(sizes, threads)
         frame = self._frame.copy()
         frame[THREADS : self._arena_slot] = threads, *sizes.values()
-        allocated = [(resolve(n.type.shape, sizes), np.dtype(n.type.dtype)) for n in self._allocated]
+        allocated = [
+            (resolve(n.type.shape, sizes), np.dtype(n.type.dtype)) for n in self._allocated
+        ]
         outputs = [
             (
                 self._slots[buffer] - self._arena_slot - 1,

@@ -43,6 +43,7 @@ SHARED_WORK = 1 << 17  # products that are worth a thread
 # the thread count changes no bit.
 PARTS, PART_BYTES = 8, 320 << 10
 JOINED_ROWS = 16
+KEPT_COLUMNS = COLUMNS + 32  # a last vector may overrun
 
 
 def suits(kernel: Kernel) -> bool:
@@ -159,7 +160,7 @@ class GeneralGemm(Template):
         corner = Sides(rows.start, columns.start, depth.start)
         nest = _GatheringNest(self, frame, batch, corner, sums)
         nest.buffers, nest.is_whole = (own, own + row_bytes), parts.equals(1)
-        nest.columns = columns
+        nest.columns, nest.by_column = columns, self._column_values(frame, columns)
         nest.keeps_sums = (parts > 1) | (depth.length > DEPTH)
         group = even_blocks(columns.length, GROUP, self.panel)
         block = even_blocks(depth.length, DEPTH, 4)
@@ -184,28 +185,39 @@ class GeneralGemm(Template):
             more = self._part(frame, part).at(row, at).load(k.wide)
             totals.at(row, at).store(totals.at(row, at).load(k.wide) + more)
         with k.blocks(0, whole.columns, COLUMNS) as columns:
-            self.finish(frame, 0, rows, Span(*columns), totals.moved(top, columns[0]))
+            span = Span(*columns)
+            by_column = self._column_values(frame, span)
+            self.finish(frame, 0, rows, span, by_column, totals.moved(top, span.start))
 
-    def finish(self, frame: Frame, batch: Int, rows: Span, columns: Span, sums: Rows) -> None:
+    def _column_values(self, frame: Frame, columns: Span) -> Pointer:
+        """A row for each of `_by_column`, to be indexed by the result's own columns."""
+        nodes = self._by_column()
+        kept = frame.k.stack("float32", max(len(nodes), 1) * KEPT_COLUMNS) + -columns.start
+        for number, node in enumerate(nodes):
+            Lines(frame).line(node, ()).store_part(kept + number * KEPT_COLUMNS, *columns)
+        return kept
+
+    def finish(
+        self, frame: Frame, batch: Int, rows: Span, columns: Span, by_column: Pointer, sums: Rows
+    ) -> None:
         top = batch * self._shape(frame.sizes)[1].rows + rows.start
-        parameters = "int64 int64 int64 int64 float32* int64"
-        frame.subroutine(self._epilogue, parameters, top, rows.length, *columns, *sums)
+        parameters = "int64 int64 int64 int64 float32* float32* int64"
+        frame.subroutine(self._epilogue, parameters, top, rows.length, *columns, by_column, *sums)
 
     def _epilogue(
-        self, frame: Frame, top: Value, count: Value, left: Value, length: Value, *sums: Pointer
+        self, frame: Frame, top: Value, count: Value, left: Value, length: Value, *rest: Pointer
     ) -> None:
-        k, (*outer, width), rows = frame.k, frame.shape(self.kernel.root), Rows(*sums)  # type: ignore[arg-type]
+        k, (*outer, width), rows = frame.k, frame.shape(self.kernel.root), Rows(*rest[1:])  # type: ignore[arg-type]
 
         def read(start: Pointer, at: Column) -> Value:
-            return (start + at.position + -left).load(1 if width == 1 else k.wide)
+            return (start + at.position).load(1 if width == 1 else k.wide)
 
-        given = {}
-        for node in self._by_column():
-            kept = k.stack("float32", COLUMNS + k.wide)
-            Lines(frame).line(node, ()).store_part(kept + -left, left, length)
-            given[node] = Line(width, partial(read, kept))
+        given = {
+            node: Line(width, partial(read, rest[0] + number * KEPT_COLUMNS))
+            for number, node in enumerate(self._by_column())
+        }
         with k.loop(0, count) as row:
-            given[self.product] = Line(width, partial(read, rows.at(row)))
+            given[self.product] = Line(width, partial(read, rows.at(row) + -left))
             start = (top + row) * width
             line = Lines(frame, given).result(unravel(top + row, outer), start)
             line.store_part(frame.out + start, left, length)
@@ -226,6 +238,7 @@ class GeneralGemm(Template):
 class _GatheringNest(Nest):
     buffers: tuple[Pointer, Pointer]  # for rows, and for panels
     columns: Span  # of the tile
+    by_column: Pointer
     is_whole: Value  # whether the tile has all of the depth
     keeps_sums: Value  # for the whole tile; otherwise strips take turns in one place
 
@@ -278,4 +291,6 @@ class _GatheringNest(Nest):
 
     def finish(self, place: Place, sums: list[Rows], is_last: Value) -> None:
         with self.k.when(is_last & self.is_whole):
-            self.gemm.finish(self.frame, self.batch, place.rows, place.columns, *sums)
+            self.gemm.finish(
+                self.frame, self.batch, place.rows, place.columns, self.by_column, *sums
+            )
