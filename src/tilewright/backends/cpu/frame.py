@@ -10,12 +10,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from tilewright.backends.cpu.builder import Argument, Builder
+from tilewright.backends.cpu.builder import CACHE_LINE, Argument, Builder
 from tilewright.backends.cpu.values import Int, Pointer, Value
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.strides import dense_strides, extents, offset_at, view_of
 from tilewright.ir.graph import Node
 from tilewright.ir.ops import Kind
+from tilewright.ir.types import ITEM_BYTES
 
 if TYPE_CHECKING:
     from tilewright.backends.cpu.isa import Isa
@@ -79,6 +80,23 @@ class Frame:
             (self.words + STATUS).atomic("xchg", status)
         self.k.return_if(outside)
         return index
+
+    def prefetch_result(self, offset: Value, length: Int, level: int = 1) -> None:
+        """A product's result and residual come in short pieces, often from another core's cache."""
+        root, factors = self.kernel.root.type, self.kernel.products[0].operands
+        alike = [p for node, p in self.stored.items() if node.type == root and node not in factors]
+
+        def fetch(column: Int) -> None:
+            for pointer in (self.out, *alike):
+                (pointer + offset + column).prefetch(pointer is self.out, level)
+
+        step = CACHE_LINE // ITEM_BYTES[root.dtype]
+        if isinstance(length, int) and length <= 8 * step:
+            for column in range(0, length, step):
+                fetch(column)
+        else:
+            with self.k.loop(0, length, step) as at:
+                fetch(at)
 
     def contiguous(self, pointer: Pointer, node: Node) -> Strided:
         return Strided(pointer, dense_strides(self.shape(node)))

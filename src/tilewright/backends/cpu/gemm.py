@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilewright.backends.cpu.builder import CACHE_LINE
 from tilewright.backends.cpu.frame import Frame, Sizes, Stage, Template, Tile, product
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.lines import Column, Index, Line, Lines
@@ -16,7 +15,7 @@ from tilewright.compiler.records import Records, Settings
 from tilewright.compiler.strides import extents, unravel
 from tilewright.formats import FLOAT32
 from tilewright.formats.packed import Strides
-from tilewright.ir.types import ITEM_BYTES, Type
+from tilewright.ir.types import Type
 
 FEW_ROWS = 2  # up to here each thread encodes the rows for itself, which is cheaper than a barrier
 ENCODE_TILE = 4  # rows, if every thread gets as many
@@ -242,7 +241,8 @@ class _FusedNest(Nest):
     def begin(self, place: Place) -> tuple[list[Rows], Int]:
         with self.k.loop(place.rows.start, place.rows.stop) as row:
             at = self.gemm.result_row(self.frame, row)
-            self._prefetch_epilogue(at * self.g.columns + place.columns.start)
+            offset = at * self.g.columns + place.columns.start
+            self.frame.prefetch_result(offset, self.gemm.layout.panel)
         if self.gemm.is_packed:
             return self.sums, 0
         first = choose(self.g.depth > DEPTH_BLOCK, place.rows.start - self.top, 0)
@@ -253,14 +253,6 @@ class _FusedNest(Nest):
             row_sums = [out.at(row) for out in sums]
             at, left = self.gemm.result_row(self.frame, place.rows.start + row), place.columns.start
             self._epilogue(at, place.encoded.at(row), left, row_sums)
-
-    def _prefetch_epilogue(self, offset: Value) -> None:
-        """The result and the residual come in short pieces, often from another core's cache."""
-        frame, root = self.frame, self.gemm.kernel.root.type
-        alike = [pointer for node, pointer in frame.stored.items() if node.type == root]
-        for pointer in (frame.out, *alike):
-            for column in range(0, self.gemm.layout.panel, CACHE_LINE // ITEM_BYTES[root.dtype]):
-                (pointer + offset + column).prefetch(to_write=pointer is frame.out)
 
     def _epilogue(self, row: Value, encoded: Pointer, left: Int, sums: list[Pointer]) -> None:
         """Finish and store one row of one panel."""

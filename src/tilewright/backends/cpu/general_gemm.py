@@ -254,6 +254,13 @@ class _GatheringNest(Nest):
         gather(self.frame, operand, self.batch, lines, depth, target)
 
     def rows(self, rows: Span, depth: Span) -> Rows:
+        """Dense rows are read where they lie."""
+        a, start = self.a, self.frame.start(self.a.base)
+        is_dense = len(a.lines) == 1 and [axis.steps for axis in a.depth] == [(1,)]
+        if is_dense and start.dtype == "float32":
+            start += products.moved(a.origin, a.batch, self.batch)[0]
+            whole = Rows(start, self.k.value(4 * a.lines[0].steps[0]))
+            return whole.moved(rows.start, self.corner.depth + depth.start)
         start = self.buffers[0].view("float32")
         self._gather(self.a, rows, depth, Target(start, ROW_BYTES))
         return Rows(start, ROW_BYTES)
@@ -285,6 +292,13 @@ class _GatheringNest(Nest):
         return Pieces(source, k.value(length * item), each, count)
 
     def begin(self, place: Place) -> tuple[list[Rows], Int]:
+        k, (_, whole) = self.k, self.gemm._shape(self.frame.sizes)
+        with (
+            k.when(self.is_whole & (k.value(place.depth.stop) >= whole.depth)),
+            k.loop(place.rows.start, place.rows.stop) as at,
+        ):
+            offset = (self.batch * whole.rows + at) * whole.columns + place.columns.start
+            self.frame.prefetch_result(offset, place.columns.length, level=2)
         row, column = place.rows.start - self.corner.rows, place.columns.start - self.corner.columns
         own = self.sums.moved(*(self.keeps_sums.select(each, 0) for each in (row, column)))
         return [own], place.depth.start
