@@ -19,6 +19,7 @@ from tilewright.errors import (
 )
 
 if TYPE_CHECKING:
+    from tilewright import interop, testing
     from tilewright.api.load import load
     from tilewright.api.model import Generation, Model, Stream
     from tilewright.api.trainable import load_trainable
@@ -42,7 +43,13 @@ _HOMES = {
     "Model": "api.model",
     "Stream": "api.model",
 }
-_MODULES = {"blas": "blas", "nn": "lang.nn", "optim": "train.optim"}
+_MODULES = {
+    "blas": "blas",
+    "interop": "interop",
+    "testing": "testing",
+    "nn": "lang.nn",
+    "optim": "train.optim",
+}
 
 __all__ = [
     "DeviceError",
@@ -59,6 +66,7 @@ __all__ = [
     "gemm",
     "grouped_matmul",
     "import_file",
+    "interop",
     "jit",
     "load",
     "load_trainable",
@@ -66,6 +74,7 @@ __all__ = [
     "nn",
     "optim",
     "pack",
+    "testing",
     "tune",
 ]
 

@@ -7,7 +7,8 @@ from tilewright.ir.ops import OPS
 from tilewright.ir.types import resolve
 
 
-def evaluate(graph: Graph, *inputs: np.ndarray) -> list[np.ndarray]:
+def evaluate(graph: Graph, *inputs: np.ndarray, real: str = "float32") -> list[np.ndarray]:
+    """`real` is the type that stands for float32."""
     values: dict[Node, np.ndarray] = dict(zip(graph.inputs, inputs, strict=True))
     sizes = {
         size: value
@@ -19,7 +20,8 @@ def evaluate(graph: Graph, *inputs: np.ndarray) -> list[np.ndarray]:
         for node in graph.nodes:
             if node not in values:
                 value = np.asarray(_value(node, values, sizes))
-                value = value if node.type.layout else value.astype(node.type.dtype)
+                dtype = real if node.type.dtype == "float32" else node.type.dtype
+                value = value if node.type.layout else value.astype(dtype)
                 values[node] = value.reshape(resolve(node.type.shape, sizes))
     return [values[node] for node in graph.outputs]
 

@@ -93,7 +93,7 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(NamedSize(s) if isinstance(s, str) else s for s in self.node.type.shape)
+        return sizes_of(self.node.type.shape)
 
     @property
     def ndim(self) -> int:
@@ -237,6 +237,8 @@ def _language() -> Any:
 def reshaped(node: Node, shape: Shape) -> Node:
     if shape == node.type.shape:
         return node
+    if node.op == "reshape" and can_view(node.operands[0], shape):
+        return reshaped(node.operands[0], shape)
     return view("reshape", node if can_view(node, shape) else apply("copy", node), shape=shape)
 
 
@@ -374,6 +376,11 @@ def axes_of(name: str, x: Operand, axis: Axes) -> list[int]:
     if not all(-rank <= each < rank for each in axes) or len({a % rank for a in axes}) < len(axes):
         raise ShapeError(f"{name}: the axis {axis} does not suit the shape {show(shape)}")
     return [each % rank for each in axes]
+
+
+def sizes_of(shape: Shape) -> tuple[Any, ...]:
+    """As users see them."""
+    return tuple(NamedSize(size) if isinstance(size, str) else size for size in shape)
 
 
 def shape_of(sizes: Any) -> Shape:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from inspect import BoundArguments, Signature, signature, unwrap
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
@@ -81,7 +82,7 @@ class Jitted:
         shapes: Mapping[str, Pattern],
         device: object = None,
     ) -> None:
-        self._device = device
+        self.device = device
         functools.update_wrapper(self, function, updated=())
         self._function, self._signature = function, signature(function)
         self._name = getattr(function, "__name__", "function")
@@ -105,7 +106,7 @@ class Jitted:
     def around(self, function: Callable[..., Any], keeps_result: bool) -> Jitted:
         """For another function of the same parameters."""
         shapes = {name: each for name, each in self._patterns.items() if name != _RESULT}
-        other = Jitted(function, [*self._donate], shapes, self._device)
+        other = Jitted(function, [*self._donate], shapes, self.device)
         other._patterns = other._patterns if keeps_result else shapes
         return other
 
@@ -126,7 +127,7 @@ class Jitted:
             call, program = self._prepare(args, kwargs)
             arrays, sizes = call.arrays, call.sizes
             if key is not None and len(args) == len(self._signature.parameters):
-                self._seen_calls = _with_entry(self._seen_calls, key, (program, sizes))
+                self._seen_calls = with_entry(self._seen_calls, key, (program, sizes))
         return trees.unflatten(program.skeleton, iter(program.executable(arrays, sizes)))
 
     def __ror__(self, x: Any) -> Any:
@@ -138,6 +139,12 @@ class Jitted:
 
     def program(self, *args: Any, **kwargs: Any) -> Program:
         return self._prepare(args, kwargs)[1]
+
+    def operand_types(self, *args: Any, **kwargs: Any) -> tuple[Type, ...]:
+        """Of the arrays in these arguments, checked against the annotations and named by them."""
+        if self._donate:
+            raise InputError(f"{self._name} overwrites its arguments: take out donate=")
+        return self._split(self._signature.bind(*args, **kwargs).arguments, frozenset()).types
 
     def inspect(self, *args: Any, **kwargs: Any) -> Inspection:
         """Print the plan for these arguments, and return it with its counts and its code."""
@@ -170,7 +177,7 @@ class Jitted:
                     raise
                 fixed |= wanted
                 continue
-            self._programs, self._fixed = _with_entry(self._programs, key, program), fixed
+            self._programs, self._fixed = with_entry(self._programs, key, program), fixed
             return call, program
 
     def _split(self, arguments: dict[str, Any], fixed: frozenset[str]) -> Call:
@@ -200,13 +207,13 @@ class Jitted:
         return _is_array(value)
 
     def _gpu(self, parameters: list[str], arrays: list[Any]) -> Device | None:
-        if self._device is None and not any(map(is_tensor, arrays)):
+        if self.device is None and not any(map(is_tensor, arrays)):
             return None
         # Plain numbers go wherever they are needed.
         operands = [
             (p, x) for p, x in zip(parameters, arrays, strict=True) if x.ndim or is_tensor(x)
         ]
-        gpu = gpu_for(self._name, self._device, operands)
+        gpu = gpu_for(self._name, self.device, operands)
         if any(is_tensor(x) and not (gpu and x.device == gpu.place) for x in arrays):
             raise InputError("a jit function takes NumPy arrays or a GPU's tensors, not a Tensor")
         return gpu
@@ -255,12 +262,9 @@ class Jitted:
         }
         traced = BoundArguments(self._signature, arguments)
         results: list[Any] = []
-        token = constants.set({})
-        try:
+        with tracing():
             skeleton = trees.flatten(self._trace(traced), _is_result, results)
             outputs = tuple(map(to_node, results))
-        finally:
-            constants.reset(token)
         donated = frozenset(node for node in inputs if node.attributes["name"] in self._donate)
         plan = make_plan(Graph(tuple(inputs), outputs, donated))
         held = [n.attributes["value"] for n in plan.graph.nodes if n.op == "constant"]
@@ -277,17 +281,24 @@ class Jitted:
         return Program(executable.Executable(plan, call.gpu), skeleton)
 
 
-def trace_elementwise(function: Callable[[Tensor], Any]) -> Node:
-    """What a function makes of one float32 number."""
+@contextmanager
+def tracing() -> Iterator[None]:
+    """Within this, the language's functions build a graph, and do not run."""
     token = constants.set({})
     try:
-        x = Node("input", (), Type((), "float32"), {"name": "x"})
-        return merge_duplicates(Graph((x,), (to_node(function(Tensor(x))),))).outputs[0]
+        yield
     finally:
         constants.reset(token)
 
 
-def _with_entry(table: dict[Hashable, Any], key: Hashable, value: Any) -> dict[Hashable, Any]:
+def trace_elementwise(function: Callable[[Tensor], Any]) -> Node:
+    """What a function makes of one float32 number."""
+    with tracing():
+        x = Node("input", (), Type((), "float32"), {"name": "x"})
+        return merge_duplicates(Graph((x,), (to_node(function(Tensor(x))),))).outputs[0]
+
+
+def with_entry(table: dict[Hashable, Any], key: Hashable, value: Any) -> dict[Hashable, Any]:
     """A bounded copy: other threads may be reading the table."""
     return dict([*list(table.items())[1 - KEPT_PROGRAMS :], (key, value)])
 

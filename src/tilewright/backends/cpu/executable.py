@@ -63,7 +63,7 @@ class Executable:
         strided = {n: array for n, array in constants.items() if not array.flags.c_contiguous}
         self._strided = list(strided.values())
         self._allocated = [node for node in self._results if node not in graph.inputs]
-        per_call = [*graph.inputs, *strided, *self._allocated]
+        per_call = [*graph.inputs, *self._allocated, *strided]
         self._arena_slot = FIRST_SIZE + len(graph.sizes)
         self._slots = {
             node: self._arena_slot + 1 + index
@@ -132,28 +132,42 @@ class Executable:
         ]
         return Launch(schedule, frame, allocated, outputs)
 
-    def __call__(self, inputs: Sequence[np.ndarray], sizes: dict[str, int]) -> list[np.ndarray]:
-        """Run on arrays that have the graph's input types under these sizes."""
-        pool = shared_pool()
-        if self._donated:
-            self._check_donations(inputs)
-        if (launch := self._launches.get(key := (pool.threads, *sizes.values()))) is None:
-            launch = self._make_launch(sizes, pool.threads)
+    def _launch(self, sizes: dict[str, int]) -> Launch:
+        threads = shared_pool().threads
+        if (launch := self._launches.get(key := (threads, *sizes.values()))) is None:
+            launch = self._make_launch(sizes, threads)
             kept = self._launches if len(self._launches) < _KEPT_SCHEDULES else {}
             self._launches = kept | {key: launch}
-        schedule, frame, first = launch.schedule, launch.frame.copy(), self._arena_slot + 1
-        arrays = [np.asarray(array, order="C") for array in (*inputs, *self._strided)]
+        return launch
+
+    def __call__(self, inputs: Sequence[np.ndarray], sizes: dict[str, int]) -> list[np.ndarray]:
+        """Run on arrays that have the graph's input types under these sizes."""
+        if self._donated:
+            self._check_donations(inputs)
+        launch = self._launch(sizes)
+        arrays = [np.asarray(array, order="C") for array in inputs]
         arrays += [np.empty(*kind) for kind in launch.allocated]
-        frame[first : first + len(arrays)] = [*map(address, arrays)]
+        self._run(launch, [*map(address, arrays)])
+        return [arrays[i] if to is None else arrays[i].reshape(to) for i, to in launch.outputs]
+
+    def run_at(self, addresses: list[int], sizes: dict[str, int]) -> None:
+        """On dense memory that the caller vouches for: the inputs', and then the results'."""
+        assert not self._donated
+        self._run(self._launch(sizes), addresses)
+
+    def _run(self, launch: Launch, addresses: list[int]) -> None:
+        schedule, frame, first = launch.schedule, launch.frame.copy(), self._arena_slot + 1
+        if copies := [np.ascontiguousarray(array) for array in self._strided]:
+            addresses = [*addresses, *map(address, copies)]
+        frame[first : first + len(addresses)] = addresses
         arena = self._arena_slot, schedule.placement.byte_count
         if self._is_iterated and arena[1] > KEPT_BYTES:
             if len(own := self._own_arena) < arena[1]:
                 own = self._own_arena = lazy_zeros(arena[1])
             frame[self._arena_slot], arena = address(own), (len(frame) - 1, 0)
-        pool.run(schedule.steps_address, len(schedule.steps), frame, *arena)
+        shared_pool().run(schedule.steps_address, len(schedule.steps), frame, *arena)
         if status := frame[STATUS]:
             raise fault(status)
-        return [arrays[i] if to is None else arrays[i].reshape(to) for i, to in launch.outputs]
 
     def _check_donations(self, inputs: Sequence[np.ndarray]) -> None:
         # Constants never move, and a model has hundreds, so they are compared once per address.

@@ -1,0 +1,1 @@
+"""PyTorch's operations, written in the language. `table.py` lists them all."""

@@ -1,0 +1,73 @@
+"""Runs a compiled program on the memory of PyTorch's tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilewright.backends.cpu.executable import Executable
+from tilewright.errors import InputError
+from tilewright.ir.types import ITEM_BYTES
+
+DTYPES = {name: getattr(torch, name) for name in ITEM_BYTES}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+CPU = torch.device("cpu")
+
+Order = tuple[int, ...]
+
+
+def device_name(device: torch.device) -> str | None:
+    """As `jit` takes it."""
+    return None if device.type == "cpu" else str(device)
+
+
+def memory_order(tensor: torch.Tensor) -> Order | None:
+    """Its axes from the outermost in. None if that is their own order, or if it has gaps."""
+    if tensor.is_contiguous():
+        return None
+    strides = tensor.stride()
+    order = tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+    return order if tensor.permute(order).is_contiguous() else None
+
+
+def dense(tensor: torch.Tensor, order: Order | None) -> torch.Tensor:
+    """With its axes in that order. It is copied only if it has gaps, or is a lazy negation."""
+    return (tensor if order is None else tensor.permute(order)).contiguous().resolve_neg()
+
+
+def _from_memory(tensor: torch.Tensor, shape: Sequence[int], order: Sequence[int]) -> torch.Tensor:
+    stored = tensor.view([shape[axis] for axis in order])
+    return stored.permute([order.index(axis) for axis in range(len(shape))]).detach()
+
+
+def run(
+    executable: Any,
+    sizes: dict[str, int],
+    operands: Sequence[torch.Tensor],
+    results: Sequence[tuple[Sequence[int], str]],
+    orders: Sequence[Order] | None = None,
+) -> list[torch.Tensor]:
+    """On dense tensors of the program's types. The results are no views, and lie in `orders`."""
+    if not isinstance(executable, Executable):
+        place = executable.device.place
+        if any(x.device != place and x.ndim for x in operands):
+            raise InputError(f"the function runs on {place}, so its tensors must be there")
+        made = executable([x.detach().to(place) for x in operands], sizes)
+        pairs = zip(
+            made, results, orders or [tuple(range(len(shape))) for shape, _ in results], strict=True
+        )
+        return [_from_memory(x, shape, order) for x, (shape, _), order in pairs]
+    addresses = [x.data_ptr() for x in operands]
+    if not all(addresses) and any(x.numel() and not x.data_ptr() for x in operands):
+        raise InputError(
+            "a tensor has no memory: its storage was freed, or it is only a placeholder"
+        )
+    if orders is None:
+        made = [torch.empty(shape, dtype=DTYPES[dtype], device=CPU) for shape, dtype in results]
+    else:
+        made = [
+            torch.empty_permuted(shape, order, dtype=DTYPES[dtype], device=CPU)
+            for (shape, dtype), order in zip(results, orders, strict=True)
+        ]
+    executable.run_at(addresses + [x.data_ptr() for x in made], sizes)
+    return made
