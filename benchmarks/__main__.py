@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import quality, random_models, speed, tables, texts
+from .bridges import command as bridges
 from .gemm import command as gemm
 from .gemm import results as gemm_results
 from .gemm import tables as gemm_tables
@@ -16,7 +17,7 @@ from .gpu import results as gpu_results
 from .gpu import tables as gpu_tables
 from .home import CHECKOUT, LARGE, MODELS, RANDOM, TITLES, TRAINED
 from .processes import limit_threads
-from .results import Figure, Results, Run
+from .results import Figure, Results, Run, read_rows
 from .rows import ENGINES, GROUPS, ROWS
 from .serving import command as serving
 from .serving import tables as serving_tables
@@ -37,11 +38,13 @@ def parse() -> argparse.Namespace:
     serving.add_options(over_http)
     learning = commands.add_parser("train", help="measure training and fused chains")
     training.add_options(learning)
+    plugging = commands.add_parser("bridges", help="measure torch.compile's back end and bridges")
+    bridges.add_options(plugging)
     report = commands.add_parser("report", help="rewrite the tables and the chart in the docs")
     writing = commands.add_parser("random", help="write a checkpoint with random weights")
     writing.add_argument("model", choices=RANDOM)
 
-    for command in timing, scoring, on_gpu, over_http, learning, report:
+    for command in timing, scoring, on_gpu, over_http, learning, plugging, report:
         command.add_argument("--results", type=Path, default=CHECKOUT / "benchmarks/results.json")
         command.add_argument("--gemm-results", type=Path, default=gemm_results.FILE)
         command.add_argument("--gpu-results", type=Path, default=gpu_results.FILE)
@@ -101,7 +104,7 @@ def measure_gpu(args: argparse.Namespace) -> None:
 
 
 def measure_and_rewrite(args: argparse.Namespace) -> None:
-    (serving if args.command == "serve" else training).measure(args)
+    {"serve": serving, "train": training, "bridges": bridges}[args.command].measure(args)
     if args.save:
         rewrite_page(args)
 
@@ -111,7 +114,8 @@ def rewrite_page(args: argparse.Namespace) -> None:
     parts |= gemm_tables.render(gemm_results.read(args.gemm_results))
     parts |= gpu_tables.render(gpu_results.read(args.gpu_results))
     parts |= serving_tables.render(serving_tables.read())
-    parts |= training.render(training.read())
+    parts |= training.render(read_rows(training.FILE))
+    parts |= bridges.render(read_rows(bridges.FILE))
     parts["traffic"] = traffic.render()
     args.page.write_text(tables.rewrite(args.page.read_text(), parts))
 
@@ -135,7 +139,7 @@ def main() -> None:
         if "threads" in args:
             limit_threads(args.threads)
         commands = {"gemm": gemm.measure, "tuned": tuned.measure, "gpu": measure_gpu}
-        commands |= dict.fromkeys(("serve", "train"), measure_and_rewrite)
+        commands |= dict.fromkeys(("serve", "train", "bridges"), measure_and_rewrite)
         commands.get(args.command, measure)(args)
 
 

@@ -90,6 +90,14 @@ class Worker:
         return json.loads(line)
 
 
+def take_turns(
+    workers: dict[str, Worker], number: int, samples: dict[str, list[float]], calls: int
+) -> None:
+    """One round of the request "seconds". Every other round is in reverse."""
+    for engine in list(workers)[:: -1 if number % 2 else 1]:
+        samples.setdefault(engine, []).append(workers[engine].ask("seconds", calls=calls))
+
+
 @contextmanager
 def start(entrant: Entrant, **environment: str) -> Iterator[Worker]:
     arguments = json.dumps([entrant.engine, entrant.model, entrant.precision, entrant.threads])

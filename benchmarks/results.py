@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
-from typing import Self
+from typing import Any, Self
 
 from tilewright.api.limits import Cost
 from tilewright.tuning.peaks import Peaks
@@ -136,3 +136,15 @@ def lead(figures: dict[str, Figure]) -> tuple[float, Figure] | None:
         return None
     fastest = max(peers, key=lambda figure: figure.value)
     return figures["tilewright"].value / fastest.value, fastest
+
+
+def read_rows(file: Path) -> dict[str, Any]:
+    """For the benchmarks that keep a line of JSON for each row."""
+    return dict(json.loads(file.read_text())) if file.exists() else {}
+
+
+def save_rows(file: Path, rows: dict[str, Any]) -> None:
+    lines = (
+        f"{json.dumps(name)}: {json.dumps(row)}" for name, row in (read_rows(file) | rows).items()
+    )
+    file.write_text("{\n" + ",\n".join(lines) + "\n}\n")

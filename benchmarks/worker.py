@@ -105,6 +105,14 @@ def load() -> Requests:
     }
 
 
+def seconds(call: Callable[[], object], calls: int) -> float:
+    """For one of so many."""
+    start = perf_counter()
+    for _ in range(calls):
+        call()
+    return (perf_counter() - start) / calls
+
+
 def serve(load: Callable[[], Requests]) -> None:
     # Replies get a descriptor of their own, since libraries print to standard output.
     replies = os.fdopen(os.dup(1), "w")

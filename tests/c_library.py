@@ -64,8 +64,8 @@ class Exported:
         return library
 
     def build(self, name, folder, *options, compiler="cc", link=True):
-        """One of the programs in tests/interop/programs."""
-        source, lib = Path(__file__).parent / "interop/programs" / name, self.path.parent
+        """One of the programs in tests/interop/clib/programs."""
+        source, lib = Path(__file__).parent / "interop/clib/programs" / name, self.path.parent
         linking = ("-L", lib, "-ltilewright", f"-Wl,-rpath,{lib}") if link else ()
         program = folder / source.stem
         include = "-I", self.folder / "include"

@@ -1,7 +1,6 @@
 """`python -m benchmarks train`: the engines take turns, each stopped while another runs."""
 
 import argparse
-import json
 import os
 import sys
 import tempfile
@@ -15,8 +14,8 @@ from typing import Any
 from tilewright.tuning import peaks
 
 from ..home import HOME
-from ..processes import Worker, peak_resident, spawn
-from ..results import Run
+from ..processes import Worker, peak_resident, spawn, take_turns
+from ..results import Run, save_rows
 from ..tables import MIB, rate, table
 from .work import ROWS
 
@@ -62,18 +61,13 @@ def _contest(name: str, args: argparse.Namespace) -> dict[str, Any]:
             workers[engine] = stack.enter_context(_started(name, engine, cache))
             first[engine] = workers[engine].ask("seconds", calls=1)
             workers[engine].ask("seconds", calls=2)
-        samples: dict[str, list[float]] = {engine: [] for engine in workers}
+        samples: dict[str, list[float]] = {}
         for number in range(args.rounds):
             rates.append(peaks.measure(0.5).float32_flops)
-            for engine in list(workers)[:: -1 if number % 2 else 1]:
-                samples[engine].append(workers[engine].ask("seconds", calls=row.calls))
+            take_turns(workers, number, samples, row.calls)
         memory = {engine: peak_resident(worker.child.pid) for engine, worker in workers.items()}
     run = asdict(Run.now(args.threads, ("tilewright", "torch", "onnxruntime")))
     return {"seconds": samples, "first": first, "bytes": memory, "peak": median(rates), "run": run}
-
-
-def read() -> dict[str, Any]:
-    return dict(json.loads(FILE.read_text())) if FILE.exists() else {}
 
 
 def measure(args: argparse.Namespace) -> None:
@@ -83,10 +77,7 @@ def measure(args: argparse.Namespace) -> None:
         print(name, results[name]["seconds"], file=sys.stderr)
     print(*render(results).values(), sep="\n\n")
     if args.save:
-        lines = (
-            f"{json.dumps(name)}: {json.dumps(row)}" for name, row in (read() | results).items()
-        )
-        FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        save_rows(FILE, results)
 
 
 def _milliseconds(seconds: float) -> str:

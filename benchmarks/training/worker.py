@@ -1,9 +1,9 @@
 """One row on one engine, in a process of its own."""
 
 import sys
-from time import perf_counter
+from functools import partial
 
-from ..worker import Requests, serve
+from ..worker import Requests, seconds, serve
 from .work import ROWS
 
 
@@ -23,13 +23,7 @@ def load() -> Requests:
         is_onnx = engine == "onnxruntime"
         call = peers.resnet_in_onnxruntime() if is_onnx else getattr(peers, row)(prepare, *shape)
 
-    def seconds(calls: int) -> float:
-        start = perf_counter()
-        for _ in range(calls):
-            call()
-        return (perf_counter() - start) / calls
-
-    return {"seconds": seconds}
+    return {"seconds": partial(seconds, call)}
 
 
 if __name__ == "__main__":

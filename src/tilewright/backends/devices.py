@@ -57,3 +57,12 @@ def detached(where: str, tensor: Any) -> Any:
             raise InputError(f"{where} requires a gradient, which would be lost: detach it")
         return tensor.detach()
     return tensor
+
+
+def span(tensor: Any) -> tuple[int, int]:
+    """The addresses of its first byte, and of the one after its last."""
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return start, start + (sum((size - 1) * stride for size, stride in axes) + 1) * tensor.itemsize

@@ -1,6 +1,6 @@
 """What ran where, in models that `torch.compile` gave to Tilewright."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Fallback(NamedTuple):
 class Report:
     seconds: float = 0.0  # of the whole block
     kernel_seconds: float = 0.0
-    operations: int = 0  # of PyTorch's, that ran in our kernels
+    operations: Counter[str] = field(default_factory=Counter)  # PyTorch's, in our kernels
     fallbacks: dict[Fallback, list[float]] = field(default_factory=lambda: defaultdict(list))
     """Each with the seconds of each of its calls."""
 
@@ -33,7 +33,7 @@ class Report:
         calls = sum(map(len, self.fallbacks.values()))
         lines = [
             f"{self.share:.1%} of {1e3 * self.seconds:,.1f} ms in Tilewright's kernels: "
-            f"{self.operations:,} operations, and {calls:,} in PyTorch"
+            f"{self.operations.total():,} operations, and {calls:,} in PyTorch"
         ]
         for what, times in sorted(self.fallbacks.items(), key=lambda pair: -sum(pair[1])):
             place = f" ({what.source})" * bool(what.source)
@@ -43,6 +43,12 @@ class Report:
 
 
 open_reports: list[Report] = []  # for all threads, as PyTorch has its own for backward passes
+
+
+def record(fallback: Fallback, start: float) -> None:
+    seconds = perf_counter() - start
+    for each in open_reports:
+        each.fallbacks[fallback].append(seconds)
 
 
 @contextmanager

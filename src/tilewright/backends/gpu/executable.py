@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilewright.backends.devices import detached
+from tilewright.backends.devices import detached, span
 from tilewright.backends.faults import check_overlaps, fault
 from tilewright.backends.gpu.device import Device, download, torch_type
 from tilewright.backends.gpu.frame import Sizes
@@ -111,15 +111,10 @@ class Executable:
                 name = node.attributes["name"]
                 raise InputError(f"{name} is donated, so it must be contiguous and writable")
         if names:
-            check_overlaps(map(_span, given.values()), names)
-
-
-def _span(x: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize * bool(x.numel())
+            check_overlaps(map(span, given.values()), names)
 
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether the stretches of memory from their first to their last elements meet."""
-    (a_start, a_end), (b_start, b_end) = _span(a), _span(b)
+    (a_start, a_end), (b_start, b_end) = span(a), span(b)
     return bool(a.numel() and b.numel()) and a_start < b_end and b_start < a_end

@@ -14,21 +14,26 @@ from tilewright.interop.pytorch.frozen import Freezer
 from tilewright.interop.pytorch.partition import Part, is_view, known_size
 from tilewright.interop.pytorch.segment import Segment, Uncompilable
 from tilewright.interop.pytorch.sizes import Sizes, example
-from tilewright.interop.reports import Fallback, open_reports
+from tilewright.interop.reports import Fallback, open_reports, record
 from tilewright.ir.types import resolve
 
 aten = torch.ops.aten
-_ALLOCATING = aten.empty, aten.empty_permuted, aten.empty_strided, aten.lift_fresh_copy
+_ALLOCATING = (
+    aten.empty,
+    aten.empty_permuted,
+    aten.empty_strided,
+    aten.new_empty_strided,
+    aten.lift_fresh_copy,
+)
 
 
 class Compiled:
     """Only the first `visible` outputs reach the user. The others are saved for the gradients."""
 
-    _boxed_call = True  # PyTorch then passes a list that may be emptied, so that inputs are freed
-
     def __init__(
         self, module: fx.GraphModule, freezer: Freezer | None, visible: int | None
     ) -> None:
+        self._boxed_call = True  # PyTorch then passes a list, which is emptied to free the inputs
         graph, self._module = module.graph, module
         self._inputs, (self._output,) = (
             graph.find_nodes(op=op) for op in ("placeholder", "output")
@@ -89,9 +94,7 @@ class Compiled:
         args, kwargs = fx.map_arg((node.args, node.kwargs), read)
         result = node.target(*args, **kwargs)  # type: ignore[operator]
         if open_reports and _computes(node):
-            fallback = Fallback(str(node.target), reason, _source(node))
-            for report in open_reports:
-                report.fallbacks[fallback].append(perf_counter() - start)
+            record(Fallback(str(node.target), reason, _source(node)), start)
         return result
 
 

@@ -24,7 +24,6 @@ from tilewright.interop.pytorch import tensors
 from tilewright.ir.types import resolve
 from tilewright.lang import trees
 
-_PLAIN = {torch.Tensor, torch.nn.Parameter}
 _numbers = itertools.count()
 
 
@@ -67,7 +66,7 @@ class _Differentiable(torch.autograd.Function):
 
 def _applied(call: Call, operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     if (
-        not _PLAIN.issuperset(map(type, operands))
+        not tensors.PLAIN.issuperset(map(type, operands))
         or is_in_torch_dispatch_mode()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
@@ -166,15 +165,16 @@ class TorchFunction(CustomOpDef):
 
         def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             ctx.call, operands = self._prepared(inputs, {})
+            ctx.wanted = [x.requires_grad for x in operands]
             ctx.is_operand = tuple(isinstance(each, torch.Tensor | float) for each in inputs)
             ctx.save_for_backward(*operands)
 
         def backward(context: Any, gradients: list[Any]) -> tuple[Any, ...]:
-            wanted = chosen(context.needs_input_grad, context.is_operand[: len(parameters)])
-            found = _gradients(context.call, context.saved_tensors, wanted, gradients)
-            return spread(found, context.is_operand)
+            found = _gradients(context.call, context.saved_tensors, context.wanted, gradients)
+            return spread(found, context.is_operand)[: len(context.needs_input_grad)]
 
         super().__init__("tilewright", f"f{name}", f"({', '.join(parameters)}) -> Tensor[]", leaves)
+        self.register_kernel(None, leaves)
         self.register_fake(leaves)
         self.register_autograd(backward, setup_context=remember)
         update_wrapper(self, function, updated=())
@@ -194,7 +194,7 @@ class TorchFunction(CustomOpDef):
     def _prepared(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Call, Sequence[Any]]:
-        is_flat = not kwargs and _PLAIN.issuperset(map(type, args))
+        is_flat = not kwargs and tensors.PLAIN.issuperset(map(type, args))
         operands: Sequence[Any] = args
         if not (is_flat and (skeleton := self._skeletons.get(len(args)))):
             skeleton, leaves = self._bridge.flatten(args, kwargs)

@@ -42,13 +42,13 @@ def known_size(node: fx.Node, sizes: Sizes) -> tuple[int | str, ...] | None:
 def expected_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     """The order in memory of a traced tensor's axes, or None if it has gaps."""
     sizes, strides = (
-        [n if isinstance(n, int) else n.node.hint or 2 for n in each]
+        [n if isinstance(n, int) else 2 if n.node.hint is None else n.node.hint for n in each]
         for each in (tensor.shape, tensor.stride())
     )
     order = sorted(range(tensor.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1))
     span = 1
     for axis in reversed(order):
-        if sizes[axis] != 1 and strides[axis] != span:
+        if sizes[axis] != 1 and strides[axis] != span and 0 not in sizes:
             return None
         span *= sizes[axis]
     return tuple(order)

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from itertools import accumulate
 from time import perf_counter
@@ -18,7 +19,7 @@ from tilewright.interop.pytorch.lowering.arranged import Arranged, Dims, flat
 from tilewright.interop.pytorch.lowering.layers import Frozen
 from tilewright.interop.pytorch.partition import Part
 from tilewright.interop.pytorch.sizes import Sizes, example
-from tilewright.interop.pytorch.translation import Translation
+from tilewright.interop.pytorch.translation import Translation, row_of
 from tilewright.interop.reports import open_reports
 from tilewright.ir.types import Type, resolve
 from tilewright.lang import Tensor, trees
@@ -45,6 +46,7 @@ class Segment:
         self._types = list(map(Translation(sizes, device, {}).type_of, part.inputs))
         self._dims = {node: self._dims_of(node) for node in (*part.inputs, *part.outputs)}
         self._weights = weights_of(part) if freezer else {}
+        self._names = Counter(str(node.target) for node in part.nodes if row_of(node))
         self._operations: dict[Hashable, Operation] = {}
         self._launches: dict[Hashable, Launch] = {}
 
@@ -81,7 +83,7 @@ class Segment:
         )
         for report in open_reports:
             report.kernel_seconds += perf_counter() - start
-            report.operations += len(self.part.nodes)
+            report.operations.update(self._names)
         values.update(zip(self.part.outputs, results, strict=True))
 
     def _number(self, value: float, kind: Type) -> torch.Tensor:

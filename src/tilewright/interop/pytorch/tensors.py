@@ -11,6 +11,7 @@ from tilewright.ir.types import ITEM_BYTES
 
 DTYPES = {name: getattr(torch, name) for name in ITEM_BYTES}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
+PLAIN = {torch.Tensor, torch.nn.Parameter}
 CPU = torch.device("cpu")
 
 Order = tuple[int, ...]

@@ -7,7 +7,7 @@ from tilewright import lang as tw
 from tilewright.interop.pytorch.lowering.arranged import Arranged, Spec, Unsupported, flat, merged
 from tilewright.interop.pytorch.lowering.pointwise import mapped
 from tilewright.ir.graph import apply
-from tilewright.ir.types import known
+from tilewright.ir.types import known, volume
 from tilewright.lang import Tensor
 from tilewright.lang.functions import real
 from tilewright.lang.indexing import scattered
@@ -83,9 +83,10 @@ def concat(out: Spec, parts: Sequence[Arranged | None], dim: int) -> Arranged:
 
 def pad(out: Spec, x: Arranged, widths: Sequence[int], value: Any) -> Arranged:
     _constants(value)
+    pairs = [*zip(widths[::2], widths[1::2], strict=True)]
     if x.dtype != "float32" and value:
-        raise Unsupported(f"padding {x.dtype} with other than zeros")
-    for dim, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+        return Arranged.of(tw.pad(x.plain(), [(0, 0)] * (x.ndim - len(pairs)) + pairs[::-1], value))
+    for dim, (before, after) in enumerate(pairs, 1):
         if before or after:
             x, axis = x.lined(-dim)
             x = x.holding(Tensor(padded(x.tensor.node, axis, before, after, float(value))))
@@ -155,18 +156,29 @@ def gather(out: Spec, x: Arranged, dim: int, indices: Arranged, *_: Any) -> Tens
     return x.plain()[tuple(own if n == dim % x.ndim else along(own, n) for n in range(x.ndim))]
 
 
-def scatter_value(out: Spec, x: Arranged, dim: int, indices: Arranged, value: Any) -> Arranged:
-    """One place in each line, as a loss's gradient has."""
-    others = [
-        [each for n, each in enumerate(y.dims) if n != dim % y.ndim] for y in (x, indices) if y.ndim
-    ]
-    if len(others) < 2 or indices.dims[dim] or others[0] != others[1]:
+def scatter(out: Spec, x: Arranged, dim: int, indices: Arranged, new: Any) -> Arranged:
+    """Into one place of each line, as in the gradients of losses and maxima."""
+    one_each = [volume(() if n == dim % x.ndim else each) for n, each in enumerate(x.dims)]
+    is_tensor = isinstance(new, Arranged)
+    given = [indices, new] if is_tensor and new.ndim else [indices]
+    if not x.ndim or any(list(map(volume, each.dims)) != one_each for each in given):
         raise Unsupported("other than one index for each line")
     x, axis = x.lined(dim)
-    places = tw.arange(x.tensor.shape[axis])
-    checked = places[indices.beside(x)]
-    fill = tw.astype(value.spelled(()) if isinstance(value, Arranged) else value, x.dtype)
+    checked = tw.arange(x.tensor.shape[axis])[indices.beside(x)]
+    fill = tw.astype(new.beside(x) if is_tensor else new, x.dtype)
     return x.holding(tw.where(along(x.tensor, axis) == checked, fill, x.tensor))
+
+
+def scatter_add(out: Spec, x: Arranged, dim: int, indices: Arranged, values: Arranged) -> Tensor:
+    if "float" not in x.dtype or not 0 < x.ndim == indices.ndim == values.ndim:
+        raise Unsupported("other than adding floats along an axis")
+    table, own = x.plain(), tw.astype(indices.plain(), "int64")
+    places = tw.zeros_like(own)
+    for axis, size in enumerate(known(*table.node.type.shape)):
+        places = places * size + (own if axis == dim % x.ndim else along(own, axis))
+    places = tw.where((own >= 0) & (own < table.shape[dim]), places, -1)
+    added = values.plain()[tuple(map(slice, own.shape))]
+    return tw.reshape(tw.scatter_add(tw.reshape(table, -1), places, added), table.shape)
 
 
 def _added_rows(out: Spec, ids: Arranged, rows: Arranged) -> Arranged:

@@ -90,9 +90,9 @@ def subtract(a: Any, b: Any, alpha: Any = 1) -> Tensor:
     return tw.subtract(a, scaled(b, alpha))
 
 
-def _exact_divisor(a: Tensor, b: Any) -> None:
+def _exact_divisor(a: Any, b: Any) -> None:
     """PyTorch raises on a zero, and floors reals more exactly than their quotient does."""
-    if a.dtype.kind != "i" or type(b) is not int or not b:
+    if type(b) is not int or not b or a.dtype.kind != "i":
         raise Unsupported("rounded division, other than of integers by a constant")
 
 
@@ -105,8 +105,12 @@ def divide(a: Tensor, b: Any, rounding: str | None = None) -> Tensor:
 
 
 def remainder(a: Any, b: Any) -> Tensor:
-    _exact_divisor(tw.asarray(a), b)
+    _exact_divisor(a, b)
     return tw.remainder(a, b)
+
+
+def fmod(a: Tensor, b: Any) -> Tensor:
+    return a - divide(a, b, "trunc") * b  # type: ignore[no-any-return]
 
 
 def power(x: Any, exponent: Any) -> Tensor:

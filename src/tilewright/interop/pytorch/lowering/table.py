@@ -31,6 +31,7 @@ _ROWS: dict[str, Any] = {
     "mul": arithmetic(tw.multiply),
     "div": arithmetic(pointwise.divide),
     "remainder": arithmetic(pointwise.remainder),
+    "fmod": arithmetic(pointwise.fmod),
     "pow": arithmetic(pointwise.power),
     "neg": arithmetic(tw.negative),
     "reciprocal": arithmetic(lambda x: 1 / x),
@@ -81,7 +82,8 @@ _ROWS: dict[str, Any] = {
     "index.Tensor": moving.index,
     "index_put": moving.index_put,
     "gather.default": moving.gather,
-    "scatter.value": moving.scatter_value,
+    "scatter.value scatter.src": moving.scatter,
+    "scatter_add.default": moving.scatter_add,
     # Reductions and norms
     "sum.dim_IntList": reducing.sum_,
     "mean.default mean.dim": reducing.reduction(tw.mean),

@@ -141,7 +141,7 @@ def test_the_reference_testers_pass(
     assert re.search(bound, done.stderr)
 
 
-# What tests/interop/programs/illegal.c reports for each of its calls.
+# What tests/interop/clib/programs/illegal.c reports for each of its calls.
 POSITIONS = [1, 2, 3, 4, 5, 6, 9, 11, 14, 4, 9, 1, 2, 3, 4, 5, 6, 9, 11, 14, 5, 11]
 
 

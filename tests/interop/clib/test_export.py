@@ -13,7 +13,7 @@ from tilewright.cli import app
 from tilewright.interop.clib import kernels
 from tilewright.interop.clib.export import instruction_sets
 
-EXAMPLE = Path(__file__).parents[2] / "examples/cpp"
+EXAMPLE = Path(__file__).parents[3] / "examples/cpp"
 
 
 def contents(folder):

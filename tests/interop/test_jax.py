@@ -1,0 +1,63 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import normal
+
+import tilewright as tw
+from tilewright.interop import to_jax
+
+
+@to_jax
+def dense(x: tw.Tensor["m", "n"], w: tw.Tensor["n", "k"]):
+    return tw.tanh(x @ w)
+
+
+def reference(x, w):
+    return jnp.tanh(x @ w)
+
+
+def assert_close(actual, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-5), actual, expected)
+
+
+def gradient(function, argnums):
+    return jax.grad(lambda *args: jnp.sum(jnp.sin(function(*args))), argnums)
+
+
+TRANSFORMS = {
+    "eager": lambda f: f,
+    "jit": jax.jit,
+    "grad": lambda f: gradient(f, (0, 1)),
+    "jit of grad": lambda f: jax.jit(gradient(f, 1)),
+    "grad of jit": lambda f: gradient(jax.jit(f), 0),
+    "grad of grad": lambda f: gradient(gradient(f, 0), 1),
+    "vmap": lambda f: lambda x, w: jax.vmap(gradient(f, 1), (0, None))(x[:, None], w),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms(name):
+    x, w = jnp.asarray(normal(5, 7)), jnp.asarray(normal(7, 3))
+    result = TRANSFORMS[name](dense)(x, w)
+    assert all(isinstance(each, jax.Array) for each in jax.tree.leaves(result))
+    assert_close(result, TRANSFORMS[name](reference)(x, w))
+
+
+def test_trees_integers_and_bfloat16():
+    @to_jax
+    def lookup(weights, ids, scale, is_summed):
+        rows = tw.take(weights["table"], ids) * scale
+        return {"loss": tw.sum(rows) if is_summed else rows, "best": tw.argmax(rows, -1)}
+
+    weights, ids = {"table": jnp.ones((4, 2), jnp.bfloat16)}, jnp.array([1, 1, 3])
+    found = jax.jit(jax.grad(lambda w: lookup(w, ids, 0.5, is_summed=True)["loss"]))(weights)
+    assert found["table"].dtype == jnp.bfloat16
+    assert found["table"][:, 0].tolist() == [0, 1, 0, 0.5]
+    with pytest.raises(Exception, match="past the end of its table"):
+        jax.block_until_ready(lookup(weights, ids + 1, 0.5, True))
+
+
+def test_a_wrong_shape_is_named_while_tracing():
+    with pytest.raises(tw.ShapeError, match=r"dense: w is \(6, 3\)"):
+        jax.jit(dense)(jnp.ones((5, 7)), jnp.ones((6, 3)))

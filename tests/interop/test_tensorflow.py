@@ -1,0 +1,88 @@
+"""TensorFlow and Triton each bring an LLVM, and may not share a process, so this starts its own."""
+
+import platform
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="tensorflow-cpu is built only for it")
+def test_in_another_process():
+    subprocess.run([sys.executable, __file__], check=True)
+
+
+def check_modes(tf, tw, np):
+    @tw.interop.to_tensorflow
+    def dense(x: tw.Tensor["m", "n"], w: tw.Tensor["n", "k"]):
+        return tw.tanh(x @ w)
+
+    w = tf.Variable(tf.random.normal([7, 3], seed=0))
+
+    def derivatives(layer, x):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = layer(x, w)
+                assert y.shape.as_list() == [x.shape[0], 3]
+                loss = tf.reduce_sum(tf.sin(tf.gather(y, [0, 1, 1])))
+            first = tape.gradient(loss, [x, w])
+            size = tf.reduce_sum(first[0] ** 2)
+        return y, *first, outer.gradient(size, w)
+
+    unknown = [tf.TensorSpec([None, 7])]
+    modes = [lambda f: f, tf.function, lambda f: tf.function(f, input_signature=unknown)]
+    for mode in modes:
+        ours = mode(lambda x: derivatives(dense, x))
+        for x in tf.random.normal([5, 7], seed=1), tf.random.normal([9, 7], seed=2):
+            for a, b in zip(ours(x), derivatives(lambda x, w: tf.tanh(x @ w), x), strict=True):
+                np.testing.assert_allclose(a, b, 1e-4, 1e-5)
+    with pytest.raises(tw.ShapeError, match=r"dense: w is \(7, 3\)"):
+        dense(tf.ones([2, 6]), w)
+
+
+def check_trees_and_sizes_that_are_compiled_in(tf, tw, np):
+    @tw.interop.to_tensorflow
+    def lookup(weights, ids, scale=2.0):
+        rows = tw.take(weights["table"], tw.concat([ids, ids])) * scale
+        return {"rows": rows, "best": tw.argmax(rows, -1)}
+
+    table = tf.Variable(tf.ones([4, 2], tf.bfloat16))
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int32)])
+    def gradient(ids):
+        with tf.GradientTape() as tape:
+            total = tf.reduce_sum(lookup({"table": table}, ids)["rows"])
+        return tape.gradient(total, table)
+
+    assert tf.cast(gradient([1, 1, 3])[:, 0], tf.int32).numpy().tolist() == [0, 8, 0, 4]
+
+
+def check_a_keras_layer_learns(tf, tw, np):
+    product = tw.interop.to_tensorflow(lambda x, w: x @ w)
+
+    class Layer(tf.keras.layers.Layer):
+        def build(self, shape):
+            self.w = self.add_weight((shape[-1], 2), "zeros")
+
+        def call(self, x):
+            return product(x, self.w)
+
+    model, x = tf.keras.Sequential([Layer()]), np.eye(4, dtype="f")
+    model.compile(tf.keras.optimizers.SGD(2.0), "mse")
+    losses = model.fit(x, np.ones((4, 2)), epochs=8, verbose=0).history["loss"]
+    assert losses[-1] < 1e-3 * losses[0]
+
+
+if __name__ == "__main__":
+    import numpy
+    import tensorflow
+
+    import tilewright
+
+    for check in (
+        check_modes,
+        check_trees_and_sizes_that_are_compiled_in,
+        check_a_keras_layer_learns,
+    ):
+        check(tensorflow, tilewright, numpy)
