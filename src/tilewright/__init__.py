@@ -19,7 +19,6 @@ from tilewright.errors import (
 )
 
 if TYPE_CHECKING:
-    from tilewright import interop, testing
     from tilewright.api.load import load
     from tilewright.api.model import Generation, Model, Stream
     from tilewright.api.trainable import load_trainable
@@ -66,7 +65,6 @@ __all__ = [
     "gemm",
     "grouped_matmul",
     "import_file",
-    "interop",
     "jit",
     "load",
     "load_trainable",
@@ -74,7 +72,6 @@ __all__ = [
     "nn",
     "optim",
     "pack",
-    "testing",
     "tune",
 ]
 
@@ -91,7 +88,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_language()})
+    return sorted({*__all__, *_MODULES, *_language()})
 
 
 def _language() -> list[str]:
