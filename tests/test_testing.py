@@ -40,6 +40,12 @@ def test_an_error_that_bfloat16_would_hide_fails_in_float32():
         compare_with_pytorch(*functions, x)
 
 
+def test_a_mask_hides_no_difference():
+    x, mask = normal(3, 4), np.triu(np.full((3, 4), -1e9, "f"), 1)
+    with pytest.raises(AssertionError, match="times the tolerance"):
+        compare_with_pytorch(lambda x, m: 5 * x + m, lambda x, m: x + m, x, mask, gradients=False)
+
+
 def test_a_wrong_gradient_is_found_where_the_results_agree():
     functions = lambda p: tw.softmax(tw.stop_gradient(p["x"])), lambda p: p["x"].softmax(-1)
     compare_with_pytorch(*functions, {"x": normal(4, 5)}, gradients=False)

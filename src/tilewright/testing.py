@@ -13,6 +13,7 @@ from tilewright.lang import trees
 
 # A few dozen roundings in float32, and two in the 16-bit types, whose sums are in float32.
 TOLERANCES = {"float64": 1e-9, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+MASKED = -9e3  # scores below it were hidden by a mask, and would swamp the others' RMS
 
 
 class Difference(NamedTuple):
@@ -126,7 +127,7 @@ def _worst(name: str, actual: np.ndarray, expected: np.ndarray, tolerance: float
     a, b = actual.astype(float), expected.astype(float)
     with np.errstate(all="ignore"):
         # A sum that cancels keeps the error of its terms, which are about as large as its fellows.
-        scale = np.sqrt(np.mean(np.where(np.isfinite(b), b, 0) ** 2))
+        scale = np.sqrt(np.mean(np.where(np.isfinite(b) & (b > MASKED), b, 0) ** 2))
         allowed = tolerance * (abs(b) + scale) * (expected.dtype.name in TOLERANCES)
         excess = np.nan_to_num(abs(a - b) / allowed, nan=np.inf, posinf=np.inf)
     is_exact = expected.dtype.name not in TOLERANCES

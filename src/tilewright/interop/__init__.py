@@ -16,7 +16,7 @@ def to_torch(function: Function) -> Function:
     require_extra("torch", "to_torch", "torch")
     from tilewright.interop.pytorch.function import TorchFunction
 
-    return TorchFunction(function)
+    return function if isinstance(function, TorchFunction) else TorchFunction(function)
 
 
 def to_jax(function: Function) -> Function:

@@ -193,7 +193,7 @@ def pad(x: Operand, pad_width: Any, constant_values: float = 0) -> Tensor:
         raise InputError(f"pad: widths are whole numbers from 0 up, not {pad_width}")
     if constant_values and node.type.dtype != "float32":
         is_own = pad(ones(Tensor(node).shape, "int32"), pad_width)
-        return astype(where(is_own, pad(x, pad_width), constant_values), node.type.dtype)
+        return where(is_own, pad(x, pad_width), np.array(constant_values).astype(node.type.dtype))
     for axis, (before, after) in enumerate(widths.tolist()):
         node = padded(node, axis, before, after, float(constant_values))
     return Tensor(apply("copy", node))

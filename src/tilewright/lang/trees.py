@@ -62,7 +62,7 @@ def unflatten(skeleton: Any, leaves: Iterator[Any], made: list[Any] | None = Non
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
-def replace(tree: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+def replace(tree: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
     """The same tree with `function` applied to each leaf of one kind."""
     leaves: list[Any] = []
     skeleton = flatten(tree, lambda item: isinstance(item, kind), leaves)

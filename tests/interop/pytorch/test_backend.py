@@ -67,7 +67,7 @@ def test_results_share_memory_as_in_eager_mode():
 @pytest.mark.parametrize("index", [-1, 10])
 def test_an_index_out_of_range_raises_as_in_eager_mode(index):
     fast = compiled(nn.Embedding(10, 4))
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match="index out of range in self"):
         fast(torch.tensor([2, index]))
 
 
@@ -166,8 +166,24 @@ def test_autocast_and_changing_numbers():
     assert report.operations["prims.convert_element_type.default"]
 
 
+def test_padding_keeps_large_integers():
+    x = torch.tensor([2**53 + 1, 123456789])
+    assert compiled(lambda x: F.pad(x, (1, 0), value=-100))(x).tolist() == [-100, *x.tolist()]
+
+
+def test_dropout_draws_as_in_eager_mode_whatever_the_strides():
+    def function(x):
+        return F.dropout(x, 0.5) - 2 * F.dropout(x, 0.5)
+
+    x, results = torch.randn(3, 4, 5).permute(1, 2, 0), []
+    for each in function, compiled(function):
+        torch.manual_seed(1)
+        results.append(each(x))
+    assert_close(*results)
+
+
 def test_options_are_refused_by_name():
-    with pytest.raises(Exception, match=r"takes no mode: .* tw\.interop\.freeze"):
+    with pytest.raises(Exception, match=r"takes no mode, so leave that out"):
         compiled(torch.relu, mode="max-autotune")(torch.ones(2))
 
 

@@ -55,6 +55,15 @@ def test_a_loaded_state_is_packed_again_and_the_old_one_is_freed(programs):
     assert [each() for each in old] == [None, None]
 
 
+def test_a_change_that_pytorch_does_not_count_is_seen():
+    with torch.inference_mode():
+        model, x = mlp(), torch.randn(3, 100)
+        frozen = freeze(model)
+        frozen(x)
+        model.load_state_dict(mlp().state_dict())
+        assert_close(frozen(x), model(x))
+
+
 def test_modules_that_share_a_graph_keep_their_own_weights():
     frozen, x = freeze(lambda module, x: module(x)), torch.randn(3, 100)
     for model in 2 * [mlp(), mlp()]:

@@ -1,3 +1,5 @@
+import copy
+
 import devices
 import numpy as np
 import pytest
@@ -121,10 +123,25 @@ def test_an_unnamed_size_is_traced_again():
         assert_close(compiled(x), torch.cat([x.flip(0), x]))
 
 
+def test_numbers_may_change_inside_torch_compile():
+    scaled = to_torch(lambda x, factor, count: x * factor + count)
+    compiled = torch.compile(lambda x, s: scaled(x, s, len(x)), backend="tilewright", dynamic=True)
+    for x, factor in (torch.randn(4), 2.0), (torch.randn(6), 3.0), (torch.randn(6), 0.5):
+        assert_close(compiled(x, factor), x * factor + len(x))
+
+
+def test_a_module_that_holds_one_can_be_copied():
+    module, (x, w) = torch.nn.Module(), operands()
+    module.forward = to_torch(dense)
+    assert_close(module(x, w), copy.deepcopy(module)(x, w))
+
+
 def test_what_would_lose_a_gradient_is_refused():
     layer, (x, w) = to_torch(dense), operands()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+    with forward_ad.dual_level(), pytest.raises(tw.InputError, match="not in forward mode"):
         layer(forward_ad.make_dual(x.detach(), torch.ones_like(x)), w.detach())
+    with pytest.raises(tw.InputError, match=r"or under torch\.func"):
+        torch.func.jvp(layer, (x, w), (x, w))
     changed = x * 1
     y = layer(changed, w)
     changed += 1

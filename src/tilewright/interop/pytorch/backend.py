@@ -25,8 +25,8 @@ def compile_graph(module: fx.GraphModule, examples: Sequence[Any], **settings: A
     """The entry point that `backend="tilewright"` names."""
     if settings:
         raise InputError(
-            f"the tilewright back end takes no {' or '.join(settings)}: "
-            "to freeze or quantise weights, use tw.interop.freeze"
+            f"the tilewright back end takes no {' or '.join(settings)}, so leave that out. "
+            "Only tw.interop.freeze has settings, for packing and quantising weights"
         )
     return _compile(None, module, examples)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from tilewright.errors import OutOfRangeError
 from tilewright.interop.pytorch import partition, tensors
 from tilewright.interop.pytorch.frozen import Freezer
 from tilewright.interop.pytorch.partition import Part, is_view, known_size
@@ -38,7 +39,7 @@ class Compiled:
         self._inputs, (self._output,) = (
             graph.find_nodes(op=op) for op in ("placeholder", "output")
         )
-        self._sizes, device = Sizes(self._inputs), _device(graph)
+        self._sizes, self._device = Sizes(self._inputs), (device := _device(graph))
         self._refused = partition.refusals(graph, self._sizes, device)
         steps = partition.schedule(graph, self._refused, self._sizes, visible)
         self._steps = [
@@ -68,6 +69,10 @@ class Compiled:
                     step(values, sizes)
                 except Uncompilable as error:
                     self._run_instead(step.part, values, str(error))
+                except OutOfRangeError as error:
+                    if self._device.type != "cpu":  # there, PyTorch's own check is fatal
+                        raise
+                    self._run_instead(step.part, values, str(error))  # its error names the index
             elif (factors := self._factors[step]) is not None:
                 values[step] = math.prod(resolve(factors, sizes))
             else:

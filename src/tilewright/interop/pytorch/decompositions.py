@@ -74,7 +74,9 @@ def _dropout(x: torch.Tensor, rate: float, is_training: bool | None) -> Any:
     """PyTorch draws the mask, as in eager mode. That needs none of our results."""
     if not x.is_cpu or is_training is False or not 0 < rate < 1:
         return NotImplemented
-    mask = aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - rate)
+    order = list(x.dim_order())  # eager mode draws in the order of memory
+    drawn = aten.bernoulli.p(x.new_empty([x.shape[a] for a in order], dtype=torch.bool), 1 - rate)
+    mask = drawn.permute([order.index(axis) for axis in range(x.ndim)])
     return x * mask * (1 / (1 - rate)), mask
 
 

@@ -1,5 +1,6 @@
 """Weights that are packed once, and perhaps quantised, for models that only infer."""
 
+import ctypes
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class Weight(NamedTuple):
 @dataclass(eq=False)
 class Snapshot:
     value: Any
-    version: tuple[int, int]
+    version: tuple[int, int, bytes]
 
 
 def weights_of(part: Part) -> dict[fx.Node, Weight]:
@@ -53,6 +54,13 @@ def weights_of(part: Part) -> dict[fx.Node, Weight]:
 
 def _place(matrix: torch.Tensor) -> tuple[Any, ...]:
     return matrix.data_ptr(), matrix.shape, matrix.stride()
+
+
+def _version(x: torch.Tensor) -> tuple[int, int, bytes]:
+    """The first values show what PyTorch does not count, such as a fused optimiser's step."""
+    stored = x.untyped_storage().nbytes() - int(x.storage_offset()) * x.itemsize
+    first = ctypes.string_at(x.data_ptr(), max(min(stored, x.nbytes, 256), 0))
+    return x.data_ptr(), 0 if x.is_inference() else x._version, first
 
 
 class _Calibration(TorchDispatchMode):
@@ -108,11 +116,7 @@ class Freezer:
         found = {}
         for node, (source, is_transposed) in weights.items():
             if isinstance(parameter := values[source], torch.nn.Parameter):
-                own = self._snapshots.setdefault(parameter, {})
-                version = (
-                    parameter.data_ptr(),
-                    0 if parameter.is_inference() else parameter._version,
-                )
+                own, version = self._snapshots.setdefault(parameter, {}), _version(parameter)
                 if is_transposed not in own or own[is_transposed].version != version:
                     weight = parameter.detach().T if is_transposed else parameter.detach()
                     own[is_transposed] = Snapshot(self._prepared(weight), version)

@@ -63,17 +63,29 @@ class _Differentiable(torch.autograd.Function):
         wanted = context.needs_input_grad[1:]
         return None, *_gradients(context.call, context.saved_tensors, wanted, gradients)
 
+    @staticmethod
+    def jvp(context: Any, *_: Any) -> Any:
+        raise _only_backward(context.call)
+
+
+def _only_backward(call: Call) -> InputError:
+    return InputError(
+        f"{call.operation.name} works with backward() and torch.autograd.grad, "
+        "but not in forward mode or under torch.func"
+    )
+
 
 def _applied(call: Call, operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    if torch._C._are_functorch_transforms_active():
+        raise _only_backward(call)
     if (
         not tensors.PLAIN.issuperset(map(type, operands))
         or is_in_torch_dispatch_mode()
-        or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or any(x.is_meta for x in operands)
     ):
         return _registered(_handle(call), list(operands))  # type: ignore[no-any-return]
-    # A function with no rule for forward mode refuses it, where a bare call would lose tangents.
+    # In forward mode, a bare call would lose the tangents.
     if forward_ad._current_level >= 0 or (
         torch.is_grad_enabled() and any(x.requires_grad for x in operands)
     ):
@@ -191,13 +203,16 @@ class TorchFunction(CustomOpDef):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._whole(*args, **kwargs)
 
+    def __deepcopy__(self, _: Any) -> "TorchFunction":
+        return self
+
     def _prepared(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Call, Sequence[Any]]:
         is_flat = not kwargs and tensors.PLAIN.issuperset(map(type, args))
         operands: Sequence[Any] = args
         if not (is_flat and (skeleton := self._skeletons.get(len(args)))):
-            skeleton, leaves = self._bridge.flatten(args, kwargs)
+            skeleton, leaves = self._bridge.flatten(*_with_plain_numbers((args, kwargs)))
             operands = [x if torch.is_tensor(x) else _from_numpy(x) for x in leaves]
             if is_flat:
                 self._skeletons[len(args)] = skeleton
@@ -215,6 +230,14 @@ class TorchFunction(CustomOpDef):
             listed = ", ".join(sorted(map(str, places)))
             raise InputError(f"{self._bridge.name}: the tensors are on different devices: {listed}")
         return None if (place := places.pop()).type == "meta" else tensors.device_name(place)
+
+
+def _with_plain_numbers(tree: Any) -> Any:
+    """Asking for a symbolic number's value makes PyTorch trace again for another."""
+    kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    if not torch.compiler.is_compiling():
+        return tree
+    return trees.replace(tree, tuple(kinds), lambda number: kinds[type(number)](number))
 
 
 def _from_numpy(value: Any) -> torch.Tensor:
