@@ -117,7 +117,8 @@ def rewrite_page(args: argparse.Namespace) -> None:
     parts |= training.render(read_rows(training.FILE))
     parts |= bridges.render(read_rows(bridges.FILE))
     parts["traffic"] = traffic.render()
-    args.page.write_text(tables.rewrite(args.page.read_text(), parts))
+    for page in filter(Path.exists, (args.page, args.page.with_name("migrating.md"))):
+        page.write_text(tables.rewrite(page.read_text(), parts))
 
 
 def report(args: argparse.Namespace) -> None:

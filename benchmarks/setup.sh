@@ -14,6 +14,7 @@ export HF_HUB_DISABLE_TELEMETRY=1
 "$home/bin/pip" install -q torch==2.13.0 transformers==5.27.1 ctranslate2==4.9.5 \
     openvino==2026.4.1 openvino-genai==2026.4.1.0 numpy==2.4.6 sentencepiece matplotlib \
     onnx==1.24.0 onnxruntime==1.32.0 scipy==1.17.1 sentence-transformers==6.3.0 \
+    'jax>=0.10' 'tensorflow-cpu>=2.22' \
     --editable "${checkout}[serve]"
 "$home/bin/opt_in_out" --opt_out # of OpenVINO's telemetry
 

@@ -13,7 +13,7 @@ from typing import Any
 from ..processes import Worker, spawn, take_turns
 from ..results import Run, save_rows
 from ..tables import rate, table
-from .work import FRAMEWORKS, MODELS, ROWS
+from .work import FRAMEWORKS, MODELS, ROWS, STEPS
 
 FILE = Path(__file__).with_name("results.json")
 WORKER = sys.executable, "-m", "benchmarks.bridges.worker"
@@ -24,24 +24,26 @@ ROUND_SECONDS = 1.5
 def add_options(parser: argparse.ArgumentParser) -> None:
     names = [*ROWS, *FRAMEWORKS]
     parser.add_argument("--rows", nargs="+", choices=names, default=names)
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    engines = [*ENGINES | STEPS]
+    parser.add_argument("--engines", nargs="+", choices=engines, default=engines)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--save", action="store_true", help="keep the figures, then report")
 
 
 def _contest(name: str, args: argparse.Namespace) -> dict[str, Any]:
-    workers, first, samples = {}, {}, dict[str, list[float]]()
+    workers, first, usual, samples = {}, {}, [], dict[str, list[float]]()
     with ExitStack() as stack:
         for engine in (engine for engine in ROWS[name].engines if engine in args.engines):
             empty = stack.enter_context(tempfile.TemporaryDirectory())
             caches = dict.fromkeys(("TILEWRIGHT_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), empty)
             workers[engine] = Worker(stack.enter_context(spawn([*WORKER, name, engine], **caches)))
             first[engine] = workers[engine].ask("seconds", calls=1)
-            calls = max(round(ROUND_SECONDS / workers[engine].ask("seconds", calls=1)), 1)
+            usual.append(workers[engine].ask("seconds", calls=1))
+        calls = max(round(ROUND_SECONDS / max(usual)), 1)
         for number in range(args.rounds):
             take_turns(workers, number, samples, calls)
-        checks = {e: workers[e].ask("check") for e in ("tilewright", "frozen") if e in workers}
+        checks = {e: workers[e].ask("check") for e in workers if e != "inductor"}
     return {"seconds": samples, "first": first, "checks": checks}
 
 
@@ -60,7 +62,24 @@ def measure(args: argparse.Namespace) -> None:
     print(*render(results).values(), sep="\n\n")
 
 
+def _steps(result: dict[str, Any]) -> str:
+    seconds = {step: median(each) for step, each in result.get("seconds", {}).items()}
+    body = [
+        [
+            title,
+            rate(1e3 * seconds[step]),
+            f"**{seconds['eager'] / seconds[step]:.2f}x**" if "eager" in seconds else "",
+            f"{abs(result['checks'][step]['kl']):.0e}" * (step != "eager"),
+        ]
+        for step, title in STEPS.items()
+        if step in seconds
+    ]
+    return table(["step", "milliseconds", "gain", "KL from eager"], body, labels=1)
+
+
 def render(results: dict[str, Any]) -> dict[str, str]:
+    results = dict(results)
+    steps = _steps(results.pop("migrating", {}))
     speed, costs, gains = [], [], []
     for name in (name for name in ROWS if "tilewright" in results.get(name, {}).get("seconds", ())):
         result, title = results[name], ROWS[name].title
@@ -90,6 +109,7 @@ def render(results: dict[str, Any]) -> dict[str, str]:
     ]
     header = ["", "compiling, s", "Inductor, s", "time in our kernels", "fallbacks", "error"]
     return {
+        "migrating": steps,
         "compiled": table(["milliseconds", *ENGINES.values()], speed, labels=1),
         "compiled-costs": table(header, costs, labels=1),
         "bridges": table(["bridge", "added to a call, microseconds"], added, labels=1),

@@ -10,8 +10,51 @@ import numpy as np
 
 import tilewright as tw
 
+from .. import texts
 from ..worker import Requests, seconds, serve
 from .work import MODELS, ROWS
+
+
+def migrated(step: str, model: Any, checkpoint: str, text: Any) -> Callable[[Any], Any]:
+    """GPT-2 after one of the guide's steps, as a function from ids to logits."""
+    import torch
+
+    @tw.interop.to_torch
+    def mlp(x: Any, up: Any, up_bias: Any, down: Any, down_bias: Any) -> Any:
+        return tw.gelu(x @ up + up_bias, "tanh") @ down + down_bias
+
+    if step.startswith("native"):
+        native = tw.load(checkpoint, "int8" if "int8" in step else None, prefix_memory=0)
+        return lambda ids: torch.from_numpy(native.logits(ids[0].tolist()))[None]
+    if step == "one-function":
+        for block in model.transformer.h:
+            block.mlp.forward = lambda x, own=block.mlp: mlp(x, *own.parameters())
+    elif step == "tilewright":
+        model = torch.compile(model, backend=step)
+    elif step != "eager":
+        model = tw.interop.freeze(model, *("int8", text) if "int8" in step else ())
+    return lambda ids: model(ids).logits
+
+
+def migration_requests(step: str) -> Requests:
+    import torch
+    import transformers
+
+    row = ROWS["migrating"]
+    checkpoint = MODELS[row.model].checkpoint
+    torch.set_grad_enabled(False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    text = tokenizer(texts.prose()[:20000], return_tensors="pt").input_ids
+    ids, calibration = text[:, -row.length :].clone(), text[:, :1024]
+    expected = model(ids).logits.double().log_softmax(-1)
+    logits = partial(migrated(step, model, checkpoint, calibration), ids)
+
+    def check() -> dict[str, float]:
+        errors = expected - logits().double().log_softmax(-1)
+        return {"kl": float((expected.exp() * errors).sum(-1).mean())}
+
+    return {"seconds": partial(seconds, logits), "check": check}
 
 
 def model_requests(name: str, engine: str) -> Requests:
@@ -89,6 +132,8 @@ def overheads(framework: str) -> dict[str, float]:
 
 
 def load() -> Requests:
+    if sys.argv[1:2] == ["migrating"]:
+        return migration_requests(sys.argv[2])
     return model_requests(*sys.argv[1:]) if sys.argv[1:] else {"overheads": overheads}
 
 
