@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support import run_python
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 
@@ -62,7 +63,7 @@ def test_opcheck():
 
 def test_kernels_read_and_write_the_tensors_own_memory(monkeypatch):
     seen, run_at = [], Executable.run_at
-    monkeypatch.setattr(Executable, "run_at", lambda s, a, n: (seen.extend(a), run_at(s, a, n)))
+    monkeypatch.setattr(Executable, "run_at", lambda s, a, *n: (seen.extend(a), run_at(s, a, *n)))
     x, w = torch.randn(5, 7), torch.randn(3, 7)
     y = to_torch(dense)(x, w.T)
     assert seen == [x.data_ptr(), w.data_ptr(), y.data_ptr()]
@@ -128,6 +129,19 @@ def test_numbers_may_change_inside_torch_compile():
     compiled = torch.compile(lambda x, s: scaled(x, s, len(x)), backend="tilewright", dynamic=True)
     for x, factor in (torch.randn(4), 2.0), (torch.randn(6), 3.0), (torch.randn(6), 0.5):
         assert_close(compiled(x, factor), x * factor + len(x))
+
+
+def test_kernels_run_on_pytorchs_threads_and_leave_their_float_mode():
+    script = """
+        import os, torch, tilewright as tw
+        x, tiny = torch.randn(512, 512), torch.full((1 << 20,), 1e-40)
+        expected, threads = (x @ x).relu(), len(os.listdir("/proc/self/task"))
+        layer = tw.interop.to_torch(lambda x: tw.relu(x @ x))
+        for _ in range(20):
+            torch.testing.assert_close(layer(x), expected, atol=1e-3, rtol=0)
+        print(len(os.listdir("/proc/self/task")) - threads, bool((tiny * 2 > 0).all()))
+    """
+    assert run_python(script, OMP_NUM_THREADS=2, TILEWRIGHT_NUM_THREADS=2) == "0 True"
 
 
 def test_a_module_that_holds_one_can_be_copied():

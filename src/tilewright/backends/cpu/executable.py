@@ -10,7 +10,7 @@ from tilewright.backends.cpu.codegen import Code
 from tilewright.backends.cpu.frame import FIRST_SIZE, STATUS, THREADS
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.native import Library
-from tilewright.backends.cpu.pool import address, shared_pool
+from tilewright.backends.cpu.pool import Pool, address, shared_pool
 from tilewright.backends.cpu.scratch import KEPT_BYTES
 from tilewright.backends.cpu.walker import BUFFERS, STEP_WORDS
 from tilewright.backends.faults import check_overlaps, fault
@@ -132,30 +132,32 @@ class Executable:
         ]
         return Launch(schedule, frame, allocated, outputs)
 
-    def _launch(self, sizes: dict[str, int]) -> Launch:
-        threads = shared_pool().threads
+    def _launch(self, sizes: dict[str, int], threads: int) -> Launch:
         if (launch := self._launches.get(key := (threads, *sizes.values()))) is None:
             launch = self._make_launch(sizes, threads)
             kept = self._launches if len(self._launches) < _KEPT_SCHEDULES else {}
             self._launches = kept | {key: launch}
         return launch
 
-    def __call__(self, inputs: Sequence[np.ndarray], sizes: dict[str, int]) -> list[np.ndarray]:
+    def __call__(
+        self, inputs: Sequence[np.ndarray], sizes: dict[str, int], pool: Pool | None = None
+    ) -> list[np.ndarray]:
         """Run on arrays that have the graph's input types under these sizes."""
         if self._donated:
             self._check_donations(inputs)
-        launch = self._launch(sizes)
+        pool = pool or shared_pool()
+        launch = self._launch(sizes, pool.threads)
         arrays = [np.asarray(array, order="C") for array in inputs]
         arrays += [np.empty(*kind) for kind in launch.allocated]
-        self._run(launch, [*map(address, arrays)])
+        self._run(launch, [*map(address, arrays)], pool)
         return [arrays[i] if to is None else arrays[i].reshape(to) for i, to in launch.outputs]
 
-    def run_at(self, addresses: list[int], sizes: dict[str, int]) -> None:
+    def run_at(self, addresses: list[int], sizes: dict[str, int], pool: Pool) -> None:
         """On dense memory that the caller vouches for: the inputs', and then the results'."""
         assert not self._donated
-        self._run(self._launch(sizes), addresses)
+        self._run(self._launch(sizes, pool.threads), addresses, pool)
 
-    def _run(self, launch: Launch, addresses: list[int]) -> None:
+    def _run(self, launch: Launch, addresses: list[int], pool: Pool) -> None:
         schedule, frame, first = launch.schedule, launch.frame.copy(), self._arena_slot + 1
         if copies := [np.ascontiguousarray(array) for array in self._strided]:
             addresses = [*addresses, *map(address, copies)]
@@ -165,7 +167,7 @@ class Executable:
             if len(own := self._own_arena) < arena[1]:
                 own = self._own_arena = lazy_zeros(arena[1])
             frame[self._arena_slot], arena = address(own), (len(frame) - 1, 0)
-        shared_pool().run(schedule.steps_address, len(schedule.steps), frame, *arena)
+        pool.run(schedule.steps_address, len(schedule.steps), frame, *arena)
         if status := frame[STATUS]:
             raise fault(status)
 

@@ -36,7 +36,8 @@ def _walker() -> Library:
 class Pool:
     """Workers run generated code only, for the life of the process, and never take the GIL."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, team: int = 0) -> None:
+        """With `team`, it has no workers of its own: see `walker.TEAM`."""
         self.threads = threads
         self.imports = {walker.RUN: _walker().address(walker.RUN)}  # for code that runs plans
         self._run = ctypes.CFUNCTYPE(_WORD, *[_WORD] * 7)(self.imports[walker.RUN])
@@ -44,6 +45,7 @@ class Pool:
         self.address: int = create(threads)
         if not self.address:
             raise MemoryError("no memory for the thread pool")
+        _WORD.from_address(self.address + 8 * walker.TEAM).value = team
 
     def run(
         self,
@@ -80,10 +82,17 @@ def shared_pool() -> Pool:
     return _pool
 
 
+@cache
+def other_pool(threads: int, team: int = 0) -> Pool:
+    """For a caller that shares the cores, or their threads, with someone else."""
+    return Pool(threads, team)
+
+
 def _forget_pool() -> None:
     """A forked child has none of the workers, and may have a lock that nobody will release."""
     global _pool, _starting
     _pool, _starting = None, threading.Lock()
+    other_pool.cache_clear()
 
 
 os.register_at_fork(after_in_child=_forget_pool)

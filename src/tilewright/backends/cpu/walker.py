@@ -21,6 +21,7 @@ from tilewright.backends.cpu.values import Int, Pointer, Value
 # The pool's state in 64-bit words. Words that different threads write are 128 bytes apart.
 APART = 16
 TICKET, STEP, FRAME, END, THREAD_COUNT, FINISHED, FLOAT_MODE, WORKERS, STARTED, STOP = range(10)
+TEAM = 10  # the address of OpenMP's GOMP_parallel, if the pool borrows its threads and starts none
 UNFINISHED, SLEEPERS, MUTEX, CONDITION, TURN, ARENA, SPARE_ARENAS = range(APART, 8 * APART, APART)
 CLAIMS = 8 * APART
 HANDLES = CLAIMS + 1  # like its claim, one for each thread
@@ -46,6 +47,7 @@ def emit_walker(module: Module) -> None:
     module.define("advance", "int64* int64* int64", _advance, export=False)
     module.define("help", "int64* int64 int64", _help, export=False)
     module.define("work", "int64*", _work, export=False)
+    module.define("serve", "int64*", _serve, export=False)
     module.define(CREATE, "int64", _create)
     module.define(RUN, "int64* int64* int64 int64* int64 int64 int64", _run)
     module.define(REST, "int64*", _rest)
@@ -227,6 +229,20 @@ def _work(k: Builder, pool: Pointer) -> None:
             (pool + SLEEPERS).atomic("sub", 1)
 
 
+def _serve(k: Builder, pool: Pointer) -> None:
+    """A borrowed thread's share of one run."""
+    thread, own = (pool + WORKERS).atomic("add", 1), _float_mode(k)
+    _poll_to_the_end(k, pool, thread, k.variable(0))
+    _set_float_mode(k, own)
+
+
+def _poll_to_the_end(k: Builder, pool: Pointer, thread: Int, seen: Variable) -> None:
+    waited = k.variable(0)
+    with k.repeat() as leave_if:
+        leave_if((pool + FINISHED).load_atomic() > 0)
+        _poll(k, pool, thread, seen, waited)
+
+
 def _run(
     k: Builder,
     pool: Pointer,
@@ -261,14 +277,15 @@ def _run(
 
 
 def _lead(k: Builder, pool: Pointer, steps: Pointer, flush: Value) -> None:
-    with k.when(pool[STARTED].equals(0)):
+    with k.when(pool[STARTED].equals(0) & pool[TEAM].equals(0)):
         _start_workers(k, pool)
     own = _float_mode(k)
     pool[FLOAT_MODE] = flush.select(_DENORMALS_AS_ZERO, own | _NO_TRAPS)
     _set_float_mode(k, pool[FLOAT_MODE])
-    seen, waited = k.variable(pool[TICKET]), k.variable(0)
+    seen = k.variable(pool[TICKET])
     k.call("advance", pool, steps, 0)
-    with k.repeat() as leave_if:
-        leave_if((pool + FINISHED).load_atomic() > 0)
-        _poll(k, pool, 0, seen, waited)
+    with k.when(~pool[TEAM].equals(0) & pool[FINISHED].equals(0)):
+        pool[WORKERS] = 0
+        k.call_address(pool[TEAM], k.function_address("serve"), pool, pool[THREAD_COUNT], 0)
+    _poll_to_the_end(k, pool, 0, seen)
     _set_float_mode(k, own)

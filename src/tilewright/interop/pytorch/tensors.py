@@ -1,11 +1,14 @@
 """Runs a compiled program on the memory of PyTorch's tensors."""
 
+import ctypes
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tilewright.backends.cpu.executable import Executable
+from tilewright.backends.cpu.pool import Pool, other_pool, shared_pool
 from tilewright.errors import InputError
 from tilewright.ir.types import ITEM_BYTES
 
@@ -15,6 +18,19 @@ PLAIN = {torch.Tensor, torch.nn.Parameter}
 CPU = torch.device("cpu")
 
 Order = tuple[int, ...]
+
+_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_TEAM, _PROCESS = ctypes.cast(_PARALLEL or 0, ctypes.c_void_p).value, os.getpid()
+
+
+def _pool() -> Pool:
+    """PyTorch's threads spin for milliseconds after their work, so our kernels run on those.
+
+    OpenMP would rebuild its team for another count, and has lost it after a fork.
+    """
+    own = shared_pool()
+    can_borrow = _TEAM and torch.get_num_threads() == own.threads and os.getpid() == _PROCESS
+    return other_pool(own.threads, _TEAM) if can_borrow else own
 
 
 def device_name(device: torch.device) -> str | None:
@@ -70,5 +86,5 @@ def run(
             torch.empty_permuted(shape, order, dtype=DTYPES[dtype], device=CPU)
             for (shape, dtype), order in zip(results, orders, strict=True)
         ]
-    executable.run_at(addresses + [x.data_ptr() for x in made], sizes)
+    executable.run_at(addresses + [x.data_ptr() for x in made], sizes, _pool())
     return made
