@@ -64,6 +64,7 @@ def test_every_contender_runs_on_toy_shapes():
     assert done.returncode == 0, done.stdout + done.stderr
     assert "NOT A MEASUREMENT" in done.stdout
     assert "| decode, Llama 8B | float8 |" in done.stdout
+    assert "| decode, Llama 8B | int4 |" in done.stdout
     assert "skipped" not in done.stdout
 
 

@@ -7,7 +7,8 @@ from ..gemm.shapes import Shape
 from ..random_models import CONFIGS, Config
 
 # Our contenders are named by their precision, but for the masked form of the grouped product.
-BFLOAT16, FLOAT16, FLOAT8, INT8, MASKED = "bfloat16", "float16", "float8", "int8", "masked"
+BFLOAT16, FLOAT16, FLOAT8, INT8, INT4 = "bfloat16", "float16", "float8", "int8", "int4"
+MASKED = "masked"
 CUBLAS, LOOP, GROUPED = "cuBLAS bfloat16", "a loop of cuBLAS calls", "PyTorch's grouped_mm"
 EAGER, COMPILED, COPY = "PyTorch eager", "compiled transformers", "device copy"
 # These two do not run: their times follow from a rate.
@@ -96,7 +97,7 @@ LLAMA_8B = LLAMA | {  # Llama-3.1-8B
     "rope_scaling": LLAMA["rope_scaling"] | {"factor": 8.0},
 }
 BERT = {"model_type": "bert", "dtype": "float16"}  # transformers' defaults are BERT-base's
-AT_BANDWIDTH = Goal(BFLOAT16, BANDWIDTH, 0.8)
+AT_BANDWIDTH, IN_FOUR_BITS = Goal(BFLOAT16, BANDWIDTH, 0.8), Goal(INT4, BFLOAT16, 2.5)
 
 # The most targets for the time come first, since the budget cuts from the end.
 FULL = (
@@ -113,7 +114,7 @@ FULL = (
     bert(BERT, texts=4),
     bert(BERT, texts=16),
     decode("1B", LLAMA_1B, 45),
-    decode("8B", LLAMA_8B, 75, AT_BANDWIDTH),
+    decode("8B", LLAMA_8B, 75, AT_BANDWIDTH, IN_FOUR_BITS),
 )
 ROWS = list(dict.fromkeys(case.row for case in FULL[1:]))
 
@@ -135,5 +136,5 @@ TINY = (
     block_scaled("80x32x128", 1),
     grouped("6x32x32", experts=4),
     bert(BERT | TOY, texts=2, longest=8, batches=1),
-    decode("8B", TOY_LLAMA, 10, AT_BANDWIDTH, prompt=3, steps=1),
+    decode("8B", TOY_LLAMA, 10, AT_BANDWIDTH, IN_FOUR_BITS, prompt=3, steps=1),
 )

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 import tilewright as tw
 
 from ..random_models import Config
-from .cases import BFLOAT16, COMPILED, EAGER, FLOAT8
+from . import four_bits
+from .cases import BFLOAT16, COMPILED, EAGER, FLOAT8, INT4
 from .timing import (
     DEVICE,
     ON_GPU,
@@ -31,7 +32,7 @@ Generate = Callable[[], tuple[list[int], float]]
 """Gives the new tokens, and the seconds for each after the first."""
 
 # See `shortfall`. Deep random networks amplify rounding, so these catch only wrong computations.
-SHORTFALLS = {BFLOAT16: 0.1, COMPILED: 0.1, FLOAT8: 0.5}
+SHORTFALLS = {BFLOAT16: 0.1, COMPILED: 0.1, INT4: 0.1, FLOAT8: 0.5}
 HIDDEN_ERROR = 0.01  # of float16 hidden states, as a relative norm
 
 
@@ -127,7 +128,11 @@ def decode(folder: Path, config: Config, prompt: int, steps: int) -> Field:
     reference, ids = in_float32(model), torch.randint(config["vocab_size"], (prompt,)).tolist()
 
     def enter(name: str) -> Entrant:
-        if name == COMPILED:
+        own = reference
+        if name == INT4:
+            own = in_float32(four_bits.write(model, folder, folder / name))
+            generate = our_generator(folder / name, name, ids, 1 + steps)
+        elif name == COMPILED:
             generate = compiled_generator(model, ids, 1 + steps)
         else:  # bfloat16 is the checkpoint's own type, and so the default
             generate = our_generator(folder, None if name == BFLOAT16 else name, ids, 1 + steps)
@@ -136,7 +141,7 @@ def decode(folder: Path, config: Config, prompt: int, steps: int) -> Field:
         tokens, _ = generate()
         if len(tokens) != 1 + steps:
             raise RuntimeError(f"asked for {1 + steps} tokens, got {len(tokens)}")
-        require("the tokens' shortfall", shortfall(reference, ids, tokens), SHORTFALLS[name])
+        require("the tokens' shortfall", shortfall(own, ids, tokens), SHORTFALLS[name])
         return Entrant(lambda: generate()[1])
 
     # A step reads every matrix, and the keys and values so far, but one row of the embedding.

@@ -156,6 +156,7 @@ CASES = {
         for kind in ("bfloat16", "int8", "float8")
         for rows in (16, 2048)
     },
+    "int4 layer, 1 row": lambda: gated("int4", 1),
     "int4 layer, 16 rows": lambda: gated("int4", 16),
     "int4 layer, 2048 rows": lambda: gated("int4", 2048),
     "attention on bytes": lambda: attention(1, "int8", 128),

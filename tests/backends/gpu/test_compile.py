@@ -37,6 +37,7 @@ def test_every_kernel_compiles_and_fits(compiled):
         *MULTIPLYING, "merge_parts", "write_cache", "sort_rows", "choose",
         "store_lines", "scale_lines", "scale_blocks", "reduce_along", "reduce_across",
         "store_zeros", "add_lines",
+        *["scale_pieces", "multiply_nibbles"] * (target.backend == "cuda"),
     }  # fmt: skip
     for name, facts in launches:
         assert facts["shared_bytes"] <= target.shared_bytes, name

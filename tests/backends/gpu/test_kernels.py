@@ -70,6 +70,26 @@ def test_integers_that_no_unit_multiplies_are_decoded(gpu, target, kind, arithme
     np.testing.assert_array_equal(stack.unpack(), values.reshape(2, 75, 192).mT)
 
 
+@pytest.mark.parametrize(("rows", "depth"), [(1, 64), (2, 2368)])
+def test_a_row_or_two_meet_int4_weights_as_bytes(gpu, rows, depth):
+    random, layout, matrices = np.random.default_rng(0), Gpu(gpu).layout("int4"), []
+    for _ in range(2):
+        codes = random.integers(-8, 8, (13, depth))
+        data = np.zeros(layout.stack_shape(depth, 13), layout.format.dtype)
+        layout.arrange(INT4.join(codes, random.integers(-63, 64, (13, depth // 64))), data)
+        matrices.append(Packed(layout, (depth, 13), data))
+    # Each 32 values are whole multiples of a scale of their own, so rounding loses nothing.
+    x = random.integers(-127, 128, (rows, depth))
+    x[:, ::32] = 127
+    x = (x * 2.0 ** random.integers(-9, 9, (rows, depth // 32)).repeat(32, 1)).astype("f")
+    twins = tw.jit(lambda x: x @ matrices[0] - x @ matrices[1] / 2)
+    expected = x.astype("d") @ (matrices[0].unpack() - matrices[1].unpack() / 2)
+    assert relative_error(twins(x), expected) < 1e-6
+    assert ("multiply_nibbles" in twins.inspect(x).triton()) or gpu.target.backend != "cuda"
+    x[-1, 40] = np.nan
+    assert np.isnan(twins(x)).all(1).tolist() == [False, True][-rows:]
+
+
 def test_float8_weights_are_rounded_to_nearest_in_their_blocks(gpu, target):
     w = normal(200, 300) * np.geomspace(1e-3, 1e3, 300, dtype="f")
     w[:9, :9] = -0.0

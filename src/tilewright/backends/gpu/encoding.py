@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.backends.gpu import numbers
+from tilewright.backends.gpu import numbers, overlap
 from tilewright.backends.gpu.launch import Launch, ceil_div, warps_for
 from tilewright.backends.gpu.map_kernel import (
     Rows,
@@ -58,7 +58,7 @@ def storage_type(kind: str, target: Target) -> str:
 
 
 @triton.jit
-def _scale_for(peak, dtype: tl.constexpr):
+def scale_for(peak, dtype: tl.constexpr):
     if dtype == tl.float16:
         scale = (peak.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) / 16384
     else:
@@ -78,22 +78,23 @@ def _store_scaled(out, x, scale, mask):
 def scale_lines(
     context, out, stride, scales, rows, width,
     START: tl.constexpr, READ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    IS_WHOLE: tl.constexpr,
+    IS_WHOLE: tl.constexpr, IS_EARLY: tl.constexpr = False,
 ):  # fmt: skip
+    overlap.await_turn(IS_EARLY)
     row, live, line = open_lines(context, START, rows, ROWS)
     out, width = out + row * stride, numbers.size(width)
     first, peak = tl.arange(0, COLUMNS)[None, :].to(tl.int64), tl.zeros((ROWS, 1), tl.float32)
     if IS_WHOLE:  # the line stays in registers, so it is computed once
         x = READ(context, line, first, first < width)
         peak = numbers.reduce(peak, tl.abs(x), first < width, 1, True)
-        scale = _scale_for(peak, out.dtype.element_ty)
+        scale = scale_for(peak, out.dtype.element_ty)
         _store_scaled(out + first, x, scale, live & (first < width))
     else:
         for start in range(0, width, COLUMNS):
             inside = start + first < width
             x = READ(context, line, start + first, inside)
             peak = numbers.reduce(peak, tl.abs(x), inside, 1, True)
-        scale = _scale_for(peak, out.dtype.element_ty)
+        scale = scale_for(peak, out.dtype.element_ty)
         for start in range(0, width, COLUMNS):
             inside = start + first < width
             x = READ(context, line, start + first, inside)
@@ -105,8 +106,9 @@ def scale_lines(
 def scale_blocks(
     context, out, stride, scales, block_stride, rows, width,
     START: tl.constexpr, READ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    SHARES_ROWS: tl.constexpr,
+    SHARES_ROWS: tl.constexpr, IS_EARLY: tl.constexpr = False,
 ):  # fmt: skip
+    overlap.await_turn(IS_EARLY)
     row, live, line = open_lines(context, START, rows, ROWS)
     out, width = out + row * stride, numbers.size(width)
     count: tl.constexpr = COLUMNS // _BLOCK
@@ -119,10 +121,10 @@ def scale_blocks(
         block = start // _BLOCK + tl.arange(0, count)[None, :]
         place, wanted = scales + block * block_stride, block * _BLOCK < width
         if SHARES_ROWS:
-            scale = _scale_for(numbers.largest(peak, 0), tl.uint8)
+            scale = scale_for(numbers.largest(peak, 0), tl.uint8)
             tl.store(place + tl.program_id(0), tl.reshape(scale, (1, count)), wanted)
         else:
-            scale = _scale_for(peak, tl.uint8)
+            scale = scale_for(peak, tl.uint8)
             tl.store(place + row, tl.reshape(scale, (ROWS, count)), live & wanted)
         codes = numbers.to_float8(
             tl.reshape(x * (1 / scale), (ROWS, COLUMNS)), out.dtype.element_ty

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tilewright.backends.faults import BAD_INDEX
-from tilewright.backends.gpu import numbers
+from tilewright.backends.gpu import nibbles, numbers
 from tilewright.backends.gpu.device import torch_type, type_name
 from tilewright.backends.gpu.encoding import LINE_SCALED, Matrix, encode, storage_type
 from tilewright.backends.gpu.frame import Frame, Sizes
@@ -65,11 +65,21 @@ def _has_few_rows(kernel: Kernel, sizes: Sizes) -> bool:
 
 
 def launches(frame: Frame) -> list[Launch]:
+    finish, left = frame.generated(epilogue), frame.kernel.products[0].operands[0]
+    if _takes_nibbles(frame):
+        tile = choose_tile(frame, left)
+        rows = rows_of(frame, left, tile)
+        return nibbles.launches(rows, tile, _rights(frame), finish, frame.context(), frame.scratch)
     product, earlier, order = operands(frame)
     if not product.bs[0].shape[0]:  # with no matrix to choose, sorting reports the fault
         return earlier
-    finish = frame.generated(epilogue)
     return [*earlier, multiply(product, frame.target, finish, frame.context(*order))]
+
+
+def _takes_nibbles(frame: Frame) -> bool:
+    rows = frame.sizes.bound(frame.kernel.root.type.shape[:-1])
+    is_plain = frame.kernel.template == "gemm" and frame.target.assembly == "ptx"
+    return is_plain and rows <= nibbles.MOST_ROWS and _rights(frame)[0].is_int4
 
 
 def operands(frame: Frame) -> tuple[Product, list[Launch], list[torch.Tensor]]:
