@@ -16,6 +16,8 @@ from .gpu import command as gpu
 from .gpu import results as gpu_results
 from .gpu import tables as gpu_tables
 from .home import CHECKOUT, LARGE, MODELS, RANDOM, TITLES, TRAINED
+from .parallel import command as parallel
+from .parallel import tables as parallel_tables
 from .processes import limit_threads
 from .results import Figure, Results, Run, read_rows
 from .rows import ENGINES, GROUPS, ROWS
@@ -23,6 +25,8 @@ from .serving import command as serving
 from .serving import tables as serving_tables
 from .training import command as training
 from .training import traffic
+
+ROW_SUITES = {"serve": serving, "train": training, "bridges": bridges, "parallel": parallel}
 
 
 def parse() -> argparse.Namespace:
@@ -40,11 +44,13 @@ def parse() -> argparse.Namespace:
     training.add_options(learning)
     plugging = commands.add_parser("bridges", help="measure torch.compile's back end and bridges")
     bridges.add_options(plugging)
+    cutting = commands.add_parser("parallel", help="measure two ranks beside one")
+    parallel.add_options(cutting)
     report = commands.add_parser("report", help="rewrite the tables and the chart in the docs")
     writing = commands.add_parser("random", help="write a checkpoint with random weights")
     writing.add_argument("model", choices=RANDOM)
 
-    for command in timing, scoring, on_gpu, over_http, learning, plugging, report:
+    for command in timing, scoring, on_gpu, over_http, learning, plugging, cutting, report:
         command.add_argument("--results", type=Path, default=CHECKOUT / "benchmarks/results.json")
         command.add_argument("--gemm-results", type=Path, default=gemm_results.FILE)
         command.add_argument("--gpu-results", type=Path, default=gpu_results.FILE)
@@ -104,7 +110,7 @@ def measure_gpu(args: argparse.Namespace) -> None:
 
 
 def measure_and_rewrite(args: argparse.Namespace) -> None:
-    {"serve": serving, "train": training, "bridges": bridges}[args.command].measure(args)
+    ROW_SUITES[args.command].measure(args)
     if args.save:
         rewrite_page(args)
 
@@ -116,6 +122,7 @@ def rewrite_page(args: argparse.Namespace) -> None:
     parts |= serving_tables.render(serving_tables.read())
     parts |= training.render(read_rows(training.FILE))
     parts |= bridges.render(read_rows(bridges.FILE))
+    parts |= parallel_tables.render(read_rows(parallel.FILE))
     parts["traffic"] = traffic.render()
     for page in filter(Path.exists, (args.page, args.page.with_name("migrating.md"))):
         page.write_text(tables.rewrite(page.read_text(), parts))
@@ -140,7 +147,7 @@ def main() -> None:
         if "threads" in args:
             limit_threads(args.threads)
         commands = {"gemm": gemm.measure, "tuned": tuned.measure, "gpu": measure_gpu}
-        commands |= dict.fromkeys(("serve", "train", "bridges"), measure_and_rewrite)
+        commands |= dict.fromkeys(ROW_SUITES, measure_and_rewrite)
         commands.get(args.command, measure)(args)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = "language training migrating loading generation structured encoders matmul gpu"
+PAGES = "language training distributed migrating loading generation structured encoders matmul gpu"
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES.split())])

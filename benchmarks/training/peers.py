@@ -34,9 +34,20 @@ def _training(loss: Call, optimizer: torch.optim.Optimizer) -> Call:
     return step
 
 
-def resnet_training(prepare: Prepare) -> Call:
-    model, images = resnet_model(), _tensor(8, 224, 224, 3).movedim(-1, 1)
-    loss = prepare(lambda x: F.cross_entropy(model(x).logits, torch.arange(8)))
+class _Loss(nn.Module):
+    """A function of some modules' parameters, as DistributedDataParallel wants it."""
+
+    def __init__(self, function: Callable[..., Any], *parts: Any) -> None:
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.function(x)
+
+
+def resnet_training(prepare: Prepare, batch: int = 8) -> Call:
+    model, images = resnet_model(), _tensor(batch, 224, 224, 3).movedim(-1, 1)
+    loss = prepare(_Loss(lambda x: F.cross_entropy(model(x).logits, torch.arange(batch)), model))
     sgd = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, fused=True)
     return _training(partial(loss, images), sgd)
 
@@ -57,7 +68,7 @@ class _Block(nn.Module):
         return x + self.mlp(x)
 
 
-def gpt_training(prepare: Prepare) -> Call:
+def gpt_training(prepare: Prepare, batch: int = 8) -> Call:
     width = GPT["width"]
     words, places = (nn.Parameter(_tensor(GPT[n], width) * 0.02) for n in ("vocabulary", "context"))
     body = nn.Sequential(*(_Block(width) for _ in range(GPT["layers"])), nn.LayerNorm(width))
@@ -67,7 +78,8 @@ def gpt_training(prepare: Prepare) -> Call:
         return F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
 
     adam = torch.optim.AdamW([words, places, *body.parameters()], fused=True)
-    return _training(partial(prepare(loss), torch.from_numpy(tokens())), adam)
+    whole = prepare(_Loss(loss, nn.ParameterList([words, places]), body))
+    return _training(partial(whole, torch.from_numpy(tokens()[:batch])), adam)
 
 
 def resnet_inference(prepare: Prepare) -> Call:

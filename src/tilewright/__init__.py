@@ -13,6 +13,7 @@ from tilewright.errors import (
     InputError,
     ModelError,
     OutOfRangeError,
+    RankError,
     ShapeError,
     TilewrightError,
     TruncationWarning,
@@ -44,6 +45,7 @@ _HOMES = {
 }
 _MODULES = {
     "blas": "blas",
+    "distributed": "distributed",
     "interop": "interop",
     "testing": "testing",
     "nn": "lang.nn",
@@ -57,6 +59,7 @@ __all__ = [
     "Model",
     "ModelError",
     "OutOfRangeError",
+    "RankError",
     "ShapeError",
     "Stream",
     "Tensor",

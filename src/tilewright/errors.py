@@ -16,6 +16,10 @@ class DeviceError(TilewrightError):
     """A GPU, its memory or the packages that it needs are missing."""
 
 
+class RankError(TilewrightError):
+    """Another process of a parallel job has failed, or does not answer."""
+
+
 class InputError(TilewrightError, ValueError):
     """An argument, a prompt or a setting is not valid."""
 

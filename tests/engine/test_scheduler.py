@@ -61,6 +61,15 @@ def test_a_long_prompt_goes_in_chunks_beside_a_running_decode():
     assert sizes == [[1, 7], [1, 7], [1, 2], [1, 1]]
 
 
+def test_a_pipeline_shares_the_requests_out_and_skips_those_that_are_away():
+    scheduler = Scheduler(100, 4, max_step_tokens=64, depth=2)
+    for each in (requests := [request(2, 50) for _ in range(5)]):
+        scheduler.submit(each)
+    for expected in requests[:3], requests[3:], []:
+        assert [chunk.request for chunk in scheduler.schedule()] == expected
+        scheduler.away.update(expected)
+
+
 def test_the_youngest_is_preempted_and_later_recomputed():
     scheduler = Scheduler(4, 4, max_step_tokens=64)
     old, young = request(2, 16), request(2, 16)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from llamas import divergence, edit_config
 from support import relative_error
+from t5s import TINY, save_t5
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, T5Config, T5ForConditionalGeneration
 from transformers.models.t5.modeling_t5 import T5Attention
 
@@ -12,7 +13,6 @@ import tilewright as tw
 from tilewright.models.relative import distance_buckets
 
 SOURCE, TARGET = np.random.default_rng(0).integers(2, 211, size=(2, 300)).tolist()
-TINY = {"vocab_size": 211, "d_model": 72, "d_ff": 100, "d_kv": 14, "num_heads": 3, "num_layers": 2}
 VARIANTS = {
     "original": {},
     "gated, unscaled, deeper decoder, other buckets": {
@@ -23,18 +23,6 @@ VARIANTS = {
         "relative_attention_max_distance": 20,
     },
 }
-
-
-def save_t5(folder, mlp_gain=1.0, **settings):
-    torch.manual_seed(0)
-    model = T5ForConditionalGeneration(T5Config(**TINY | settings, decoder_start_token_id=0))
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            spread = weight.shape[-1] ** -0.5 if weight.ndim == 2 else 0.2
-            gain = mlp_gain if ".wo." in name else 0.5 if ".q." in name else 1
-            weight.normal_(float("norm" in name), spread * gain)
-    model.save_pretrained(folder)
-    return folder
 
 
 def reference_logits(name, source, target):

@@ -1,29 +1,37 @@
 """What loading and running a model need to know of its device."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from tilewright.backends.cpu.executable import Executable
 from tilewright.backends.cpu.isa import choose_isa
+from tilewright.backends.cpu.pool import other_pool
 from tilewright.backends.devices import open_gpu
+from tilewright.compiler.plan import make_plan
 from tilewright.engine.step import Choose
 from tilewright.errors import InputError
 from tilewright.formats import FORMATS, NATIVE_BFLOAT16
 from tilewright.formats.packed import Layout
 from tilewright.hardware.memory import lazy_zeros
+from tilewright.ir.graph import Graph
+from tilewright.ir.paged import copy_slots
 from tilewright.lang import jit
 from tilewright.sizes import format_size
 
 
 class Device:
-    """The CPU. `on_gpu.py` has the other."""
+    """The CPU. `on_gpu.py` has a GPU, and `parallel/team.py` several of either."""
 
     name = "cpu"
     precisions: tuple[str, ...] = "int16", "bfloat16", "float16", "int8", "int4"
     step_tokens, encoder_step_tokens = 256, 1024
     generation_defaults: Mapping[str, Any] = {}
+    depth = 1  # steps that can be under way at once
+    host_share = own_share = 1.0  # of the weights, that this host and this device hold
+    needs_nccl = False
 
     @property
     def key(self) -> str:
@@ -61,6 +69,23 @@ class Device:
                 f"cannot reserve {format_size(size)}: set a smaller kv_memory"
             ) from error
 
+    def copy_slots(self, cache: Any, source: int, target: int, *place: int) -> None:
+        copy_slots(cache[source], cache[target], *place)
+
+    def bind(self, graph: Graph, resident: Sequence[Any], threads: int) -> Callable[..., Any]:
+        """From NumPy's arrays to the first result, if it is to `fetch` that.
+
+        `resident` are the graph's last inputs.
+        """
+        executable, pool = Executable(make_plan(graph), choose_isa()), other_pool(threads)
+
+        def run(*arrays: np.ndarray, fetch: bool = True) -> Any:
+            inputs = [*arrays, *resident]
+            results = executable(inputs, graph.sizes_of(inputs), pool)
+            return results[0] if fetch else None
+
+        return run
+
     def compile(self, function: Callable[..., Any], **options: Any) -> Any:
         """As `jit` does, for a function of NumPy's indices and perhaps a `cache`."""
         return jit(function, **options)
@@ -74,6 +99,8 @@ CPU = Device()
 
 
 def open_device(name: object) -> Device:
+    if isinstance(name, Device):
+        return name
     gpu = open_gpu(name)
     if gpu is None:
         return CPU

@@ -1,7 +1,8 @@
 """`tw.load`."""
 
 import os
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from tilewright import store
 from tilewright.api.devices import open_device
@@ -13,7 +14,8 @@ from tilewright.api.memory import count_pages
 from tilewright.api.model import Model
 from tilewright.api.options import is_integer
 from tilewright.api.own_text import Text, calibration_ids
-from tilewright.api.precisions import BFloat16, Float8, Float16, Int16, Lossless, Precision
+from tilewright.api.parallel.arrangement import Arrangement
+from tilewright.api.precisions import Arrays, BFloat16, Float8, Float16, Int16, Lossless, Precision
 from tilewright.api.preparing import prepared
 from tilewright.api.runner import EncoderRunner, ExactWhenShort, Runner
 from tilewright.errors import InputError
@@ -47,6 +49,9 @@ def load(
     company: int = 1,
     calibration: Text | None = None,
     kv_precision: str | None = None,
+    tensor_parallel: int = 1,
+    pipeline_parallel: int = 1,
+    expert_parallel: bool = False,
 ) -> Model:
     """Open a model by its name on the Hugging Face Hub, or from a folder.
 
@@ -60,23 +65,31 @@ def load(
 
     `company` is how many models the process will hold. With several, each takes its share of the
     default `kv_memory`, and one whose context is under `max_context` keeps its own.
+
+    `tensor_parallel` and `pipeline_parallel` cut the model over so many processes, by columns and
+    by layers. `expert_parallel` gives each of the former whole experts.
     """
     prefix_bytes = parse_size(prefix_memory)
-    planned = plan(
-        name,
-        precision,
-        device=device,
-        max_context=max_context,
-        kv_memory=kv_memory,
-        progress=progress,
-        company=company,
-        calibration=calibration,
-        kv_precision=kv_precision,
-    )
-    return opened(planned, prefix_bytes)
+    arrangement = Arrangement(tensor_parallel, pipeline_parallel, expert_parallel)
+    settings: dict[str, Any] = {
+        "name": name,
+        "precision": precision,
+        "device": device,
+        "max_context": max_context,
+        "kv_memory": kv_memory,
+        "progress": progress,
+        "company": company,
+        "calibration": calibration,
+        "kv_precision": kv_precision,
+    }
+    if arrangement.ranks == 1:
+        return opened(plan(**settings), prefix_bytes)
+    from tilewright.api.parallel.loading import load_on_ranks
+
+    return load_on_ranks(arrangement, prefix_bytes, **settings)
 
 
-def opened(planned: "Plan", prefix_bytes: int) -> Model:
+def opened(planned: "Plan", prefix_bytes: int, prepared: Callable[[Precision, Weights], Arrays] = prepared) -> Model:
     chosen, weights, text, page_count, cache_type, max_context, precision = planned
     checkpoint, family, place = chosen.checkpoint, chosen.family, chosen.device
     arrays = prepared(chosen, weights)

@@ -1,13 +1,17 @@
 """What every loaded model has, whatever it can do."""
 
 from collections.abc import Container, Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from tilewright.errors import InputError
+
+if TYPE_CHECKING:
+    from tilewright.api.parallel.team import Team
 
 
 class Loaded:
     device = "cpu"
+    ranks: "Team | None" = None  # if it is on several
 
     def __init__(
         self,

@@ -62,14 +62,15 @@ def count_pages(
 
 def _in_main_memory(precision: Precision, stored_type: str) -> int:
     """The embedding table is left out: it stays on disk, but for the rows that are looked up."""
-    return precision.matrix_bytes(stored_type) + WORKING_BYTES
+    return round(precision.matrix_bytes(stored_type) * precision.device.host_share) + WORKING_BYTES
 
 
 def _on_device(precision: Precision, stored_type: str) -> int:
     tables = sum(math.prod(leaf.shape) for leaf in precision.leaves if isinstance(leaf, Table))
     programs = 1 + (precision.needs_exact_copy or isinstance(precision.family, EncoderDecoder))
     table_bytes = programs * tables * np.dtype(stored_type).itemsize  # each has its own copy
-    return precision.matrix_bytes(stored_type) + table_bytes + GPU_WORKING_BYTES
+    matrix_bytes = round(precision.matrix_bytes(stored_type) * precision.device.own_share)
+    return matrix_bytes + table_bytes + GPU_WORKING_BYTES
 
 
 def _spare_bytes(

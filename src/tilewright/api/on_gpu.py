@@ -17,11 +17,13 @@ from tilewright.backends.gpu.replay import Replay
 from tilewright.backends.gpu.sampling import Sampler
 from tilewright.backends.gpu.schedule import attention_type
 from tilewright.backends.gpu.tiles import FEW_ROWS
+from tilewright.compiler.plan import make_plan
 from tilewright.engine.logits import Logits
 from tilewright.engine.step import Choose
 from tilewright.formats import FLOAT8
 from tilewright.formats.int4 import INT4_BY_COLUMNS
 from tilewright.formats.packed import Layout, by_columns
+from tilewright.ir.graph import Graph
 from tilewright.lang import jit, trees
 from tilewright.models.batch import Batch, Cross
 
@@ -33,7 +35,7 @@ class Gpu(Device):
     generation_defaults = {"prompt_lookup_num_tokens": 0}  # noqa: RUF012
 
     def __init__(self, gpu: backend.Device) -> None:
-        self.gpu, self.name = gpu, gpu.name
+        self.gpu, self.name, self.needs_nccl = gpu, gpu.name, gpu.place.type == "cuda"
 
     @property
     def key(self) -> str:
@@ -51,6 +53,15 @@ class Gpu(Device):
     def cache(self, shape: tuple[int, ...], dtype: str) -> Any:
         with torch.inference_mode(False):  # or beams could only be copied in that mode
             return self.gpu.empty(shape, dtype)
+
+    def bind(self, graph: Graph, resident: Sequence[Any], threads: int) -> Callable[..., Any]:
+        replay = Replay(Executable(make_plan(graph), self.gpu), resident)
+
+        def run(*arrays: np.ndarray, fetch: bool = True) -> Any:
+            results, _ = replay(arrays, graph.sizes_of([*arrays, *resident]))
+            return backend.download(results[0]) if fetch else None
+
+        return run
 
     def compile(self, function: Callable[..., Any], **options: Any) -> "Replayed":
         return Replayed(self.gpu, function, **options)
@@ -114,11 +125,5 @@ class Replayed:
     def _run(self, indices: Sequence[np.ndarray], draws: Sequence[Draw | None] = ()) -> Any:
         assert self._executable
         self._replay = self._replay or Replay(self._executable, self._resident, **self.options)
-        given = zip(self._executable.plan.graph.inputs, [*indices, *self._resident], strict=True)
-        sizes = {
-            name: size
-            for node, array in given
-            for name, size in zip(node.type.shape, array.shape, strict=True)
-            if isinstance(name, str)
-        }
+        sizes = self._executable.plan.graph.sizes_of([*indices, *self._resident])
         return self._replay(indices, sizes, draws)

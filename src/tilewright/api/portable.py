@@ -4,7 +4,7 @@ Each of the checkpoint's tensors has its own entries, so nothing depends on whic
 joins into one product.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
 import numpy as np
@@ -15,6 +15,9 @@ from tilewright.formats import INT4
 from tilewright.formats.int4 import GROUP
 from tilewright.formats.packed import Layout, Packed
 from tilewright.models.weights import ExpertMatrices, Matrix
+
+Parts = list[list[np.ndarray]]
+"""For each tensor of a matrix, the arrays that hold its columns when put side by side."""
 
 _BY_COLUMN = {"scales": "scales", "offsets": "bias"}  # stored names, and those among `Arrays`
 _BY_CHANNEL = {"channel_scales": "scales", "channel_means": "means"}
@@ -51,14 +54,25 @@ def export(precision: Precision, arrays: Arrays) -> Arrays:
     return {name: np.ascontiguousarray(values) for name, values in stored.items()}
 
 
-def unpack(precision: Precision, stored: Mapping[str, np.ndarray], arrays: Arrays) -> None:
+def fill(matrix: Matrix, layout: Layout, parts: Parts, data: np.ndarray) -> None:
+    columns, count = np.concat([np.concat(each, axis=1) for each in parts]), matrix.operand_shape[-1]
+    for number, group in enumerate(np.split(columns, len(columns) // count)):
+        layout.arrange(group, data, number * layout.span(count))
+
+
+def unpack(
+    precision: Precision, stored: Mapping[str, np.ndarray], arrays: Arrays,
+    fill: Callable[[Matrix, Layout, Parts, np.ndarray], None] = fill,
+) -> None:
     """Add what `export` was given, laid out for this device."""
     inputs: dict[bytes, int] = {}
     plain = {name for leaf in precision.leaves for name in leaf.parts}
     unread = set(stored) - plain
     for matrix in precision.each_matrix("Packing", precision.rounded):
         tensors = _Tensors(stored, matrix, precision.checkpoint.name, unread)
-        _unpack_values(precision, matrix, tensors, arrays)
+        name, layout, parts = _values(precision, matrix, tensors)
+        arrays[name] = precision.allocate(layout, precision.shape(matrix))
+        fill(matrix, layout, parts, arrays[name])
         dtype, (*stack, depth, count) = str(precision.dtype), matrix.operand_shape
         if dtype.startswith("int"):
             arrays[f"{matrix.name}.scales"] = tensors.by_column("scales").reshape(*stack, count)
@@ -77,20 +91,13 @@ def unpack(precision: Precision, stored: Mapping[str, np.ndarray], arrays: Array
         )
 
 
-def _unpack_values(
-    precision: Precision, matrix: Matrix, tensors: "_Tensors", arrays: Arrays
-) -> None:
-    shape, dtype = precision.shape(matrix), str(precision.dtype)
-    depth, name = shape[-2], matrix.name
+def _values(precision: Precision, matrix: Matrix, tensors: "_Tensors") -> tuple[str, Layout, Parts]:
+    """And their name among the arrays."""
+    depth, dtype = precision.shape(matrix)[-2], str(precision.dtype)
     if precision.has_int4 and tensors.has("codes"):
-        layout, name = precision.device.layout("int4"), f"{name}.int4"
-        widths = {"codes": depth // 2, "multipliers": depth // GROUP}
-        columns = np.concat([tensors.by_column(k, "int8", n) for k, n in widths.items()], axis=1)
-    else:
-        layout, columns = precision.layout(matrix, dtype), tensors.by_column("values", dtype, depth)
-    arrays[name] = data = precision.allocate(layout, shape)
-    for number, group in enumerate(np.split(columns, len(columns) // shape[-1])):
-        layout.arrange(group, data, number * layout.span(shape[-1]))
+        parts = tensors.parts("int8", codes=depth // 2, multipliers=depth // GROUP)
+        return f"{matrix.name}.int4", precision.device.layout("int4"), parts
+    return matrix.name, precision.layout(matrix, dtype), tensors.parts(dtype, values=depth)
 
 
 class _Tensors:
@@ -104,9 +111,15 @@ class _Tensors:
     def has(self, kind: str) -> bool:
         return f"{self._matrix.name}.{kind}" in self._stored
 
-    def by_column(self, kind: str, dtype: str = "float32", *width: int) -> np.ndarray:
+    def parts(self, dtype: str, **widths: int) -> Parts:
+        return [
+            [self._read(f"{name}.{kind}", dtype, count, width) for kind, width in widths.items()]
+            for name, count in self._matrix.parts.items()
+        ]
+
+    def by_column(self, kind: str) -> np.ndarray:
         parts = self._matrix.parts.items()
-        return np.concat([self._read(f"{name}.{kind}", dtype, n, *width) for name, n in parts])
+        return np.concat([self._read(f"{name}.{kind}", "float32", n) for name, n in parts])
 
     def shared(self, kind: str, depth: int) -> np.ndarray:
         first, *rest = (

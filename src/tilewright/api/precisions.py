@@ -114,7 +114,7 @@ class Precision:
             self.pack(matrix, weights, arrays)
 
     def pack(self, matrix: Matrix, weights: Weights, arrays: Arrays) -> None:
-        own = _common_type(matrix.tensors(weights)).name
+        own = common_type(matrix.tensors(weights)).name
         dtype = self.dtype if self.dtype and self.rounds(matrix) else own
         layout = self.layout(matrix, dtype)
         arrays[matrix.name] = data = self.allocate(layout, matrix.operand_shape)
@@ -178,7 +178,7 @@ class Precision:
         self.progress(stage, total, total)
 
 
-def _common_type(parts: list[np.ndarray]) -> np.dtype:
+def common_type(parts: list[np.ndarray]) -> np.dtype:
     return parts[0].dtype if len({part.dtype for part in parts}) == 1 else np.dtype(np.float32)
 
 
@@ -189,7 +189,7 @@ def chunks(
     parts, (*stack, depth, count) = matrix.tensors(weights), matrix.operand_shape
     unit = multiple * layout.panel
     step = max(CHUNK_VALUES // (depth * unit), 1) * unit
-    dtype = _common_type(parts)
+    dtype = common_type(parts)
     for number, group in enumerate([[part] for part in parts] if stack else [parts]):
         offsets = np.cumsum([0, *map(len, group)])
         for start in range(0, count, step):

@@ -15,28 +15,17 @@ from tilewright.models.weights import Matrix, Table, Vector, Weight
 
 
 def prepared(precision: Precision, weights: Weights) -> Arrays:
-    # Every name and shape is checked before any slow work starts.
-    leaves = plain_leaves(precision, weights) if weights.precision else precision.leaves
-    tensors = {leaf: leaf.tensors(weights) for leaf in leaves}
-    if not weights.precision:
-        _warn_of_unused(precision, weights)
+    tensors = _checked(precision, weights)
     portable_key, key = cache_keys(precision, weights)
     if (cached := store.read(key)) is not None:
         return cached
 
-    arrays: Arrays = {}
-    for leaf, parts in tensors.items():
-        if isinstance(leaf, Table):
-            (arrays[leaf.name],) = parts
-        elif isinstance(leaf, Vector):
-            arrays[leaf.name] = np.concat([part.astype(np.float32) for part in parts])
+    arrays = _small_arrays(tensors)
     stored: Mapping[str, np.ndarray] | None = store.read(portable_key)
     if weights.precision:
         stored = weights.as_stored()
     elif stored is None and precision.has_int4 and precision.device is not CPU:
-        on_cpu = copy(precision)  # probing changes weights under a compiled model
-        on_cpu.device = CPU
-        stored = portable.export(on_cpu, prepared(on_cpu, weights))
+        stored = stored_form(precision, weights)  # probing changes weights under a compiled model
     if stored is None or not precision.rounded:
         precision.prepare(weights, arrays)
     else:
@@ -49,6 +38,37 @@ def prepared(precision: Precision, weights: Weights) -> Arrays:
     arrays = (store.write(key, arrays) and store.read(key)) or arrays
     precision.progress("Saving", 1, 1)
     weights.release()
+    return arrays
+
+
+def stored_form(precision: Precision, weights: Weights) -> Arrays:
+    """The rounded matrices as a quantised folder has them, made on the CPU."""
+    on_cpu = copy(precision)
+    on_cpu.device = CPU
+    return portable.export(on_cpu, prepared(on_cpu, weights))
+
+
+def plain_arrays(precision: Precision, weights: Weights) -> Arrays:
+    """All but the matrices."""
+    return _small_arrays(_checked(precision, weights))
+
+
+def _checked(precision: Precision, weights: Weights) -> dict[Weight, list[np.ndarray]]:
+    """Every name and shape is checked before any slow work starts."""
+    leaves = plain_leaves(precision, weights) if weights.precision else precision.leaves
+    tensors = {leaf: leaf.tensors(weights) for leaf in leaves}
+    if not weights.precision:
+        _warn_of_unused(precision, weights)
+    return tensors
+
+
+def _small_arrays(tensors: Mapping[Weight, list[np.ndarray]]) -> Arrays:
+    arrays: Arrays = {}
+    for leaf, parts in tensors.items():
+        if isinstance(leaf, Table):
+            (arrays[leaf.name],) = parts
+        elif isinstance(leaf, Vector):
+            arrays[leaf.name] = np.concat([part.astype(np.float32) for part in parts])
     return arrays
 
 
@@ -80,4 +100,4 @@ def _warn_of_unused(precision: Precision, weights: Weights) -> None:
     used = {name for leaf in precision.leaves for name in leaf.names}
     if unused := [name for name in weights if name not in used]:
         message = f"config.json leaves {len(unused)} tensors unused, such as {unused[0]}"
-        warnings.warn(f"{precision.checkpoint.name}: {message}", stacklevel=5)
+        warnings.warn(f"{precision.checkpoint.name}: {message}", stacklevel=6)

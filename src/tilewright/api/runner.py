@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.api.devices import CPU, Device
 from tilewright.engine.engine import Engine
-from tilewright.ir.paged import PAGE, cache_shape, copy_slots
+from tilewright.ir.paged import PAGE, cache_shape
 from tilewright.models.base import Decoder, Encoder, EncoderDecoder, Generator
 from tilewright.models.batch import Batch, Cross, Texts
 
@@ -104,7 +104,7 @@ class Runner:
 
     def copy(self, source: int, target: int, start: int, stop: int) -> None:
         """Copy some of one page's tokens to the same places in another."""
-        copy_slots(self.cache[source], self.cache[target], self.family.head_size, start, stop)
+        self.device.copy_slots(self.cache, source, target, self.family.head_size, start, stop)
 
     def engine(self, max_context: int, prefix_pages: int = 0) -> Engine:
         family, pages = self.family, min(len(self.cache), -(-max_context // PAGE))
@@ -119,6 +119,7 @@ class Runner:
             choose=chooser and chooser(self.step.compiled, family.vocabulary, pages),
             start_token=family.start_token if isinstance(family, EncoderDecoder) else None,
             prefix_pages=prefix_pages,
+            depth=self.device.depth,
         )
 
 

@@ -67,6 +67,12 @@ KV_CACHE = [
         ("--prefix-memory", str, "SIZE", "How much of it keeps earlier prompts. Default: 512MiB."),
     ),
 ]
+RANKS = _group(
+    "Several devices",
+    ("--tensor-parallel", int, "N", "Share each layer out among this many processes."),
+    ("--pipeline-parallel", int, "N", "Cut the layers into this many stages."),
+    ("--expert-parallel", bool, None, "Give each tensor-parallel process whole experts."),
+)
 FILES = _group(
     "Files",
     ("--format", Literal["lines", "jsonl"], None, "Of the input. The default is by extension."),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.cli import arguments as arg
 from tilewright.cli.bulk import COMMANDS
-from tilewright.cli.loading import generation_options, load_model
+from tilewright.cli.loading import follow_if_later_rank, generation_options, load_model
 from tilewright.cli.output import (
     counted,
     notify,
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from tilewright.api.options import Options
 
 
-@arg.taking(arg.GENERATING, arg.LOADING, arg.KV_CACHE)
+@arg.taking(arg.GENERATING, arg.LOADING, arg.KV_CACHE, arg.RANKS)
 def chat(
     model: arg.ModelName,
     system: arg.System = None,
@@ -37,6 +37,7 @@ def chat(
     options = generation_options(shared)
     if "logprobs" in options:
         raise InputError("--logprobs needs `tilewright generate`, with --json or --input")
+    follow_if_later_rank(model, shared)
     loaded = load_model(model, shared)
     if "generate" in loaded.abilities and not loaded.has_chat_template:
         raise InputError(f"{model} has no chat template: use `tilewright generate` instead")

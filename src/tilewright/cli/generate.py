@@ -9,12 +9,12 @@ import typer
 
 from tilewright.cli import arguments as arg
 from tilewright.cli.bulk import COMMANDS, process
-from tilewright.cli.loading import generation_options, given, load_model
+from tilewright.cli.loading import follow_if_later_rank, generation_options, given, load_model
 from tilewright.cli.output import report_speed, show, show_alternatives
 from tilewright.errors import InputError
 
 
-@arg.taking(arg.FILES, arg.GENERATING, arg.LOADING, arg.KV_CACHE)
+@arg.taking(arg.FILES, arg.GENERATING, arg.LOADING, arg.KV_CACHE, arg.RANKS)
 def generate(
     model: arg.ModelName,
     prompt: Annotated[
@@ -38,6 +38,7 @@ def generate(
 
     options, prompting = generation_options(shared), Prompting(raw, system)
     prompting.check()
+    follow_if_later_rank(model, shared)
     if file is not None and prompt is None:
         from tilewright.api.bulk.generating import FIELDS, generating
 

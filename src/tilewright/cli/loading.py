@@ -1,11 +1,12 @@
 """From a command's parsed arguments to a model and its generation options."""
 
 import json
+import os
 from collections.abc import Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, cast
 
-from tilewright.cli.arguments import GENERATING, KV_CACHE, LOADING, Group
+from tilewright.cli.arguments import GENERATING, KV_CACHE, LOADING, RANKS, Group
 from tilewright.errors import InputError
 from tilewright.progress import ProgressDisplay
 
@@ -20,9 +21,15 @@ _EARLY_STOPPING = {"true": True, "false": False, "never": "never"}
 def load_model(name: str, shared: Mapping[str, Any], **more: Any) -> "Model":
     from tilewright.api.load import load  # late, so that --help needs no compiler
 
-    settings = given(shared, LOADING + KV_CACHE)
+    settings = given(shared, LOADING + KV_CACHE + RANKS)
     with closing(ProgressDisplay()) as progress:
         return load(name, progress=progress, **settings, **more)
+
+
+def follow_if_later_rank(name: str, shared: Mapping[str, Any]) -> None:
+    """Under torchrun, only the first rank reads, writes and listens. The others end in here."""
+    if given(shared, RANKS) and os.environ.get("RANK", "0") != "0":
+        load_model(name, shared)
 
 
 def generation_options(shared: Mapping[str, Any]) -> "Options":

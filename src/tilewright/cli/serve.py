@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from tilewright.cli import arguments as arg
-from tilewright.cli.loading import load_model
+from tilewright.cli.loading import follow_if_later_rank, given, load_model
 from tilewright.errors import InputError, require_extra
 
 
-@arg.taking(arg.LOADING, arg.KV_CACHE)
+@arg.taking(arg.LOADING, arg.KV_CACHE, arg.RANKS)
 def serve(
     models: Annotated[
         list[str], typer.Argument(metavar="MODEL...", help="Hugging Face model names, or folders.")
@@ -47,6 +47,9 @@ def serve(
         raise InputError(f"there are {len(models)} models, so --name must come as often")
     if len(set(names)) < len(names):
         raise InputError("two models have the same name: give each a --name")
+    if given(shared, arg.RANKS) and len(models) > 1:
+        raise InputError("a server on several ranks takes one model")
+    follow_if_later_rank(models[0], shared)
     load = partial(load_model, shared=shared, company=len(models))
     serve(
         {name: partial(load, model) for name, model in zip(names, models, strict=True)},

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.ir.graph import Node, dense_operands, is_general_product
-from tilewright.ir.ops import Kind
+from tilewright.ir.ops import COLLECTIVES, Kind
 
 # Kernels are emitted recursively, so a longer chain of operations is cut at this depth.
 MAX_DEPTH = 64
@@ -166,7 +166,7 @@ def _random_access(user: Node) -> tuple[Node, ...]:
         return user.operands[0], *dense_operands(user), *user.operands[-4:]
     if user.op == "packed_attention":
         return user.operands[3:]
-    if user.op in ("attention_gradient", "scatter_add") or is_general_product(user):
+    if user.op in ("attention_gradient", "scatter_add", *COLLECTIVES) or is_general_product(user):
         return user.operands
     return {"take": user.operands, "matmul": user.operands[1:]}.get(user.op, ())
 
@@ -182,7 +182,7 @@ def _epilogues(
     for node in reversed(nodes):
         if node.op != "matmul":
             continue
-        root = _last_in_epilogue(node, users, outputs)
+        root = last_in_epilogue(node, users, outputs)
         group = groups.setdefault(root, [])
         if not group or (len(group) == 1 and _are_twins(node, group[0])):
             group.append(node)
@@ -202,7 +202,7 @@ def _are_twins(a: Node, b: Node) -> bool:
     )
 
 
-def _last_in_epilogue(product: Node, users: dict[Node, list[Node]], outputs: set[Node]) -> Node:
+def last_in_epilogue(product: Node, users: dict[Node, list[Node]], outputs: set[Node]) -> Node:
     """The furthest element-wise descendant through which every use of the product passes."""
     last = node = product
     waiting: list[tuple[int, Node]] = []

@@ -7,7 +7,7 @@ from tilewright.compiler.joining import join
 from tilewright.compiler.reuse import Conflict, ordered_for_reuse
 from tilewright.compiler.simplify import merge_duplicates, repeat_expansions
 from tilewright.ir.graph import Graph, Node, ancestry, apply, verify
-from tilewright.ir.ops import Kind
+from tilewright.ir.ops import COLLECTIVES, Kind
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,10 @@ class Plan:
     kernels: list[Kernel]
     results: list[Node]  # for each output, the stored value that has its elements in order
     owners: dict[Node, Node]  # updates made in place, and the value whose buffer each one takes
+
+    @property
+    def has_collectives(self) -> bool:
+        return any(kernel.template in COLLECTIVES for kernel in self.kernels)
 
     def buffer(self, node: Node) -> Node:
         """The first value to live in the buffer that holds `node`."""
@@ -37,10 +41,11 @@ def make_plan(graph: Graph) -> Plan:
     nodes = ancestry(results)
     updates = {node: node.reuses for node in nodes if node.reuses}
     outputs = {*results, *updates}
+    is_reordered = updates or any(node.op == "all_reduce" for node in nodes)
     while True:
         kernels = fuse(nodes, outputs)
         try:
-            kernels = ordered_for_reuse(kernels, graph, results) if updates else kernels
+            kernels = ordered_for_reuse(kernels, graph, results) if is_reordered else kernels
             break
         except Conflict as conflict:
             staged = {n.operands[0] for n in conflict.updates if n.attributes.get("may_stage")}
@@ -68,6 +73,8 @@ def make_plan(graph: Graph) -> Plan:
                 plan.kernels.append(copy)
                 old = copy.root
             plan.owners[kernel.root] = plan.buffer(old)
+        if kernel.root.op == "wait":
+            plan.owners[kernel.root] = kernel.root.operands[0]
         for node in kernel.writes:
             if node.reuses in stored:
                 plan.owners[node] = plan.buffer(updates[node])

@@ -2,12 +2,13 @@
 
 import heapq
 from collections import defaultdict
+from itertools import pairwise
 from typing import cast
 
 from tilewright.compiler.fusion import Kernel, reduces_rows
 from tilewright.errors import InputError
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.ops import Kind
+from tilewright.ir.ops import COLLECTIVES, Kind
 
 
 def overwrites_safely(kernel: Kernel, old: Node) -> bool:
@@ -34,6 +35,8 @@ def ordered_for_reuse(kernels: list[Kernel], graph: Graph, results: list[Node]) 
     """An update waits for those who read the old value, and then runs at once, to free its inputs.
 
     It also waits for earlier checks of indices, so that a bad one leaves everything as it was.
+    Collectives keep their order. A sum over ranks starts at once, and the others run only when
+    nothing else can.
     """
     updates = [kernel for kernel in kernels if kernel.root.reuses]
     if unsafe := [k.root for k in updates if not overwrites_safely(k, cast(Node, k.root.reuses))]:
@@ -56,13 +59,17 @@ def ordered_for_reuse(kernels: list[Kernel], graph: Graph, results: list[Node]) 
             waits[index] |= (readers[old] | checks | {writer.get(old, index)}) - {index}
         if can_fault(kernel):
             checks.add(index)
+    exchanges = [index for index, kernel in enumerate(kernels) if kernel.template in COLLECTIVES]
+    for earlier, later in pairwise(exchanges):
+        waits[later].add(earlier)
     waiting: dict[int, list[int]] = defaultdict(list)
     for index, each in enumerate(waits):
         for other in each:
             waiting[other].append(index)
 
-    def rank(index: int) -> tuple[bool, int]:
-        root = kernels[index].root
+    def rank(index: int) -> tuple[int, int]:
+        if (root := kernels[index].root).op in COLLECTIVES:
+            return 0 if root.op == "all_reduce" else 2, index
         return not (root.reuses or set(root.type.shape) <= {1}), index
 
     ready, order = sorted(rank(index) for index, each in enumerate(waits) if not each), []

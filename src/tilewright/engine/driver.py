@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 
 from tilewright.engine.requests import Request
-from tilewright.engine.scheduler import MAX_RUNNING, Chunk, Scheduler
+from tilewright.engine.scheduler import MAX_RUNNING, Scheduler
 
 
 class _Call:
@@ -47,7 +47,7 @@ class Driver:
     """Runs requests to their end, batching those of all threads together."""
 
     def __init__(
-        self, new_scheduler: Callable[[], Scheduler], step: Callable[[list[Chunk]], None]
+        self, new_scheduler: Callable[[], Scheduler], step: Callable[[Scheduler], None]
     ) -> None:
         self._new_scheduler = new_scheduler
         self._step = step
@@ -110,8 +110,8 @@ class Driver:
                     self.scheduler = self._new_scheduler()
                 self._torn = True
                 needs_step = call and call.scheduler is self.scheduler and not call.inbox
-                if needs_step and (chunks := self.scheduler.schedule()):
-                    self._step(chunks)
+                if needs_step:
+                    self._step(self.scheduler)
                 with self._lock:
                     while self._retire_due:  # a finaliser on this thread can ask again meanwhile
                         self._retire_due = False

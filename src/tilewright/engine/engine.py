@@ -45,6 +45,7 @@ class Engine:
         start_token: int | None = None,
         choose: Choose | None = None,
         prefix_pages: int = 0,
+        depth: int = 1,
     ) -> None:
         self.forward, self.vocabulary, self.start_token = forward, vocabulary, start_token
         self._page_count, self._page_size = page_count, page_size
@@ -52,7 +53,7 @@ class Engine:
         self.max_context = min(max_context, page_count * page_size)
         self._limit = "the context" if self.max_context == max_context else "kv_memory"
         self._driver = Driver(
-            partial(Scheduler, page_count, page_size, max_step_tokens, prefix_pages),
+            partial(Scheduler, page_count, page_size, max_step_tokens, prefix_pages, depth),
             partial(run_step, forward, page_size=page_size, choose=choose),
         )
 

@@ -54,10 +54,14 @@ class Logits:
     """The logits of one step. The first request to need a survey has it made for all rows."""
 
     def __init__(
-        self, values: Floats | Callable[[], Floats], picks: Mapping[int, int] | None = None
+        self, values: Floats | Callable[[], Floats], picks: Mapping[int, int] | None = None,
+        wait: Callable[[], object] = lambda: None,
     ) -> None:
-        """A device gives a function that fetches them, and by row the tokens that it has chosen."""
-        self._values, self.picks = values, picks or {}
+        """A device gives a function that fetches them, and by row the tokens that it has chosen.
+
+        A pipeline gives them before they exist, with a way to `wait` for its step's end.
+        """
+        self._values, self.picks, self.wait = values, picks or {}, wait
         self._survey: tuple[Floats, list[float]] | None = None
 
     @property

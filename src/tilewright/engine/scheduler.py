@@ -1,7 +1,7 @@
 """Which tokens run in the next step, and in which pages. No tensor is touched here."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -68,12 +68,18 @@ class Scheduler:
     A newcomer shares the full pages that hold the beginning of its tokens, and copies what matches
     of one more. Up to `prefix_pages` are kept for that after their requests have ended.
 
+    A pipeline has up to `depth` steps under way, each with its share of the requests. A request
+    that awaits logits from one is `away`, and sits the others out. Steps run in order on every
+    stage, so a page can be shared or given out again as soon as its step is planned.
+
     `submit` may be called from any thread; the other methods from one thread at a time.
     """
 
     def __init__(
-        self, page_count: int, page_size: int, max_step_tokens: int, prefix_pages: int = 0
+        self, page_count: int, page_size: int, max_step_tokens: int, prefix_pages: int = 0, depth: int = 1
     ) -> None:
+        self.depth, self.away = depth, set[Request]()
+        self.under_way: deque[Callable[[], None]] = deque()  # each ends a step
         self.pool = PagePool(page_count, prefix_pages)
         self.preemptions = 0
         self._page_size = page_size
@@ -92,18 +98,25 @@ class Scheduler:
         """Plan a step. Its tokens count as cached from here on, so the caller must run it."""
         self.retire()
         chunks: list[Chunk] = []
-        rows = encoded = 0
-        while rows < self._max_step_tokens and (
-            len(chunks) < len(self._running) or self._admit(encoded)
+        planned: list[_Running] = []
+        rows = encoded = seen = 0
+        share = -(-min(len(self._running) + len(self._waiting), MAX_RUNNING) // self.depth)
+        while (
+            rows < self._max_step_tokens
+            and len(chunks) < share
+            and (seen < len(self._running) or self._admit(encoded))
         ):
-            chunk = self._plan(self._running[len(chunks)], self._max_step_tokens - rows)
-            if chunk is None:
+            running, seen = self._running[seen], seen + 1
+            if running.request in self.away:
+                continue
+            if (chunk := self._plan(running, self._max_step_tokens - rows)) is None:
                 break
             chunks.append(chunk)
+            planned.append(running)
             rows += len(chunk.tokens) * len(chunk.tokens[0])
             encoded += 0 if chunk.start else len(chunk.request.source)
         if rows < min(drafts.MAX_ROWS, self._max_step_tokens):
-            self._add_drafts(chunks, rows)
+            self._add_drafts(planned, chunks, rows)
         return chunks
 
     def retire(self) -> None:
@@ -121,7 +134,7 @@ class Scheduler:
         """Start the oldest waiting request, if there is room."""
         while self._waiting and self._waiting[0].finished:
             self._waiting.popleft()
-        if not self._waiting:
+        if not self._waiting or self._waiting[0] in self.away:
             return False
         request = self._waiting[0]
         if encoded and encoded + len(request.source) > MAX_SOURCE_TOKENS:
@@ -258,10 +271,10 @@ class Scheduler:
                     return False
         return True
 
-    def _add_drafts(self, chunks: list[Chunk], rows: int) -> None:
+    def _add_drafts(self, planned: list[_Running], chunks: list[Chunk], rows: int) -> None:
         """Lengthen decoding chunks by guesses that are likely to pay. They preempt nobody."""
         offers = []
-        for index, running in enumerate(self._running[: len(chunks)]):
+        for index, running in enumerate(planned):
             request = running.request
             if running.cached == len(request.tokens) and (room := request.draft_room):
                 running.drafter = running.drafter or drafts.Drafter(request.source, request.tokens)
@@ -272,7 +285,7 @@ class Scheduler:
         room = self._max_step_tokens - rows
         lengths = drafts.draft_lengths([chances for _, _, chances in offers], rows, room)
         for (index, drafter, _), length in zip(offers, lengths, strict=True):
-            running, tokens = self._running[index], chunks[index].tokens
+            running, tokens = planned[index], chunks[index].tokens
             slots = (len(running.tables[0]) + self.pool.free) * self._page_size
             draft = drafter.draft(min(length, slots - running.cached))
             running.cached += len(draft)

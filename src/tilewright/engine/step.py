@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from tilewright.backends.draws import Draw
 from tilewright.engine.logits import Floats, Logits
-from tilewright.engine.scheduler import Chunk
+from tilewright.engine.requests import Request
+from tilewright.engine.scheduler import Chunk, Scheduler
 from tilewright.models.batch import Batch, Cross
 
 Indices: TypeAlias = NDArray[np.int32]
@@ -66,7 +67,17 @@ class _Packer:
         )
 
 
-def run_step(forward: Forward, chunks: list[Chunk], page_size: int, choose: Choose | None) -> None:
+def run_step(forward: Forward, scheduler: Scheduler, page_size: int, choose: Choose | None) -> None:
+    """Start as many steps as may be under way, and end the oldest."""
+    while len(scheduler.under_way) < scheduler.depth and (chunks := scheduler.schedule()):
+        scheduler.under_way.append(_start(forward, chunks, scheduler.away, page_size, choose))
+    if scheduler.under_way:
+        scheduler.under_way.popleft()()
+
+
+def _start(
+    forward: Forward, chunks: list[Chunk], away: set[Request], page_size: int, choose: Choose | None
+) -> Callable[[], None]:
     sources, packer, shares = _Packer(), _Packer(), []
     for chunk in chunks:
         request, first = chunk.request, len(packer.outputs)
@@ -88,13 +99,20 @@ def run_step(forward: Forward, chunks: list[Chunk], page_size: int, choose: Choo
     else:
         logits = Logits(forward(packer.batch(page_size), *cross))
 
-    for request, rows, draft in shares:
-        try:
-            request.accept(logits, rows, draft)
-        except Exception as error:
-            # It is raised in its owner's thread; the traceback would pin this thread's frames.
-            request.error = error.with_traceback(None)
-        request.report()
+    away.update(request for request, _, _ in shares)
+
+    def end() -> None:
+        logits.wait()
+        for request, rows, draft in shares:
+            away.discard(request)
+            try:
+                request.accept(logits, rows, draft)
+            except Exception as error:
+                # It is raised in its owner's thread; the traceback would pin this thread's frames.
+                request.error = error.with_traceback(None)
+            request.report()
+
+    return end
 
 
 def _cross(chunks: list[Chunk]) -> Cross[Indices]:

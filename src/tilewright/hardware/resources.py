@@ -11,11 +11,15 @@ from tilewright.errors import InputError
 MAX_THREADS = 1024
 
 
-def thread_count(root: Path = Path("/")) -> int:
-    """TILEWRIGHT_NUM_THREADS, or else the physical cores that affinity and cgroup quotas allow."""
+def thread_count(root: Path = Path("/"), ranks: int | None = None) -> int:
+    """TILEWRIGHT_NUM_THREADS, or else the physical cores that affinity and cgroup quotas allow.
+
+    A host's `ranks`, by default those that torchrun started, share these.
+    """
     setting = os.environ.get("TILEWRIGHT_NUM_THREADS", "").strip()
     if not setting:
-        return max(1, min(_physical_cores(root), *_cpu_quotas(root), MAX_THREADS))
+        cores = min(_physical_cores(root), *_cpu_quotas(root), MAX_THREADS)
+        return max(1, cores // (ranks or int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     if not (setting.isdecimal() and 1 <= int(setting) <= MAX_THREADS):
         raise InputError(
             f"TILEWRIGHT_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, "

@@ -10,12 +10,7 @@ from tilewright.ir.types import resolve
 def evaluate(graph: Graph, *inputs: np.ndarray, real: str = "float32") -> list[np.ndarray]:
     """`real` is the type that stands for float32."""
     values: dict[Node, np.ndarray] = dict(zip(graph.inputs, inputs, strict=True))
-    sizes = {
-        size: value
-        for node, array in values.items()
-        for size, value in zip(node.type.shape, array.shape, strict=True)
-        if isinstance(size, str)
-    }
+    sizes = graph.sizes_of(inputs)
     with np.errstate(all="ignore"):
         for node in graph.nodes:
             if node not in values:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -31,6 +31,13 @@ class Node:
     @property
     def kind(self) -> Kind:
         return OPS[self.op].kind
+
+
+@dataclass(frozen=True)
+class Action:
+    """What the host does for a collective. No code depends on it, so it is left out of keys."""
+
+    run: Callable[..., None] = field(repr=False)
 
 
 def apply(op: str, *operands: Node, **attributes: Any) -> Node:
@@ -104,6 +111,15 @@ class Graph:
         """The named sizes, all of which the inputs' shapes supply."""
         names = (size for node in self.inputs for size in node.type.shape if isinstance(size, str))
         return list(dict.fromkeys(names))
+
+    def sizes_of(self, inputs: Iterable[Any]) -> dict[str, int]:
+        """Their values, from arrays that have the inputs' types."""
+        return {
+            name: size
+            for node, array in zip(self.inputs, inputs, strict=True)
+            for name, size in zip(node.type.shape, array.shape, strict=True)
+            if isinstance(name, str)
+        }
 
 
 class InvalidGraphError(TilewrightError):

@@ -28,6 +28,8 @@ from tilewright.ir.types import (
 )
 
 HADAMARD_BLOCK = DEPTH_MULTIPLE
+COLLECTIVES = "all_gather", "all_to_all", "all_reduce", "wait", "send", "receive"
+"""Exchanges with other ranks. The host runs each one's `action`, between kernels."""
 MAX_TOP = 1024  # the best so far are kept in order, on the stack
 
 
@@ -299,4 +301,5 @@ OPS: dict[str, Op] = {
     "scatter_add": Op(Kind.TEMPLATE, _scatter_add, _scattered),
     "write_cache": Op(Kind.TEMPLATE, paged.infer_write, paged.write),
     "attention": Op(Kind.TEMPLATE, paged.infer_attention, paged.attention),
+    **dict.fromkeys(COLLECTIVES, Op(Kind.TEMPLATE, lambda *operands, action, result: result)),
 }

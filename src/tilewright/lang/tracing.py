@@ -140,6 +140,12 @@ class Jitted:
     def program(self, *args: Any, **kwargs: Any) -> Program:
         return self._prepare(args, kwargs)[1]
 
+    def graph(self, *args: Any) -> Graph:
+        """Trace without compiling, for a function that needs the value of no named size."""
+        bound = self._signature.bind(*args)
+        call = self._split(bound.arguments, frozenset())
+        return merge_duplicates(self._graph(call, bound)[0])
+
     def operand_types(self, *args: Any, **kwargs: Any) -> tuple[Type, ...]:
         """Of the arrays in these arguments, checked against the annotations and named by them."""
         if self._donate:
@@ -250,7 +256,7 @@ class Jitted:
         check(_RESULT, result)
         return result
 
-    def _compile(self, call: Call, bound: BoundArguments) -> Program:
+    def _graph(self, call: Call, bound: BoundArguments) -> tuple[Graph, Hashable]:
         inputs = [
             Node("input", (), kind, {"name": name})
             for kind, name in zip(call.types, call.parameters, strict=True)
@@ -266,7 +272,11 @@ class Jitted:
             skeleton = trees.flatten(self._trace(traced), _is_result, results)
             outputs = tuple(map(to_node, results))
         donated = frozenset(node for node in inputs if node.attributes["name"] in self._donate)
-        plan = make_plan(Graph(tuple(inputs), outputs, donated))
+        return Graph(tuple(inputs), outputs, donated), skeleton
+
+    def _compile(self, call: Call, bound: BoundArguments) -> Program:
+        graph, skeleton = self._graph(call, bound)
+        plan = make_plan(graph)
         held = [n.attributes["value"] for n in plan.graph.nodes if n.op == "constant"]
         for tensor in filter(is_tensor, held):
             if not call.gpu or tensor.device != call.gpu.place:

@@ -118,6 +118,9 @@ class Service:
 
     async def _health(self, request: Request) -> Response:
         self._loaded()
+        for worker in self._workers.values():
+            if worker.model.ranks and worker.model.ranks.failure:
+                raise Refusal(503, worker.model.ranks.failure)
         return json_response({"status": "ok"})
 
     async def _report(self, request: Request) -> Response:

@@ -1,5 +1,6 @@
 """Training state on disk. docs/training.md specifies the format."""
 
+import glob
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,6 +40,8 @@ def write(path: Path, state: Mapping[str, np.ndarray]) -> None:
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+        for killed in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
+            killed.unlink(missing_ok=True)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -16,6 +16,7 @@ from tilewright.lang.layers import mixed
 from tilewright.lang.tensor import constants
 from tilewright.train.optimizers import Optimizer
 from tilewright.train.parameters import Parameters
+from tilewright.train.sharding import Sharding
 
 FIRST_SCALE, MOST_SCALE = 2.0**16, 2.0**24
 GROWTH_INTERVAL = 2000  # updates without an overflow, after which the scale doubles
@@ -31,23 +32,37 @@ class Step:
     max_norm: float | None
     accumulate: int
     precision: str | None
+    sharding: Sharding | None
 
     def first_state(
         self, arrays: Mapping[str, np.ndarray], seed: int
     ) -> Iterator[tuple[str, np.ndarray]]:
         yield from ((f"parameter.{name}", array) for name, array in arrays.items())
         for slot in (*self.optimizer.slots, *["sum"] * (self.accumulate > 1)):
-            yield from ((f"{slot}.{n}", np.zeros(arrays[n].shape, "f")) for n in self.tree.trained)
+            for name in self.tree.trained:
+                yield f"{slot}.{name}", np.zeros(self.own(slot, arrays[name]).shape, "f")
         counts = {"batches": 0, "updates": 0, "seed": seed % 2**31, "accumulate": self.accumulate}
         if self.precision == "float16":
             counts["streak"] = 0
             yield "scale", np.array(FIRST_SCALE, np.float32)
         yield from ((name, np.array(count, np.int32)) for name, count in counts.items())
 
-    def __call__(self, state: State, batch: tuple[Any, ...], updates: bool) -> tuple[Tensor, State]:
-        """The loss, and the entries that change."""
+    def own(self, slot: str, whole: Any) -> Any:
+        """The part of an array, shaped as a parameter, for which this rank keeps that state."""
+        is_optimizers = slot in self.optimizer.slots
+        return self.sharding.own_rows(whole) if self.sharding and is_optimizers else whole
+
+    def __call__(
+        self, state: State, batch: tuple[Any, ...], updates: bool, share: Any = None
+    ) -> tuple[Tensor, State]:
+        """The loss, and the entries that change. `share` is this rank's of the global batch."""
         trained = {name: state[f"parameter.{name}"] for name in self.tree.trained}
-        gradients, (loss, new) = tw.grad(self._scaled_loss, has_aux=True)(trained, state, batch)
+        differentiated = tw.grad(self._scaled_loss, has_aux=True)
+        gradients, (loss, new) = differentiated(trained, state, batch, share)
+        if self.sharding:
+            means = {name: x * share for name, x in new.items() if "float" in str(x.dtype)}
+            gradients, loss, means = self.sharding.summed((gradients, loss, means))
+            new |= {name: tw.astype(mean, new[name].dtype) for name, mean in means.items()}
         new["batches"] = state["batches"] + 1
         if self.accumulate > 1:
             gradients = {name: g + state[f"sum.{name}"] for name, g in gradients.items()}
@@ -58,11 +73,12 @@ class Step:
             name: overwritten(state[name], value, may_stage=True) for name, value in new.items()
         }
 
-    def _scaled_loss(self, trained: State, state: State, batch: tuple[Any, ...]) -> Any:
+    def _scaled_loss(self, trained: State, state: State, batch: tuple[Any, ...], share: Any) -> Any:
         given = [trained.get(name, state[f"parameter.{name}"]) for name in self.tree.names]
         parameters = trees.unflatten(self.tree.skeleton, iter(given))
         frozen = [state[f"parameter.{name}"] for name in self.tree.frozen]
         seed = mixed(state["seed"], state["batches"])
+        seed = mixed(seed, self.sharding.rank) if self.sharding and self.sharding.rank else seed
         with nn.training(seed, frozen), tw.mixed_precision(self.precision):
             loss = self.loss(parameters, *batch)
         for name, array in self.tree.originals.items():
@@ -71,7 +87,7 @@ class Step:
                     f"the loss closes over the original {name}, which would never change: reach it "
                     "through the loss's first argument, or close over a copy if you mean that"
                 )
-        assigned = self._assigned(parameters, given)
+        assigned, loss = self._assigned(parameters, given), loss if share is None else loss * share
         if "scale" not in state:
             return loss, (loss, assigned)
         kept = {
@@ -103,8 +119,10 @@ class Step:
             parameter, *slots = (state[key] for key in keys)
             gradient = gradient if isinstance(factor, float) and factor == 1 else gradient * factor
             decay, step = self.optimizer.weight_decay * (name not in undecayed), state["updates"]
-            values = self.optimizer.update(parameter, gradient, *slots, step=step, decay=decay)
-            new |= dict(zip(keys, values, strict=True))
+            own = map(self.sharding.own_rows if self.sharding else tw.asarray, (parameter, gradient))
+            value, *slots = self.optimizer.update(*own, *slots, step=step, decay=decay)
+            value = self.sharding.gathered(value, parameter.shape) if self.sharding else value
+            new |= dict(zip(keys, (value, *slots), strict=True))
         new["updates"] = state["updates"] + 1
         if "scale" not in state:
             return new

@@ -1,13 +1,18 @@
 """Holds the state of training, and feeds batches to its compiled step."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from tilewright.backends.devices import open_gpu
+from tilewright.distributed.scaling import StepTimes
+from tilewright.distributed.world import own_world
 from tilewright.errors import InputError
 from tilewright.ir.types import HALF_TYPES, Size
 from tilewright.lang import trees
@@ -17,6 +22,7 @@ from tilewright.lang.tensor import dtype_name
 from tilewright.train import saved
 from tilewright.train.optimizers import Optimizer
 from tilewright.train.parameters import Parameters, is_array, on_host
+from tilewright.train.sharding import Sharding
 from tilewright.train.step import Step
 
 
@@ -35,6 +41,9 @@ class Trainer:
     `frozen` has patterns of names, such as "blocks.0.*". `max_norm` clips the gradient of all
     parameters together. An update follows each `accumulate` batches, with their mean gradient.
     `precision` is "bfloat16" or "float16" for mixed precision. `seed` is for dropout.
+
+    Under torchrun, `sharding_strategy` is "data_parallel", or "sharded_optimizer" to share out the
+    optimiser's state too. Each rank then gives its own part of each batch.
     """
 
     def __init__(
@@ -49,6 +58,7 @@ class Trainer:
         precision: str | None = None,
         device: str = "cpu",
         seed: int = 0,
+        sharding_strategy: str | None = None,
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise InputError(
@@ -61,10 +71,16 @@ class Trainer:
         if precision not in (None, *HALF_TYPES):
             raise InputError(f'precision is {precision!r}: use "bfloat16", "float16" or None')
         self._tree = Parameters(parameters, frozen)
-        self._step = Step(loss, self._tree, optimizer, max_norm, accumulate, precision)
-        self._gpu = open_gpu(device)
+        self._sharding = sharding = None if sharding_strategy is None else Sharding(sharding_strategy)
+        self._step = Step(loss, self._tree, optimizer, max_norm, accumulate, precision, sharding)
+        device = own_world().own_device(device) if sharding else device
+        self._gpu, arrays = open_gpu(device), self._tree.copied(parameters)
+        if sharding:
+            sharding.on_gpu = bool(self._gpu and self._gpu.place.type == "cuda")
+            sharding.copy_from_first(arrays | {"": (seeds := np.array([seed % 2**31]))})
+            seed = int(seeds[0])
         self._compiled = _CompiledStep(self._step, "state", {}, device)
-        start = self._step.first_state(self._tree.copied(parameters), seed)
+        start = self._step.first_state(arrays, seed)
         self._state = {name: self._placed(array) for name, array in start}
         self._ahead: list[tuple[Iterator[Any], Callable[[], Any]]] = []
         self._first_shapes: list[tuple[int, ...]] = []
@@ -98,10 +114,35 @@ class Trainer:
         """`step` on each tuple. A GPU is sent the next while it computes."""
         source = iter(batches)
         while arrive := self._next(source):
-            loss, _ = self._compiled(*self._arguments(arrive()))
+            loss = self._train(*self._arguments(arrive()))
             if self._gpu and (following := self._next(source)):
                 self._ahead = [*self._ahead[-3:], (source, following)]
             yield float(loss)
+
+    def _train(self, state: Any, batch: Any, updates: bool, share: float | None) -> Any:
+        if not self._sharding:
+            return self._compiled(state, batch, updates, share)[0]
+        trees.flatten(batch, is_array, arrays := list[Any]())
+        samples = next((len(array) for array in arrays if getattr(array, "ndim", 0)), 1)
+        if not samples:
+            raise InputError("this rank's part of the batch is empty")
+        share, self._began = self._sharding.share(samples, self.batches), perf_counter()
+        self._sharding.is_broken = True  # the others would wait for the rest of this step
+        loss, _ = self._compiled(state, batch, updates, share)
+        self._sharding.is_broken = False
+        return loss
+
+    def measure(self, *batch: Any, steps: int = 5) -> StepTimes:
+        """Train on a batch once, and then `steps` times with a clock, for `distributed.predict`."""
+        if not self._sharding or steps < 1:
+            raise InputError("measure needs a sharding_strategy, even on one rank, and some steps")
+
+        def step() -> float:
+            self.step(*batch)
+            return self._began
+
+        step()
+        return self._sharding.timed(step, steps, self._gpu.synchronize if self._gpu else lambda: None)
 
     def _next(self, source: Iterator[Any]) -> Callable[[], Any] | None:
         """A batch that was sent ahead is not lost if its run is left, and taken up again."""
@@ -136,17 +177,31 @@ class Trainer:
                     sizes.append(size)
         self._compiled.varying = frozenset(sizes) - {1}
         accumulate = self._step.accumulate
-        return self._state, batch, accumulate == 1 or (self.batches + 1) % accumulate == 0
+        updates = accumulate == 1 or (self.batches + 1) % accumulate == 0
+        return self._state, batch, updates, 1.0 if self._sharding else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the parameters and all else that training depends on, as one safetensors file."""
         state = {name: on_host(array) for name, array in self._state.items()}
-        saved.write(Path(path).expanduser(), state)
+        write = partial(saved.write, Path(path).expanduser(), state)
+        if not self._sharding:
+            return write()
+        for name, shape in self._whole_shapes().items():
+            if state[name].shape != shape:
+                state[name] = self._sharding.whole(state[name], shape)
+        return self._sharding.on_first(write)
+
+    def _whole_shapes(self) -> dict[str, tuple[int, ...]]:
+        """As the state is saved, however it is shared out."""
+        likes = {name: re.sub(r"^\w+\.", "parameter.", name) for name in self._state}
+        return {name: tuple(self._state[like].shape) for name, like in likes.items()}
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Go on from a file that a trainer with the same settings saved."""
-        expected = {n: (tuple(x.shape), dtype_name(x.dtype)) for n, x in self._state.items()}
+        shapes = self._whole_shapes()
+        expected = {name: (shapes[name], dtype_name(x.dtype)) for name, x in self._state.items()}
         state = saved.read(Path(path).expanduser(), expected)
         if (theirs := int(state["accumulate"])) != self._step.accumulate:
             raise InputError(f"{path} was saved with accumulate={theirs}: resume with the same")
-        self._state = {name: self._placed(state.pop(name)) for name in expected}
+        own = ((name, self._step.own(name.partition(".")[0], state.pop(name))) for name in expected)
+        self._state = {name: self._placed(np.require(x, requirements="O")) for name, x in own}

@@ -20,7 +20,13 @@ from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.plan import Plan
 from tilewright.compiler.records import Settings
 from tilewright.errors import InputError
+from tilewright.ir.ops import COLLECTIVES
 from tilewright.ir.types import HALF_TYPES
+
+class _OnTheHost(Template):
+    def stages(self) -> list[Stage]:
+        return []
+
 
 TEMPLATES: dict[str, Callable[[Kernel, Isa], Template]] = {
     "map": MapKernel,
@@ -30,6 +36,7 @@ TEMPLATES: dict[str, Callable[[Kernel, Isa], Template]] = {
     "attention_gradient": AttentionGradient,
     "general_gemm": general_gemm.GeneralGemm,
     "scatter_add": ScatterAdd,
+    **dict.fromkeys(COLLECTIVES, _OnTheHost),
 }
 
 

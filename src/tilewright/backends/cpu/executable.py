@@ -10,17 +10,19 @@ from tilewright.backends.cpu.codegen import Code
 from tilewright.backends.cpu.frame import FIRST_SIZE, STATUS, THREADS
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.native import Library
+from tilewright.backends.cpu.pauses import Pause, walk
 from tilewright.backends.cpu.pool import Pool, address, shared_pool
 from tilewright.backends.cpu.scratch import KEPT_BYTES
 from tilewright.backends.cpu.walker import BUFFERS, STEP_WORDS
 from tilewright.backends.faults import check_overlaps, fault
-from tilewright.compiler.arena import Placement, bucket, place
+from tilewright.compiler.arena import ALIGNMENT, Placement, bucket, place
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.plan import Plan
 from tilewright.compiler.records import Settings
 from tilewright.errors import InputError
 from tilewright.hardware.memory import lazy_zeros
 from tilewright.ir.graph import Node
+from tilewright.ir.ops import COLLECTIVES
 from tilewright.ir.types import resolve
 
 _KEPT_SCHEDULES = 64
@@ -35,12 +37,14 @@ class Schedule(NamedTuple):
     steps: np.ndarray
     steps_address: int
     buffers: np.ndarray  # which the steps point into
+    pauses: list[Pause]
 
 
 class Launch(NamedTuple):
     """What all calls with the same sizes share."""
 
     schedule: Schedule
+    sizes: dict[str, int]
     frame: np.ndarray  # complete but for the addresses of inputs and results
     allocated: list[tuple[tuple[int, ...], np.dtype]]
     outputs: list[tuple[int, tuple[int, ...] | None]]  # among the arrays, and any other shape
@@ -105,13 +109,17 @@ class Executable:
 
         pairs: list[tuple[int, int]] = []
         rows: list[tuple[int, ...]] = []
+        pauses: list[Pause] = []
         for kernel, template in zip(self.plan.kernels, self.code.templates, strict=True):
+            if kernel.template in COLLECTIVES:
+                places = {node: locate(node) for node in (kernel.root, *kernel.reads)}
+                pauses.append(Pause(len(rows), kernel, places))
             for names in self.code.functions[template]:
                 rows.append((*map(self._library.address, names), PAIR_BYTES * len(pairs)))
             pairs += [locate(kernel), *map(locate, (kernel.root, *kernel.reads, *kernel.extras))]
         steps, buffers = np.array(rows, np.int64).reshape(-1, STEP_WORDS), np.array(pairs, np.int64)
         steps[:, BUFFERS] += address(buffers)
-        return Schedule(placement, steps, address(steps), buffers)
+        return Schedule(placement, steps, address(steps), buffers, pauses)
 
     def _make_launch(self, sizes: dict[str, int], threads: int) -> Launch:
         # Placing takes as long as a decoding step, so small sizes all share one placement.
@@ -130,7 +138,7 @@ class Executable:
             )
             for buffer, output in zip(self._results, self.plan.graph.outputs, strict=True)
         ]
-        return Launch(schedule, frame, allocated, outputs)
+        return Launch(schedule, dict(sizes), frame, allocated, outputs)
 
     def _launch(self, sizes: dict[str, int], threads: int) -> Launch:
         if (launch := self._launches.get(key := (threads, *sizes.values()))) is None:
@@ -163,11 +171,14 @@ class Executable:
             addresses = [*addresses, *map(address, copies)]
         frame[first : first + len(addresses)] = addresses
         arena = self._arena_slot, schedule.placement.byte_count
-        if self._is_iterated and arena[1] > KEPT_BYTES:
-            if len(own := self._own_arena) < arena[1]:
-                own = self._own_arena = lazy_zeros(arena[1])
+        if schedule.pauses or (self._is_iterated and arena[1] > KEPT_BYTES):
+            if len(own := self._own_arena) <= arena[1]:
+                own = self._own_arena = lazy_zeros(arena[1] + ALIGNMENT)
             frame[self._arena_slot], arena = address(own), (len(frame) - 1, 0)
-        pool.run(schedule.steps_address, len(schedule.steps), frame, *arena)
+        if schedule.pauses:
+            walk(pool, schedule.steps, schedule.pauses, frame, own, launch.sizes)
+        else:
+            pool.run(schedule.steps_address, len(schedule.steps), frame, *arena)
         if status := frame[STATUS]:
             raise fault(status)
 

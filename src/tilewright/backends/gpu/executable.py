@@ -94,7 +94,8 @@ class Executable:
                 outside = tensors | dict(zip(fresh, made, strict=True))
                 recorder.run(schedule.launches(Sizes(sizes), arena, status, outside, self.scales))
                 kept = self._recordings if len(self._recordings) < _KEPT_SCHEDULES else {}
-                self._recordings = kept | {key: recorder.recording()}
+                recording = None if self.plan.has_collectives else recorder.recording()
+                self._recordings = kept | {key: recording}
         tensors.update(zip(fresh, made, strict=True))
         if self._can_fault and (code := int(status.item())):
             raise fault(code)

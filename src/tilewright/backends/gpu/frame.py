@@ -24,6 +24,7 @@ class Sizes:
 
     def __init__(self, bounds: Mapping[str, int]) -> None:
         self.bounds = bounds
+        self.current = bounds  # for the host's own steps
 
     def bound(self, shape: Shape) -> int:
         """The most elements that a shape can have."""

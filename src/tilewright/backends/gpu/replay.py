@@ -40,7 +40,7 @@ class _StoredSizes(Sizes):
 @dataclass
 class _Step:
     launches: list[Launch]
-    shapes: list[Shape]  # whose sizes the kernels read
+    sizes: _StoredSizes
     places: list[int]  # of the inputs, in bytes
     results: list[torch.Tensor]
     has_run: bool = False
@@ -89,7 +89,9 @@ class Replay:
         }
         with device.active():
             step = self._steps.get(tuple(bounds.values())) or self._make_step(bounds)
-            if step.has_run and not step.graph:  # the first run compiled its kernels
+            step.sizes.current = sizes
+            # The first run compiled its kernels. A graph would fix the sizes of collectives.
+            if step.has_run and not (step.graph or self.executable.plan.has_collectives):
                 step.graph = device.record(step.launch)
             try:
                 self._send(step, arrays, Sizes(sizes))
@@ -113,8 +115,8 @@ class Replay:
 
     def _send(self, step: _Step, arrays: Sequence[np.ndarray], sizes: Sizes) -> None:
         host, end = self._staging.numpy(), 0
-        slots = host[: 4 * _SLOT_WORDS * len(step.shapes)].view(np.int32)
-        slots[::_SLOT_WORDS] = [sizes.bound(shape) for shape in step.shapes]
+        slots = host[: 4 * _SLOT_WORDS * len(step.sizes.shapes)].view(np.int32)
+        slots[::_SLOT_WORDS] = [sizes.bound(shape) for shape in step.sizes.shapes]
         for place, array in zip(step.places, arrays, strict=True):
             host[place : place + array.nbytes] = array.ravel().view(np.uint8)
             end = max(end, place + array.nbytes)
@@ -156,6 +158,6 @@ class Replay:
         results = [tensors[node] for node in executable.results]
         if self._sampler:
             launches.append(self._sampler.launch(results[0], self._outbox[_SLOT_WORDS:]))
-        step = _Step(launches, list(sizes.shapes), [places[n] for n in self._inputs], results)
+        step = _Step(launches, sizes, [places[n] for n in self._inputs], results)
         self._steps[tuple(bounds.values())] = step
         return step

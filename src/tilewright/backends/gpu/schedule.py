@@ -11,6 +11,7 @@ from tilewright.backends.gpu import (
     attention,
     fused_gemm,
     general_gemm,
+    host_steps,
     kv_cache,
     map_kernel,
     packed_attention,
@@ -25,7 +26,7 @@ from tilewright.compiler.plan import Plan
 from tilewright.compiler.reuse import can_fault
 from tilewright.formats.float8 import FLOAT8, BlockScaled
 from tilewright.ir.graph import Node
-from tilewright.ir.ops import Kind
+from tilewright.ir.ops import COLLECTIVES, Kind
 
 Tensors = Mapping[Node, torch.Tensor]
 
@@ -39,6 +40,7 @@ TEMPLATES: dict[str, Callable[[Frame], list[Launch]]] = {
     "general_gemm": general_gemm.launches,
     "scatter_add": scatter.launches,
     "write_cache": kv_cache.launches,
+    **dict.fromkeys(COLLECTIVES, host_steps.launches),
 }
 
 
@@ -159,7 +161,7 @@ class Schedule:
                 left is not None
                 and left.type.dtype == "float32"
                 and left.kind is not Kind.STORED
-                and left.op not in ("sum", "max", "write_cache")
+                and left.op not in ("sum", "max", "write_cache", *COLLECTIVES)
                 and left not in (*self.plan.results, *self.plan.owners, *self.plan.owners.values())
                 and readers[left] == 1
                 and _has_one_use(left, kernel)

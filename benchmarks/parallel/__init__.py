@@ -1,0 +1,1 @@
+"""Several ranks of one thread each, beside one."""

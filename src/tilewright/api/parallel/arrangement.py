@@ -1,0 +1,38 @@
+"""How a model is cut up, and which part each rank has."""
+
+from dataclasses import dataclass
+
+from tilewright.api.options import is_integer
+from tilewright.errors import InputError
+
+MOST_RANKS = 1024
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """A stage's ranks are neighbours. The first ranks are the last stage, which has the logits."""
+
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    expert_parallel: bool = False
+
+    def __post_init__(self) -> None:
+        for name in "tensor_parallel", "pipeline_parallel":
+            if not (is_integer(count := getattr(self, name)) and count > 0):
+                raise InputError(f"{name} is {count!r}, but must be a positive integer")
+        if self.ranks > MOST_RANKS:
+            raise InputError(f"that makes {self.ranks:,} ranks, and the most is {MOST_RANKS:,}")
+        if self.expert_parallel and self.tensor_parallel == 1:
+            raise InputError("expert_parallel spreads experts over tensor_parallel ranks: set that")
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
+    def stage_mates(self, rank: int) -> range:
+        first = rank - rank % self.tensor_parallel
+        return range(first, first + self.tensor_parallel)
+
+    def line_mates(self, rank: int) -> range:
+        """Those that have the same place in each stage."""
+        return range(rank % self.tensor_parallel, self.ranks, self.tensor_parallel)

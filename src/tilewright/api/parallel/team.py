@@ -1,0 +1,129 @@
+"""All of a model's ranks, as the one device that its runner sees."""
+
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from tilewright.api.devices import Device
+from tilewright.api.parallel.arrangement import Arrangement
+from tilewright.api.parallel.rank import WAITING_SECONDS, Rank
+from tilewright.distributed.group import Group
+from tilewright.distributed.world import World, timeout
+from tilewright.engine.logits import Logits
+from tilewright.engine.step import Choose
+from tilewright.errors import RankError
+from tilewright.hardware.resources import thread_count
+from tilewright.lang import jit
+
+
+class Team(Device):
+    """The first rank runs its part on a thread of its own. So an interrupt never leaves the others
+    halfway through a step, and a pipeline moves on while the engine samples.
+    """
+
+    def __init__(
+        self, world: World, arrangement: Arrangement, device: Device, end: Callable[[], None]
+    ) -> None:
+        """`end` stops any processes that this one started."""
+        self._device, self._end, self._process = device, end, os.getpid()
+        self.name, self.depth = device.name, arrangement.pipeline_parallel
+        self.step_tokens, self.encoder_step_tokens = device.step_tokens, device.encoder_step_tokens
+        self.generation_defaults = device.generation_defaults
+        self.host_share, self.own_share = world.local_size / world.size, 1 / world.size
+        self.precisions = tuple(each for each in device.precisions if each != "float8")
+        self.control = world.group(range(world.size), timeout(WAITING_SECONDS))
+        self.rank = Rank(world, arrangement, device, thread_count(ranks=world.local_size))
+        self._threads = [ThreadPoolExecutor(1) for _ in range(world.size)]
+        self._pages = 0
+        self.failure: str | None = None
+        if world.rank == 0:
+            self.close = weakref.finalize(self, _dismiss, self.control, end, self._process)
+
+    @property
+    def key(self) -> str:
+        return self._device.key
+
+    def layout(self, dtype: str, may_round: bool = False) -> Any:
+        return self._device.layout(dtype, may_round)
+
+    def cache_type(self, weights_type: str) -> str:
+        return self._device.cache_type(weights_type)
+
+    def own_memory(self) -> int | None:
+        return self._device.own_memory()
+
+    def cache(self, shape: tuple[int, ...], dtype: str) -> Any:
+        """Only its shape: each rank makes its own part."""
+        self._pages = shape[0]
+        return np.broadcast_to(np.zeros((), dtype), shape)
+
+    def copy_slots(self, cache: Any, source: int, target: int, *place: int) -> None:
+        self.order("copy", source, target, *place)
+
+    def compile(self, function: Callable[..., Any], **options: Any) -> "_Program":
+        return _Program(self, jit(function, **options), self._pages)
+
+    def chooser(self, step: "_Program", vocabulary: int, pages: int) -> Choose:
+        def start(batch: Any, cross: Any, _: Any) -> Logits:
+            logits = step.start([*batch, *(cross or ())])
+            return Logits(logits.result, wait=logits.result)
+
+        return start
+
+    def order(self, *order: Any) -> Future[Any]:
+        """Every rank obeys, in the order of the calls."""
+        if os.getpid() != self._process:
+            raise RankError("a model on several ranks cannot be used after a fork")
+        if self.failure:
+            raise RankError(self.failure)
+        for other, thread in enumerate(self._threads[1:], 1):
+            thread.submit(self.control.post, order, other, True)
+        return self._threads[0].submit(self._obey, order)
+
+    def _obey(self, order: Sequence[Any]) -> Any:
+        if self.failure:
+            raise RankError(self.failure)
+        try:
+            return self.rank.obey(*order)
+        except Exception as error:
+            cause = str(error) if isinstance(error, RankError) else repr(error)
+            self.failure = f"{cause}. Load the model again"
+            self._end()
+            raise RankError(self.failure) from error
+
+    def follow(self) -> None:
+        while order := self.control.collect(0):
+            self.rank.obey(*order)
+
+
+def _dismiss(control: Group, end: Callable[[], None], process: int) -> None:
+    if os.getpid() == process:
+        for other in range(1, control.size):
+            with suppress(RankError):
+                control.post(None, other)
+        end()
+
+
+class _Program:
+    """Stands in for `jit`. It is called on indices, and perhaps the stand-in for the cache."""
+
+    def __init__(self, team: Team, jitted: Any, pages: int) -> None:
+        self._team, self._jitted, self._pages = team, jitted, pages
+
+    def executable(self, *examples: Any) -> None:
+        graph = self._jitted.graph(*examples)
+        self._number = self._team.rank.add(graph, self._pages)
+        self._indices, self._has_cache = len(examples) - len(graph.donated), bool(graph.donated)
+
+    def start(self, arrays: Sequence[np.ndarray]) -> Future[Any]:
+        indices = (array.tolist() for array in arrays[: self._indices])
+        return self._team.order("run", self._number, *indices)
+
+    def __call__(self, *arrays: np.ndarray) -> Any:
+        result = self.start(arrays).result()
+        return (result, None) if self._has_cache else result

@@ -1,0 +1,19 @@
+"""Collectives among a plan's launches. NCCL's follow the current stream, as kernels do."""
+
+from tilewright.backends.collectives import perform
+from tilewright.backends.gpu.frame import Frame
+from tilewright.backends.gpu.launch import Launch
+
+
+class _Collective:
+    """Stands in for a kernel."""
+
+    arg_names = ()
+
+    @staticmethod
+    def run(frame: Frame, **_: object) -> None:
+        perform(frame.kernel, frame.sizes.current, frame.buffers.__getitem__)
+
+
+def launches(frame: Frame) -> list[Launch]:
+    return [Launch(_Collective, (1,), frame)]

@@ -1,0 +1,52 @@
+"""What the sharding passes share."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from tilewright.formats.packed import Packed
+from tilewright.ir.graph import Graph, Node, apply
+from tilewright.ir.ops import Kind
+from tilewright.ir.types import Type
+
+
+class Shards(Protocol):
+    """A model is traced with matrices that hold nothing. This reads the parts that a rank needs."""
+
+    def __contains__(self, value: object, /) -> bool: ...
+
+    def read(
+        self, matrix: Packed, columns: np.ndarray | None, experts: np.ndarray | None, /
+    ) -> Packed:
+        """None stands for all."""
+
+
+def constant(value: Any) -> Node:
+    if isinstance(value, Packed):
+        kind = Type(value.shape, value.layout.format.dtype, value.layout)
+    else:
+        kind = Type(value.shape, value.dtype.name)
+    return Node("constant", (), kind, {"value": value})
+
+
+def rebuilt(node: Node, operands: Sequence[Node], **changes: Any) -> Node:
+    """The same operation on other operands."""
+    if node.kind is Kind.STORED:
+        return node
+    new = apply(node.op, *operands, **node.attributes | changes)
+    new.tag, new.hint = node.tag, node.hint
+    return new
+
+
+def users_of(graph: Graph) -> dict[Node, list[Node]]:
+    users: dict[Node, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for operand in node.operands:
+            users[operand].append(node)
+    return users
+
+
+def is_cache(node: Node, graph: Graph) -> bool:
+    return node.op == "write_cache" or node in graph.donated

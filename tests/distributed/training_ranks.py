@@ -1,0 +1,48 @@
+"""Every rank runs this. The first saves each strategy's losses and state in a folder."""
+
+import sys
+
+import numpy as np
+
+import tilewright as tw
+from tilewright import distributed, nn, optim
+
+RANDOM = np.random.default_rng(0)
+POINTS, LABELS = RANDOM.standard_normal((50, 130), np.float32), RANDOM.integers(7, size=50)
+SETTINGS = {
+    "data_parallel": (optim.SGD(0.05, momentum=0.9), {"accumulate": 2}),
+    "sharded_optimizer": (optim.AdamW(0.01), {"max_norm": 0.5}),
+}
+
+
+def trainer(kind, strategy=None):
+    nn.seed(distributed.rank())  # the first rank's parameters count
+    model = nn.Sequential(nn.Linear(130, 150), tw.gelu, nn.Linear(150, 7))
+    optimizer, options = SETTINGS[kind]
+
+    def loss(model, points, labels):
+        return tw.cross_entropy(model(points), labels)
+
+    return optim.Trainer(loss, model, optimizer, sharding_strategy=strategy, **options)
+
+
+def train(trainer, stop):
+    shares = distributed.batches(POINTS, LABELS, size=11, start=trainer.batches, stop=stop)
+    return list(trainer.run(shares))
+
+
+if __name__ == "__main__":
+    for kind in SETTINGS:
+        own, path = trainer(kind, kind), f"{sys.argv[1]}/{kind}"
+        losses = train(own, 5)
+        own.save(path)
+        own.load(path)
+        losses += train(own, 10)
+        if distributed.rank() == 0:
+            np.save(path, losses)
+    assert own._state["mean.layers.0.weight"].shape[0] <= -(-130 // distributed.world_size())
+
+    count, ones = distributed.world_size(), np.ones((3, 5), "f") * (1 + distributed.rank())
+    sums = tw.jit(lambda x: distributed.all_reduce_fused({"a": x.T, "b": x[::-1] * 2}, 16))(ones)
+    assert sums["a"].shape == (5, 3) and (sums["b"] == count * (count + 1)).all()
+    assert distributed.measure_link().bandwidth > 0
