@@ -31,7 +31,7 @@ class Engine(Protocol):
         """Text in, text out, so that loading the tokenizer counts."""
 
 
-def load_tilewright(folder: Path, precision: Precision) -> "Model":
+def load_tilewright(folder: Path, precision: Precision) -> Model:
     import tilewright as tw
 
     weights, _, cache = precision.removesuffix(" KV").partition(" and ")
@@ -43,7 +43,7 @@ def load_tilewright(folder: Path, precision: Precision) -> "Model":
     )
 
 
-def load_tokenizer(folder: Path) -> "Tokenizer":
+def load_tokenizer(folder: Path) -> Tokenizer:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(folder / "hf/tokenizer.json"))
@@ -91,7 +91,7 @@ class Tilewright:
     def first_token(self, prompt: str) -> str:
         return self.model.generate(prompt, max_new_tokens=1, temperature=0).text
 
-    def answer(self, question: str, **options: Any) -> tuple[list[int], "Generation"]:
+    def answer(self, question: str, **options: Any) -> tuple[list[int], Generation]:
         prompt = self.model.chat_prompt([{"role": "user", "content": question}])
         return prompt, self.model.generate(prompt, temperature=0, **self.speculation, **options)
 

@@ -42,7 +42,7 @@ class Run:
             versions |= llama_cpp_version() if package == LLAMA_CPP else {package: version(package)}
         return cls(datetime.now(UTC).isoformat(timespec="seconds"), processor(), threads, versions)
 
-    def require_same_machine(self, earlier: Iterable["Run"], option: str) -> None:
+    def require_same_machine(self, earlier: Iterable[Run], option: str) -> None:
         for old in earlier:
             if (old.processor, old.threads) != (self.processor, self.threads):
                 raise SystemExit(
@@ -120,7 +120,7 @@ class Results:
         figure.samples = [float(f"{sample:.5g}") for sample in figure.samples]
         self.figures[figure.model, figure.row, figure.engine] = figure
 
-    def rows_of(self, run: Run) -> "Results":
+    def rows_of(self, run: Run) -> Results:
         """The rows that a run measured, with any earlier figures of other engines on them."""
         rows = {key[:2] for key, figure in self.figures.items() if figure.run == run.date}
         return Results(self.runs, {key: f for key, f in self.figures.items() if key[:2] in rows})

@@ -11,10 +11,10 @@ llama=$home/llama.cpp
 export HF_HUB_DISABLE_TELEMETRY=1
 
 [[ -x $home/bin/pip ]] || python3 -m venv "$home"
-"$home/bin/pip" install -q torch==2.13.0 transformers==5.27.1 ctranslate2==4.9.5 \
-    openvino==2026.4.1 openvino-genai==2026.4.1.0 numpy==2.4.6 sentencepiece matplotlib \
-    onnx==1.24.0 onnxruntime==1.32.0 scipy==1.17.1 sentence-transformers==6.3.0 \
-    'jax>=0.10' 'tensorflow-cpu>=2.22' \
+"$home/bin/pip" install -q torch==2.16.0 transformers==5.27.1 ctranslate2==4.9.6 \
+    openvino==2026.5.1 openvino-genai==2026.5.1.0 numpy==2.6.0 sentencepiece matplotlib \
+    onnx==1.24.0 onnxruntime==1.32.0 scipy==1.18.1 sentence-transformers==6.3.0 \
+    'jax>=0.12' 'tensorflow-cpu>=2.22' \
     --editable "${checkout}[serve]"
 "$home/bin/opt_in_out" --opt_out # of OpenVINO's telemetry
 
@@ -22,7 +22,7 @@ export HF_HUB_DISABLE_TELEMETRY=1
 # that it pulls in is not needed for text models and does not import beside a CPU-only torch.
 if [[ ! -x $exporter/bin/optimum-cli ]]; then
     python3 -m venv "$exporter"
-    "$exporter/bin/pip" install -q --no-compile torch==2.13.0 optimum-intel==2.4.0
+    "$exporter/bin/pip" install -q --no-compile torch==2.16.0 optimum-intel==2.4.1
     "$exporter/bin/pip" uninstall -q -y torchvision
 fi
 

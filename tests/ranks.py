@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
-from support import require_tool
+from support import require_tool, wait_for
 
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent), "TILEWRIGHT_NUM_THREADS": "1"}
 ADDRESSES = "10.77.0.1", "10.77.0.2"
@@ -37,8 +37,8 @@ def run_ranks(count, script, *arguments):
         job = {"WORLD_SIZE": count, "TILEWRIGHT_RANKS_FILE": f"{folder}/ranks"}
         command = sys.executable, script, *arguments
         ranks = [stack.enter_context(started(command, RANK=r, **job)) for r in range(count)]
-        statuses = [rank.wait(400) for rank in ranks]
-        assert not any(statuses), "\n".join(rank.log()[-3000:] for rank in ranks)
+        wait_for(lambda: any(r.poll() for r in ranks) or all(r.poll() == 0 for r in ranks), 300)
+        assert not any(rank.poll() for rank in ranks), "".join(r.log()[-3000:] for r in ranks)
 
 
 def children(pid):

@@ -13,17 +13,10 @@ from pathlib import Path
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
+from support import wait_for
 
 ANSWER = '<img src=x onerror="document.title=1"> **Hi** &amp; 🦙\u2028\n\ndata: [DONE]'
 POISON, CRASH = 666, 667  # as a prompt's first token, they fail its request, or its whole step
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
-    return result
 
 
 class Server:

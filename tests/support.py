@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 
 import numpy as np
 import pytest
@@ -59,6 +60,14 @@ def require_tool(name):
         return path
     stop = pytest.fail if os.environ.get("TILEWRIGHT_REQUIRE_TOOLS") == "1" else pytest.skip
     return stop(f"{name} is not installed: .ci/run lists the packages")
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return result
 
 
 def run_python(source, *arguments, timeout=300, **environment):

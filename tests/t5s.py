@@ -16,5 +16,3 @@ def save_t5(folder, mlp_gain=1.0, **settings):
             weight.normal_(float("norm" in name), spread * gain)
     model.save_pretrained(folder)
     return folder
-
-

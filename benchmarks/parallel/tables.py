@@ -25,13 +25,30 @@ def _training(results: dict[str, Any]) -> tuple[str, str]:
         result, title = results[name], TRAINING[name].title
         t = {kind: median(each) for kind, each in result["seconds"].items()}
         own = t["data_parallel"]
-        cells = [f"{rate(1e3 * t[k])} (**{t['one'] / t[k]:.0%}**)" for k in ("data_parallel", "sharded_optimizer", "apart")]
-        speed.append([title, rate(1e3 * t["one"]), *cells, f"{rate(1e3 * t['ddp'])} (**{t['ddp'] / own:.2f}x**)"])
+        cells = [
+            f"{rate(1e3 * t[k])} (**{t['one'] / t[k]:.0%}**)"
+            for k in ("data_parallel", "sharded_optimizer", "apart")
+        ]
+        speed.append(
+            [
+                title,
+                rate(1e3 * t["one"]),
+                *cells,
+                f"{rate(1e3 * t['ddp'])} (**{t['ddp'] / own:.2f}x**)",
+            ]
+        )
         link = Link(*result["link"])
         expected = predict(StepTimes(*result["times"]), link, 2).seconds
         figures = rate(1e6 * link.latency), rate(link.bandwidth / 1e9), rate(1e3 * expected)
         checks.append([title, *figures, rate(1e3 * own), f"{expected / own - 1:+.0%}"])
-    header = "milliseconds", "one rank", "data parallel", "sharded optimiser", "two apart", "PyTorch's DDP"
+    header = (
+        "milliseconds",
+        "one rank",
+        "data parallel",
+        "sharded optimiser",
+        "two apart",
+        "PyTorch's DDP",
+    )
     others = "2 ranks", "latency, µs", "GB/s", "predicted, ms", "measured, ms", "error"
     return table(list(header), speed, labels=1), table(list(others), checks, labels=1)
 
@@ -56,7 +73,10 @@ def _balance() -> str:
         chances = random.permutation(1 / np.arange(1, experts + 1))
         before, after = random.multinomial(200 * experts, chances / chances.sum(), 2)
         in_order = after.reshape(ranks, -1).sum(1)
-        ratios = in_order.max() / in_order.mean(), balance.imbalance(after, balance.place(before, ranks))
+        ratios = (
+            in_order.max() / in_order.mean(),
+            balance.imbalance(after, balance.place(before, ranks)),
+        )
         body.append([f"{experts} experts on {ranks} ranks", *(f"{each:.2f}" for each in ratios)])
     return table(["busiest rank over the mean", "in order", "balanced"], body, labels=1)
 
@@ -74,10 +94,14 @@ def _scaling(results: dict[str, Any]) -> str:
         times = _on_gpus(StepTimes(*results["gpt"]["times"]))
         for name, link in NETWORKS.items():
             sizes = range(1024, 1 << 20, 1024)
-            least = bisect(sizes, 0.92, key=lambda n: predict(times, link, 1000, n / TOKENS)[1])  # noqa: B023
+            least = bisect(sizes, 0.92, key=lambda n: predict(times, link, 1000, n / TOKENS)[1])
             shares = (f"{predict(times, link, count).efficiency:.0%}" for count in DEVICES)
             body.append([name, *shares, f"{sizes[least]:,}"])
-    header = "simulated", *(f"{count:,} GPUs" for count in DEVICES), "tokens on each of 1,000, for 92%"
+    header = (
+        "simulated",
+        *(f"{count:,} GPUs" for count in DEVICES),
+        "tokens on each of 1,000, for 92%",
+    )
     return table(list(header), body, labels=1)
 
 

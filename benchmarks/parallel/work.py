@@ -26,7 +26,9 @@ TRAINING = {
     "gpt-small": Training("GPT, 256 tokens a rank", "gpt", 1),
 }
 INFERENCE = {
-    "prompt": Inference("Llama 1B, prompt of 256", "llama-1b", "tensor_parallel", 1, 256, 1, "1.7x"),
+    "prompt": Inference(
+        "Llama 1B, prompt of 256", "llama-1b", "tensor_parallel", 1, 256, 1, "1.7x"
+    ),
     "decode": Inference("Llama 1B, decoding", "llama-1b", "tensor_parallel", 1, 1, 32, "1.4x"),
     "pipeline": Inference(
         "SmolLM2-360M, 16 requests", "smollm2-360m", "pipeline_parallel", 16, 16, 32, "1.6x"

@@ -52,7 +52,11 @@ def inference(row: Inference, ranks: int) -> Requests:
     options = {"ignore_eos": True, "temperature": 0, "prompt_lookup_num_tokens": 0}
 
     def memory() -> int:
-        others = (int(p) for t in Path("/proc/self/task").glob("*/children") for p in t.read_text().split())
+        others = (
+            int(p)
+            for t in Path("/proc/self/task").glob("*/children")
+            for p in t.read_text().split()
+        )
         return max(map(peak_resident, [os.getpid(), *others]))
 
     generate = partial(model.generate, prompts, max_new_tokens=row.new, **options)
@@ -64,7 +68,11 @@ def inference(row: Inference, ranks: int) -> Requests:
 
 def load() -> Requests:
     name, kind = sys.argv[1:]
-    return training(TRAINING[name], kind) if name in TRAINING else inference(INFERENCE[name], int(kind))
+    return (
+        training(TRAINING[name], kind)
+        if name in TRAINING
+        else inference(INFERENCE[name], int(kind))
+    )
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def gelu(*shape: int) -> Call:
 def adamw(*shape: int) -> Call:
     def update(state: list[tw.Tensor], gradient: tw.Tensor, step: tw.Tensor) -> object:
         new = tw.optim.AdamW().update(state[0], gradient, *state[1:], step=step, decay=0.01)
-        return list(map(tw.reuse_tensor, state, new))
+        return list(map(tw.reuse_tensor, state, new, strict=True))
 
     state = [normal(*shape), np.zeros(shape, "f"), np.zeros(shape, "f")]
     return partial(tw.jit(update, donate="state"), state, normal(*shape, seed=1), np.int32(5))

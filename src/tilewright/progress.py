@@ -52,7 +52,7 @@ class ProgressDisplay:
         self._bars.update(self._tasks[stage], completed=done, total=total or None)
 
 
-def _new_bars() -> "Bars":
+def _new_bars() -> Bars:
     # Late: a start with warm caches has no progress to show, and should not pay for Rich.
     from rich import console, progress
 

@@ -164,7 +164,7 @@ def test_packed_texts_attend_within_themselves_in_any_company(backend, heads, kv
     bounds, bias = np.cumsum([0, *lengths], dtype="i"), normal(heads, 9)
     step = tw.jit(attend_packed, shapes=PACKED_SHAPES)
     whole = step(q, k, v, bounds[:-1], bias)
-    for rows in map(np.arange, bounds[:-1], bounds[1:]):
+    for rows in map(np.arange, bounds[:-1], bounds[1:], strict=True):
         added = bias[:, (rows - rows[:, None]).clip(-4, 4) + 4]
         expected = textbook(q[rows], k[rows], v[rows], size**-0.5, added)
         np.testing.assert_allclose(whole[rows], expected, rtol=0, atol=1e-5)

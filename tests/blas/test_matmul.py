@@ -362,7 +362,7 @@ def test_grouped_matmul(device, precision, groups, n, k, is_packed):
     right = tw.pack(weights, precision) if is_packed or precision else weights
     result = tw.grouped_matmul(x, right, groups, bias=bias)
     assert result.shape == (len(x), n)
-    for group, rows in enumerate(map(slice, bounds, bounds[1:])):
+    for group, rows in enumerate(map(slice, bounds, bounds[1:], strict=False)):
         if precision and device == "cuda":
             expected = wide(x[rows]) @ weights[group] + bias[group]
             assert (abs(result[rows] - expected) <= 0.1 * math.sqrt(k)).all()

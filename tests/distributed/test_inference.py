@@ -16,8 +16,8 @@ import pytest
 from berts import save_encoder
 from llamas import SMOL_135M, TINY, save_llama, save_model
 from ranks import ADDRESSES, children, is_alive, run_ranks, started, two_hosts
-from servers import serving, wait_for
-from support import relative_error
+from servers import serving
+from support import relative_error, wait_for
 from t5s import save_t5
 
 import tilewright as tw
@@ -75,7 +75,7 @@ def folders(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_ranks_give_what_one_does(folders, name):
-    _, (tensor, stages, *spreads), settings = CASES[name]
+    _, (_, _, *spreads), settings = CASES[name]
     found = np.load(f"{folders[name]}.npz")
     if "device" in settings:
         assert relative_error(found["values"], results(tw.load(folders[name]), 9)["values"]) < 1e-5
@@ -94,7 +94,9 @@ def test_a_rank_holds_only_its_share(tmp_path):
     assert parallel.ranks.rank.weight_bytes == 4 * matrices // 2
 
     # They listen on loopback only, and the other leaves with the model.
-    (other,) = (p for p in children(os.getpid()) if b"parallel" in Path(f"/proc/{p}/cmdline").read_bytes())
+    (other,) = (
+        p for p in children(os.getpid()) if b"parallel" in Path(f"/proc/{p}/cmdline").read_bytes()
+    )
     sockets = {os.readlink(each) for each in Path(f"/proc/{other}/fd").iterdir()}
     lines = [line.split() for kind in ("tcp", "tcp6") for line in open(f"/proc/net/{kind}")]  # noqa: SIM115
     hosts = {line[1].partition(":")[0] for line in lines if f"socket:[{line[9]}]" in sockets}
@@ -132,17 +134,30 @@ def test_a_server_reports_a_dead_rank_and_leaves_no_orphan(tmp_path):
 
 
 def test_two_hosts_under_torchrun():
-    options = "--max-new-tokens 12 --temperature 0 --raw --json --tensor-parallel 2".split()
+    options = [
+        "--max-new-tokens",
+        "12",
+        "--temperature",
+        "0",
+        "--raw",
+        "--json",
+        "--tensor-parallel",
+        "2",
+    ]
     expected = tw.load(SMOL_135M).generate("The sea", max_new_tokens=12, temperature=0)
 
     def command(host, number):
         place = f"--nnodes 2 --node-rank {number} --master-addr {ADDRESSES[0]}".split()
         run = "-m", "tilewright", "generate", SMOL_135M, "The sea", *options
-        return started([*host, sys.executable, "-m", "torch.distributed.run", *place, *run], HF_HUB_OFFLINE=1)
+        return started(
+            [*host, sys.executable, "-m", "torch.distributed.run", *place, *run], HF_HUB_OFFLINE=1
+        )
 
     with two_hosts() as hosts, command(hosts[0], 0) as first, command(hosts[1], 1) as second:
         assert (first.wait(300), second.wait(30)) == (0, 0), first.log() + second.log()
-        assert json.loads(re.search(r"^\{.*", first.log(), re.MULTILINE)[0])["text"] == expected.text
+        assert (
+            json.loads(re.search(r"^\{.*", first.log(), re.MULTILINE)[0])["text"] == expected.text
+        )
         assert "token_ids" not in second.log()
 
 

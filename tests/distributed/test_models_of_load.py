@@ -15,7 +15,9 @@ def test_every_row_goes_to_one_rank_that_holds_its_expert(loads, ranks, data):
     assert all(len(set(own)) == balance.slot_count(len(loads), ranks) for own in holdings)
     choices = np.array(data.draw(st.lists(st.integers(0, len(loads) - 1), max_size=99)), int)
     shares = balance.deal(np.bincount(choices, minlength=len(loads)), holdings)
-    assert all(e in holdings[r] for e, r in zip(choices, balance.takers(choices, shares), strict=True))
+    assert all(
+        e in holdings[r] for e, r in zip(choices, balance.takers(choices, shares), strict=True)
+    )
 
 
 @pytest.mark.parametrize(("experts", "ranks"), [(8, 2), (8, 4), (64, 8), (128, 16), (256, 32)])
@@ -33,5 +35,9 @@ def test_the_simulation_against_cases_worked_by_hand():
     assert predict(times, link, 2).seconds == pytest.approx(6.34)
     assert predict(times, link._replace(overlaps=False), 2).seconds == pytest.approx(7.44)
     assert link.all_reduce(100, 1024) == pytest.approx(2.2)  # by trees: a ring would take 22 s
-    assert predict(times, link, 64, batch=50).efficiency > 0.95 > predict(times, link, 64).efficiency
-    assert predict(times._replace(jitter=0.02), Link(0, 1e30), 1000).seconds == pytest.approx(3.594, 1e-3)
+    assert (
+        predict(times, link, 64, batch=50).efficiency > 0.95 > predict(times, link, 64).efficiency
+    )
+    assert predict(times._replace(jitter=0.02), Link(0, 1e30), 1000).seconds == pytest.approx(
+        3.594, 1e-3
+    )

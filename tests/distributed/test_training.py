@@ -36,7 +36,7 @@ def test_two_hosts_outlive_a_death_in_a_save_and_the_loss_of_one_in_a_step(tmp_p
         options = f"""--nnodes 1:2 --max-restarts 5 --rdzv-backend c10d --rdzv-id job
             --rdzv-endpoint {ADDRESSES[0]} --local-addr {ADDRESSES[number]}
             --rdzv-conf {settings},is_host={number == 0}"""
-        work = data, tmp_path / "state", *"--steps 12 --save-every 3 --layers 1".split()
+        work = data, tmp_path / "state", *["--steps", "12", "--save-every", "3", "--layers", "1"]
         torchrun = sys.executable, "-m", "torch.distributed.run", *options.split()
         return started([*host, *torchrun, HERE / "dying_rank.py", *work])
 

@@ -44,7 +44,9 @@ def rows(forward):
     st.integers(0, 12),
     st.integers(1, 3),
 )
-def test_reuse_changes_no_result_and_leaks_no_page(waves, rule, pages, kept, budget, cancel_at, depth):
+def test_reuse_changes_no_result_and_leaks_no_page(
+    waves, rule, pages, kept, budget, cancel_at, depth
+):
     engine, _ = fake_engine(
         rule, vocabulary=3, page_count=pages, prefix_pages=kept, max_step_tokens=budget, depth=depth
     )

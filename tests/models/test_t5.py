@@ -5,8 +5,8 @@ import pytest
 import torch
 from llamas import divergence, edit_config
 from support import relative_error
-from t5s import TINY, save_t5
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, T5Config, T5ForConditionalGeneration
+from t5s import save_t5
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.models.t5.modeling_t5 import T5Attention
 
 import tilewright as tw

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from servers import ANSWER, CRASH, POISON, serving, wait_for
+from servers import ANSWER, CRASH, POISON, serving
+from support import wait_for
 
 from tilewright.cli.app import run
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from types import EllipsisType
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from tilewright.models.base import Encoder
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.config import Config
 
-Pair: TypeAlias = Mapping[str, str] | Sequence[str]
+type Pair = Mapping[str, str] | Sequence[str]
 
 
 class EncoderSettings(NamedTuple):

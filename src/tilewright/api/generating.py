@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, TypeAlias, Unpack, overload
+from typing import Any, Literal, NamedTuple, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ from tilewright.engine.engine import Engine
 from tilewright.engine.sampling import Sampling
 from tilewright.errors import InputError
 
-Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]]
+type Prompt = str | Sequence[int] | NDArray[np.integer[Any]]
 _MISTAKES: dict[type, str] = {
     dict: "; messages go to chat",
     str: "; only generate takes several prompts",

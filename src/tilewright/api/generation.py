@@ -27,13 +27,13 @@ class Generation:
     seconds: float = field(default=0.0, compare=False, repr=False)
     logprobs: list[Logprob] | None = field(default=None, repr=False)  # one for each new token
     score: float | None = None  # from beam search
-    alternatives: list["Generation"] = field(default_factory=list, repr=False)
+    alternatives: list[Generation] = field(default_factory=list, repr=False)
     prompt_logprobs: list[Logprob] | None = field(default=None, repr=False)  # from its second on
     tool_calls: list[ToolCall] = field(default_factory=list, repr=False)
     cached_tokens: int = field(default=0, compare=False, repr=False)  # of the prompt
 
     @property
-    def sequences(self) -> list["Generation"]:
+    def sequences(self) -> list[Generation]:
         """All `num_return_sequences` continuations: this one, then its alternatives."""
         return [self, *self.alternatives]
 
@@ -175,7 +175,7 @@ class Transcript:
         return self.generation
 
 
-def transcribe(engine: Engine, transcripts: Sequence[Transcript]) -> Generator[str, None, None]:
+def transcribe(engine: Engine, transcripts: Sequence[Transcript]) -> Generator[str]:
     """Run the transcripts' requests to their end, yielding their first sequences' text."""
     started = time.perf_counter()
     with closing(engine.run([transcript.request for transcript in transcripts])) as changes:

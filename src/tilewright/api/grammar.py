@@ -112,7 +112,7 @@ class Lexicon:
         ids = [id for text, id in self.markers.items() if text != but and id not in self._ends]
         return f"<[{','.join(map(str, sorted(ids)))}]>" if ids else None
 
-    def grammar(self, lark: str, subject: str) -> "Matcher":
+    def grammar(self, lark: str, subject: str) -> Matcher:
         from llguidance import LLMatcher, LLParserLimits
 
         if problem := try_grammar(lark):

@@ -23,7 +23,7 @@ class Cost:
     int8_ops: float = 0
     bytes: float = 0
 
-    def __add__(self, other: "Cost") -> "Cost":
+    def __add__(self, other: Cost) -> Cost:
         return Cost(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
     @property

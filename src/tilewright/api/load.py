@@ -89,7 +89,9 @@ def load(
     return load_on_ranks(arrangement, prefix_bytes, **settings)
 
 
-def opened(planned: "Plan", prefix_bytes: int, prepared: Callable[[Precision, Weights], Arrays] = prepared) -> Model:
+def opened(
+    planned: Plan, prefix_bytes: int, prepared: Callable[[Precision, Weights], Arrays] = prepared
+) -> Model:
     chosen, weights, text, page_count, cache_type, max_context, precision = planned
     checkpoint, family, place = chosen.checkpoint, chosen.family, chosen.device
     arrays = prepared(chosen, weights)

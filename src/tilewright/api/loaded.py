@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 class Loaded:
     device = "cpu"
-    ranks: "Team | None" = None  # if it is on several
+    ranks: Team | None = None  # if it is on several
 
     def __init__(
         self,

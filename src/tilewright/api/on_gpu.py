@@ -63,10 +63,10 @@ class Gpu(Device):
 
         return run
 
-    def compile(self, function: Callable[..., Any], **options: Any) -> "Replayed":
+    def compile(self, function: Callable[..., Any], **options: Any) -> Replayed:
         return Replayed(self.gpu, function, **options)
 
-    def chooser(self, step: "Replayed", vocabulary: int, pages: int) -> Choose:
+    def chooser(self, step: Replayed, vocabulary: int, pages: int) -> Choose:
         # A page table's width changes no launch, so all widths share a graph.
         least = {"pages": pages, "source_pages": pages, "sources": FEW_ROWS}
         step.options = {"least": least, "sampler": Sampler(self.gpu, vocabulary)}

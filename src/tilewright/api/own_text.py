@@ -3,13 +3,12 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 from tilewright.api.text import Tokenizer, check_unicode
 from tilewright.errors import InputError
 from tilewright.models.base import Decoder, Family
 
-Text: TypeAlias = str | os.PathLike[str] | Sequence[str]
+type Text = str | os.PathLike[str] | Sequence[str]
 
 WINDOWS, WINDOW = 32, 128  # the most that is calibrated on, and each one's tokens
 FEWEST_TOKENS = 512  # with fewer, channels look idle by accident

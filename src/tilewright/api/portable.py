@@ -55,13 +55,18 @@ def export(precision: Precision, arrays: Arrays) -> Arrays:
 
 
 def fill(matrix: Matrix, layout: Layout, parts: Parts, data: np.ndarray) -> None:
-    columns, count = np.concat([np.concat(each, axis=1) for each in parts]), matrix.operand_shape[-1]
+    columns, count = (
+        np.concat([np.concat(each, axis=1) for each in parts]),
+        matrix.operand_shape[-1],
+    )
     for number, group in enumerate(np.split(columns, len(columns) // count)):
         layout.arrange(group, data, number * layout.span(count))
 
 
 def unpack(
-    precision: Precision, stored: Mapping[str, np.ndarray], arrays: Arrays,
+    precision: Precision,
+    stored: Mapping[str, np.ndarray],
+    arrays: Arrays,
     fill: Callable[[Matrix, Layout, Parts, np.ndarray], None] = fill,
 ) -> None:
     """Add what `export` was given, laid out for this device."""
@@ -91,7 +96,7 @@ def unpack(
         )
 
 
-def _values(precision: Precision, matrix: Matrix, tensors: "_Tensors") -> tuple[str, Layout, Parts]:
+def _values(precision: Precision, matrix: Matrix, tensors: _Tensors) -> tuple[str, Layout, Parts]:
     """And their name among the arrays."""
     depth, dtype = precision.shape(matrix)[-2], str(precision.dtype)
     if precision.has_int4 and tensors.has("codes"):

@@ -1,7 +1,5 @@
 """From a checkpoint's tensors to the arrays that kernels read, for precisions that need no text."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast

@@ -22,7 +22,7 @@ class Step(NamedTuple):
         return sum(map(len, self.ids))
 
     @classmethod
-    def joined(cls, steps: Sequence["Step"]) -> "Step":
+    def joined(cls, steps: Sequence[Step]) -> Step:
         types = [each for step in steps for each in step.types or [[0] * len(t) for t in step.ids]]
         return cls([ids for step in steps for ids in step.ids], types)
 

@@ -213,7 +213,7 @@ class CallFilter:
             start = place + len(lead + name + form.middle)
             try:
                 place = json.JSONDecoder(parse_int=str).raw_decode(text, start)[1]
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 place = len(text)
             calls.append(ToolCall(name, text[start:place]))
             lead = form.between or ""

@@ -100,7 +100,7 @@ def _model_problems(name: str, precision: str | None, progress: Progress) -> ses
 
 
 def _gpu_problems(
-    gpu: "Device",
+    gpu: Device,
     targets: Sequence[Target],
     model: str | None,
     dtype: Any,
@@ -148,7 +148,7 @@ def _dtypes(dtype: Any) -> tuple[str, str]:
     pair = dtype if isinstance(dtype, tuple | list) else ["float32" if dtype is None else dtype] * 2
     try:
         a, b = (np.dtype(each).name for each in pair)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         a = b = ""
     if not {a, b} <= {*rules.FLOATS, *BYTES}:
         supported = ", ".join((*rules.FLOATS, *BYTES))

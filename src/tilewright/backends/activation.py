@@ -15,7 +15,7 @@ class Activation:
     steps: tuple[tuple[str, Any], ...]
 
     @staticmethod
-    def of(result: Node) -> "Activation":
+    def of(result: Node) -> Activation:
         """The function that leads from a graph's one input to `result`."""
         numbers = {node: number for number, node in enumerate(ancestry([result]))}
         for node in numbers:

@@ -1,4 +1,4 @@
-"""The steps of a plan that the host runs: exchanges with other ranks, on either back end's memory."""
+"""The steps of a plan that the host runs: exchanges with other ranks, on either back end."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

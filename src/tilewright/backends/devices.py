@@ -20,7 +20,7 @@ def is_on_gpu(value: object) -> bool:
     return not getattr(value, "is_cpu", True)
 
 
-def open_gpu(name: object) -> "Device | None":
+def open_gpu(name: object) -> Device | None:
     """For "cpu", "cuda" or "cuda:N", or PyTorch's objects for them. None is the CPU."""
     kind, colon, number = str(name).lower().partition(":")
     if (kind, colon) == ("cpu", ""):
@@ -33,7 +33,7 @@ def open_gpu(name: object) -> "Device | None":
     return gpu.open_device(int(number) if number else None)
 
 
-def gpu_for(call: str, device: object, operands: Iterable[tuple[str, Any]]) -> "Device | None":
+def gpu_for(call: str, device: object, operands: Iterable[tuple[str, Any]]) -> Device | None:
     """The GPU that the operands are on, or else the one that is asked for. They must all agree."""
     places = {
         str(value.device) if is_on_gpu(value) else "cpu": name

@@ -69,10 +69,10 @@ class PackedMatrix(RightOperand):
     def __repr__(self) -> str:
         return f"PackedMatrix({self.shape}, {self.dtype}, precision={self.packing.precision!r})"
 
-    def __deepcopy__(self, memo: object) -> "PackedMatrix":
+    def __deepcopy__(self, memo: object) -> PackedMatrix:
         return self
 
-    def __copy__(self) -> "PackedMatrix":
+    def __copy__(self) -> PackedMatrix:
         return self
 
     def __reduce__(self) -> NoReturn:

@@ -51,7 +51,7 @@ def matmul(
         right, kind = (b.facade, b.token) if type(b) is PackedMatrix else (b, b.dtype)
         key: Any = a.dtype, kind, out is None or out.dtype, activation, precision
         kernel = shortcuts.get(key) if algorithm is device is None else None
-    except (AttributeError, TypeError):
+    except AttributeError, TypeError:
         key = kernel = None
     if kernel is None or (result := kernel(a, right, out, bias, None)) is None:
         if isinstance(a, Tensor) or isinstance(b, Tensor):

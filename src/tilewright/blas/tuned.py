@@ -24,7 +24,7 @@ class Shape(NamedTuple):
     layout: str = "NN"
 
     @staticmethod
-    def parse(text: str) -> "Shape":
+    def parse(text: str) -> Shape:
         sizes, _, layout = text.strip().upper().partition(":")
         numbers = [int(size) if size.isdecimal() else 0 for size in sizes.split("X")]
         if len(numbers) != 3 or not all(numbers) or layout not in ("", "NN", "NT", "TN", "TT"):

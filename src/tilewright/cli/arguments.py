@@ -3,15 +3,14 @@
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import typer
 
-Command = TypeVar("Command", bound=Callable[..., None])
 Group = list[inspect.Parameter]
 
 
-def taking(*groups: Group) -> Callable[[Command], Command]:
+def taking[Command: Callable[..., None]](*groups: Group) -> Callable[[Command], Command]:
     """Give a command these options, which it receives in its `**shared`."""
 
     def extend(command: Command) -> Command:

@@ -57,7 +57,7 @@ def embed(
         "truncate": truncate,
     }
 
-    def task(loaded: "Model") -> "Task":
+    def task(loaded: Model) -> Task:
         loaded.require("embed", among=COMMANDS)
         return embedding(loaded, **options)
 
@@ -84,7 +84,7 @@ def classify(
     if top_k is not None:
         options["top_k"] = top_k
 
-    def task(loaded: "Model") -> "Task":
+    def task(loaded: Model) -> Task:
         loaded.require("classify", among=COMMANDS)
         return classifying(loaded, **options)
 
@@ -95,7 +95,7 @@ def process(
     model: str,
     file: str,
     fields: Sequence[str],
-    make_task: "Callable[[Model], Task]",
+    make_task: Callable[[Model], Task],
     shared: Mapping[str, Any],
     arrays: bool = False,
 ) -> None:

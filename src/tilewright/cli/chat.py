@@ -78,9 +78,7 @@ def _typed_lines() -> Iterator[str]:
             return
 
 
-def _answer(
-    model: "Model", conversation: "Conversation", question: str, options: "Options"
-) -> None:
+def _answer(model: Model, conversation: Conversation, question: str, options: Options) -> None:
     if dropped := conversation.make_room(question):
         notify(f"[the context is full: dropped {counted(dropped, 'old turn')}]")
     shown: list[str] = []

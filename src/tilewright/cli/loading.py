@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _EARLY_STOPPING = {"true": True, "false": False, "never": "never"}
 
 
-def load_model(name: str, shared: Mapping[str, Any], **more: Any) -> "Model":
+def load_model(name: str, shared: Mapping[str, Any], **more: Any) -> Model:
     from tilewright.api.load import load  # late, so that --help needs no compiler
 
     settings = given(shared, LOADING + KV_CACHE + RANKS)
@@ -32,7 +32,7 @@ def follow_if_later_rank(name: str, shared: Mapping[str, Any]) -> None:
         load_model(name, shared)
 
 
-def generation_options(shared: Mapping[str, Any]) -> "Options":
+def generation_options(shared: Mapping[str, Any]) -> Options:
     """The arguments that are generation options, checked now rather than after a long download."""
     from tilewright.api.options import Options, resolve
 

@@ -28,13 +28,13 @@ def show(pieces: Iterator[str], shown: list[str]) -> None:
             print(flush=True)
 
 
-def show_alternatives(generation: "Generation") -> None:
+def show_alternatives(generation: Generation) -> None:
     for number, other in enumerate(generation.alternatives, 2):
         notify(f"[sequence {number}]")
         show(iter([other.text]), [])
 
 
-def report_speed(generation: "Generation", model: "Model") -> None:
+def report_speed(generation: Generation, model: Model) -> None:
     new_tokens, max_context = len(generation.token_ids), model.max_context
     # An encoder-decoder's output has a context of its own, after one start token.
     before = generation.prompt_tokens if model.engine.start_token is None else 1

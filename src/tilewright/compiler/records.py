@@ -23,7 +23,7 @@ class Records:
         machine = processor.model_name(), isa_name, thread_count()
         self._key = store.key("records", store.source_digest(), machine, subject)
 
-    def companion(self, name: str) -> "Records":
+    def companion(self, name: str) -> Records:
         """Another table about the same subject, which readers of this one need not load."""
         return Records(self._isa_name, *self._subject, name)
 

@@ -23,7 +23,9 @@ def place(loads: np.ndarray, ranks: int) -> Holdings:
     # Those with several copies go first, while enough ranks have room.
     for expert in np.lexsort((-loads / copies, copies == 1)).tolist():
         free = [slots - len(each) for each in held]
-        order = sorted(range(ranks), key=lambda r: (-free[r] if copies[expert] > 1 else 0, totals[r]))
+        order = sorted(
+            range(ranks), key=lambda r: (-free[r] if copies[expert] > 1 else 0, totals[r])
+        )
         for rank in [rank for rank in order if free[rank]][: copies[expert]]:
             held[rank].append(expert)
             totals[rank] += loads[expert] / copies[expert]

@@ -1,7 +1,5 @@
 """Sums gradients over the ranks, a bucket at a time, while the backward pass goes on."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any

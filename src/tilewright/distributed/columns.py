@@ -6,8 +6,6 @@ from the outputs backwards, it finds which part of every other value this rank n
 wherever the gathers are: a badly placed one only leaves more for every rank to compute.
 """
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -58,7 +56,7 @@ def split_columns(graph: Graph, group: Group, shards: Shards) -> Graph:
         return constants[key]
 
     for node in (node for node in graph.nodes if node not in new and node.op != "constant"):
-        operands = list(map(narrowed, node.operands, needs[node]))
+        operands = list(map(narrowed, node.operands, needs[node], strict=True))
         new[node] = _local(node, operands, parts[node])
         if node in gathers:
             new[node], parts[node] = all_gather(new[node], group, *gathers[node]), {}
@@ -79,7 +77,10 @@ def _gathers(graph: Graph, ranks: int, shards: Shards) -> dict[Node, tuple[int, 
             # Queries, keys and values stay where they are, for the same rank's heads.
             is_heads = any(u.op == "reshape" and u.type.shape[-1] != width for u in users[last])
             if width >= ranks and not is_heads:
-                found[last] = len(last.type.shape) - 1, [width * r // ranks for r in range(ranks + 1)]
+                found[last] = (
+                    len(last.type.shape) - 1,
+                    [width * r // ranks for r in range(ranks + 1)],
+                )
     return found
 
 
@@ -108,7 +109,8 @@ def _head_bounds(heads: int, kv_heads: int, ranks: int) -> list[int]:
 
 
 def _cache_part(cache: Node, group: Group) -> Part:
-    return {2: np.array(_kv_heads(*known(cache.type.shape[2]), group.size, group.rank))}
+    own = _kv_heads(known(cache.type.shape[2])[0], group.size, group.rank)
+    return {2: np.arange(own.start, own.stop)}
 
 
 def _union(a: Part, b: Part) -> Part:

@@ -27,7 +27,9 @@ def batches(
     if len(lengths) != 1 or not (count := min(lengths)):
         raise InputError(f"batches: the sources need one length above 0, not {sorted(lengths)}")
     if type(size) is not int or size < world_size():
-        raise InputError(f"batches: the size is {size!r}, but each of {world_size()} ranks needs one")
+        raise InputError(
+            f"batches: the size is {size!r}, but each of {world_size()} ranks needs one"
+        )
     if start < 0:
         raise InputError(f"batches: start is {start}, but must be 0 or more")
 

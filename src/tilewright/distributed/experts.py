@@ -5,8 +5,6 @@ through the grouped product, and swaps the answers with the others in one uneven
 ranks also count the same loads, and so move experts alike with no word between them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -99,7 +97,9 @@ class Experts:
         if len(own):
             assert self._compute
             slots = np.searchsorted(self._holdings[group.rank], chosen[own]).astype(np.int32)
-            found = self._compute(rows.cpu().numpy()[own // active], chosen[own, None], slots[:, None])
+            found = self._compute(
+                rows.cpu().numpy()[own // active], chosen[own, None], slots[:, None]
+            )
         parts = group.swap(answers.new_tensor(found), [len(each) * width for each in pairs])
         for each, part in zip(pairs, parts, strict=True):
             answers.view(-1, width)[each] = part.view(-1, width)

@@ -1,7 +1,5 @@
 """Collectives as nodes of a graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any

@@ -4,8 +4,6 @@ An attention is pinned to a stage. Any other node goes to the first stage that u
 depends on no product, such as RoPE's angles, is computed by each stage that needs it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,5 @@
 """The processes of one job, and how they find each other."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import time
@@ -87,12 +85,12 @@ class World:
         place = dist.PrefixStore(name, self._store), members.index(self.rank), len(members)
         if len(members) == 1:
             return Group(None, 0, 1)
-        options: Any = dist.ProcessGroupNCCL.Options() if on_gpu else dist.ProcessGroupGloo._Options()
+        gloo: Any = dist.ProcessGroupGloo
+        options: Any = dist.ProcessGroupNCCL.Options() if on_gpu else gloo._Options()
         options._timeout = timedelta(seconds=seconds)
         with failing():
             if on_gpu:
                 return Group(dist.ProcessGroupNCCL(*place, options), *place[1:])
-            gloo = dist.ProcessGroupGloo
             options._devices = [self._network(gloo)]
             return Group(gloo(*place, options), *place[1:])
 
@@ -125,7 +123,7 @@ def own_world() -> World:
 
 
 @cache
-def everyone(on_gpu: bool = False) -> Group:
+def everyone(on_gpu: bool, /) -> Group:
     """For training. A rank may pause for long there, to evaluate or to read data."""
     world = own_world()
     return world.group(range(world.size), timeout(TRAINING_SECONDS), on_gpu)

@@ -17,6 +17,14 @@ from collections.abc import Callable, Generator, Iterable
 from tilewright.engine.requests import Request
 from tilewright.engine.scheduler import MAX_RUNNING, Scheduler
 
+_NOW = "now"
+
+
+def _await_end(turn: threading.Lock) -> None:
+    """The time limit is for a lock that an interrupted waiter has left taken."""
+    if turn.acquire(timeout=0.1):
+        turn.release()
+
 
 class _Call:
     """The requests of one caller. Only that caller uses it, apart from posts to the inbox."""
@@ -56,14 +64,12 @@ class Driver:
 
     def restart(self) -> None:
         """Forget all work in progress. No other thread may be using the driver."""
-        # Re-entrant, since the garbage collector can close a stream on a thread that holds it.
-        self._lock = threading.RLock()
-        self._turn: threading.Lock | None = None  # held by whoever may change the scheduler
+        self._turns: dict[str, threading.Lock] = {}  # that of whoever may change the scheduler
         self._retire_due = False
         self._torn = False  # set while the scheduler is changing, so it stays set if that fails
         self.scheduler = self._new_scheduler()
 
-    def run(self, requests: Iterable[Request]) -> Generator[int, None, None]:
+    def run(self, requests: Iterable[Request]) -> Generator[int]:
         """Yield a request's index whenever it may have changed, until all have finished.
 
         A request is taken only when there is room for it. An iterator that has run dry is asked
@@ -76,8 +82,7 @@ class Driver:
                 if not call.active:
                     return
                 if not call.inbox and (other_turn := self._take_turn(call)):
-                    with other_turn:  # only to wait for its end
-                        pass
+                    _await_end(other_turn)
                 while call.inbox:
                     index = call.inbox.popleft()
                     if index in call.active:
@@ -90,37 +95,34 @@ class Driver:
                 request.cancel()
             self._take_turn(None)
 
-    def _take_turn(self, call: _Call | None) -> "threading.Lock | None":
+    def _take_turn(self, call: _Call | None) -> threading.Lock | None:
         """Run a step if `call` needs one, then free the pages of finished requests.
 
         If someone else has the turn, they will free the pages, and their turn is returned.
 
-        A turn is a plain lock because `with` releases one whenever an interrupt arrives.
-        `threading.Condition` is written in Python: an interrupt inside it can lose a wake-up.
+        No lock guards the turn: under Python 3.14, an interrupt that arrives as `with` takes a
+        lock leaves it taken. `setdefault` is atomic, and safe in a finaliser too.
         """
         turn = threading.Lock()
         with turn:
             try:
-                with self._lock:
-                    self._retire_due = True
-                    if self._turn is not None:
-                        return self._turn
-                    self._turn = turn
+                self._retire_due = True
+                if (held := self._turns.setdefault(_NOW, turn)) is not turn:
+                    return held
                 if self._torn:
                     self.scheduler = self._new_scheduler()
                 self._torn = True
-                needs_step = call and call.scheduler is self.scheduler and not call.inbox
-                if needs_step:
+                if call and call.scheduler is self.scheduler and not call.inbox:
                     self._step(self.scheduler)
-                with self._lock:
-                    while self._retire_due:  # a finaliser on this thread can ask again meanwhile
-                        self._retire_due = False
-                        self.scheduler.retire()
-                    self._torn = False
-                    self._turn = None
-            finally:
-                if self._turn is turn:  # no calls here: Python checks for signals at each one
-                    self._turn = None
+                self._retire_due = False
+                self.scheduler.retire()
+                self._torn = False
+                del self._turns[_NOW]
+            finally:  # no calls here: Python checks for signals at each one
+                if _NOW in self._turns and self._turns[_NOW] is turn:
+                    del self._turns[_NOW]
+        if self._retire_due:  # someone asked meanwhile, and left it to us
+            self._take_turn(None)
         return None
 
 

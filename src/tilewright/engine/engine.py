@@ -145,7 +145,7 @@ class Engine:
             return BeamSearch(tokens, sampling, max_length, source, stopper)
         return (Samples if width > 1 else Completion)(tokens, sampling, max_length, source)
 
-    def run(self, requests: Iterable[Request]) -> Generator[int, None, None]:
+    def run(self, requests: Iterable[Request]) -> Generator[int]:
         """Yield a request's index whenever it may have changed, until all have finished.
 
         A request that fails has its `error` set, and the others go on. Closing or dropping the

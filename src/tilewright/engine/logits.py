@@ -54,7 +54,9 @@ class Logits:
     """The logits of one step. The first request to need a survey has it made for all rows."""
 
     def __init__(
-        self, values: Floats | Callable[[], Floats], picks: Mapping[int, int] | None = None,
+        self,
+        values: Floats | Callable[[], Floats],
+        picks: Mapping[int, int] | None = None,
         wait: Callable[[], object] = lambda: None,
     ) -> None:
         """A device gives a function that fetches them, and by row the tokens that it has chosen.

@@ -59,5 +59,5 @@ def extended(history: bytes, tokens: Sequence[int]) -> bytes:
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    differences = compress(count(), map(operator.ne, first, second))
+    differences = compress(count(), map(operator.ne, first, second, strict=False))
     return next(differences, min(len(first), len(second)))

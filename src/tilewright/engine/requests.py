@@ -132,7 +132,7 @@ class Continuation(Request):
 
     @property
     @abstractmethod
-    def completions(self) -> Sequence["Completion"]:
+    def completions(self) -> Sequence[Completion]:
         """The sequences to return, as far as they are certain."""
 
 
@@ -164,7 +164,7 @@ class Completion(Continuation):
         return self.finish_reason(len(self.tokens)) is not None
 
     @property
-    def completions(self) -> Sequence["Completion"]:
+    def completions(self) -> Sequence[Completion]:
         return (self,)
 
     @property

@@ -76,7 +76,12 @@ class Scheduler:
     """
 
     def __init__(
-        self, page_count: int, page_size: int, max_step_tokens: int, prefix_pages: int = 0, depth: int = 1
+        self,
+        page_count: int,
+        page_size: int,
+        max_step_tokens: int,
+        prefix_pages: int = 0,
+        depth: int = 1,
     ) -> None:
         self.depth, self.away = depth, set[Request]()
         self.under_way: deque[Callable[[], None]] = deque()  # each ends a step

@@ -1,7 +1,7 @@
 """One step: pack the scheduled chunks, call the model once, and hand out the logits."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from tilewright.engine.requests import Request
 from tilewright.engine.scheduler import Chunk, Scheduler
 from tilewright.models.batch import Batch, Cross
 
-Indices: TypeAlias = NDArray[np.int32]
+type Indices = NDArray[np.int32]
 
 
 class Forward(Protocol):
@@ -31,7 +31,7 @@ class Forward(Protocol):
         """Copy the slots from `start` up to `stop` of one page to another, in every layer."""
 
 
-Choose: TypeAlias = Callable[[Batch[Indices], Cross[Indices] | None, Sequence[Draw | None]], Logits]
+type Choose = Callable[[Batch[Indices], Cross[Indices] | None, Sequence[Draw | None]], Logits]
 """Takes the place of calling a `Forward`, on a device that also makes the rows' draws."""
 
 

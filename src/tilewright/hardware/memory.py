@@ -7,7 +7,6 @@ from contextlib import suppress
 import numpy as np
 
 HUGE_PAGE = 2 << 20
-_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names it only from 3.13
 
 
 def aligned_zeros(nbytes: int) -> np.ndarray:
@@ -23,7 +22,7 @@ def lazy_zeros(nbytes: int, huge_pages: bool = True) -> np.ndarray:
     """
     huge = huge_pages and nbytes >= HUGE_PAGE
     alignment = HUGE_PAGE if huge else mmap.PAGESIZE
-    mapping = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    mapping = mmap.mmap(-1, nbytes + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_NORESERVE)
     if sys.platform == "linux":
         with suppress(OSError):  # a kernel built without huge pages refuses either advice
             mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)

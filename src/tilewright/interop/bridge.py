@@ -3,11 +3,9 @@
 A framework's own file only has to say how its arrays are described, and how it calls out.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Sequence
-from inspect import Parameter, Signature, signature
+from inspect import Parameter, Signature
 from typing import Any
 
 import numpy as np
@@ -21,7 +19,7 @@ from tilewright.lang import Tensor, trees
 from tilewright.lang.backward import backward, fresh
 from tilewright.lang.functions import real
 from tilewright.lang.tensor import dtype_name
-from tilewright.lang.tracing import Jitted, Program, with_entry
+from tilewright.lang.tracing import Jitted, Program, signature_of, with_entry
 
 Kind = tuple[tuple[int, ...], Any]
 """A shape, and a type of NumPy's or PyTorch's."""
@@ -81,7 +79,7 @@ class Operation:
 
         def function(*operands: Tensor) -> Any:
             inverses = (np.argsort(order).tolist() for order in orders)
-            return self.function(*map(tw.permute_dims, operands, inverses))
+            return self.function(*map(tw.permute_dims, operands, inverses, strict=True))
 
         types = [
             kind._replace(shape=tuple(kind.shape[axis] for axis in order))
@@ -172,7 +170,7 @@ class Bridge:
             raise InputError(f"a bridge takes a function, not {type(function).__name__}")
         self.jitted = function if isinstance(function, Jitted) else tw.jit(function)
         self.name: str = getattr(function, "__name__", "function")
-        self.signature = signature(function)
+        self.signature = signature_of(function)
         self._leaf_types = *array_types, np.ndarray, np.number, float
         self._operations: dict[Hashable, Operation] = {}
         self._calls: dict[Hashable, Call] = {}
@@ -203,7 +201,9 @@ class Bridge:
                 f"{self.name}: convert float64 to float32. It is only for checking gradients, "
                 f"with no float32 beside it and at most {MAX_CHECKED:,} values"
             )
-        arrays = map(_stand_in, shapes, [each.replace("float64", "float32") for each in dtypes])
+        arrays = map(
+            _stand_in, shapes, [each.replace("float64", "float32") for each in dtypes], strict=True
+        )
         args, kwargs = trees.unflatten(skeleton, arrays)
         types = self.jitted.operand_types(*args, **kwargs)
 

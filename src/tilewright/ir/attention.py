@@ -11,7 +11,7 @@ keys than queries. Any mask follows, to be added: [texts, queries, heads, keys],
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -35,10 +35,7 @@ def check_queries(name: str, queries: Type, kv_heads: int, *bias: Type) -> None:
             raise ShapeError(f"{name}: a bias is float32[{heads}, an odd number], not {table}")
 
 
-T = TypeVar("T")
-
-
-def bias_and_starts(rank: int, rest: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+def bias_and_starts[T](rank: int, rest: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
     """From the operands that follow heads of this rank. Each is one operand or none."""
     return (rest[:-1], rest[-1:]) if rank == 3 else (rest, ())
 

@@ -17,13 +17,13 @@ class Node:
     """One operation and the value that it gives. A constant keeps its array in `attributes`."""
 
     op: str
-    operands: tuple["Node", ...]
+    operands: tuple[Node, ...]
     type: Type
     attributes: dict[str, Any] = field(default_factory=dict)
     serial: int = field(default_factory=itertools.count().__next__)  # operands come first
     hint: dict[str, int] = field(default_factory=dict)  # for the kernel that computes it
     tag: Hashable = None  # equal operations with different tags are not merged
-    reuses: "Node | None" = None  # the value whose memory it is to overwrite
+    reuses: Node | None = None  # the value whose memory it is to overwrite
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.type}>"

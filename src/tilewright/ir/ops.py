@@ -91,7 +91,7 @@ def _astype(x: Type, *, dtype: str) -> Type:
 def _convert(x: np.ndarray, dtype: str) -> np.ndarray:
     if dtype.startswith("int") and x.dtype.kind not in "iub":
         limits, wide = np.iinfo(dtype), np.nan_to_num(x.astype(float))
-        return np.where(wide >= limits.max, limits.max, wide.clip(limits.min).astype(dtype))
+        x = np.where(wide >= limits.max, limits.max, wide.clip(limits.min).astype(dtype))
     return x
 
 
@@ -132,7 +132,7 @@ def _window(x: Type, *, axis: int, taps: int, stride: int, dilation: int) -> Typ
 
 def _windows(x: np.ndarray, axis: int, taps: int, stride: int, dilation: int) -> np.ndarray:
     starts = np.arange(0, x.shape[axis] - (taps - 1) * dilation, stride)
-    return x.take(starts[:, None] + np.arange(taps) * dilation, axis)
+    return np.asarray(x.take(starts[:, None] + np.arange(taps) * dilation, axis))
 
 
 def _permute(x: Type, *, axes: tuple[int, ...]) -> Type:
@@ -160,7 +160,7 @@ def _take(table: Type, indices: Type) -> Type:
 def _take_rows(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
     if ((indices < 0) | (indices >= len(table))).any():
         raise OutOfRangeError(f"take: an index is outside a table of {len(table)} rows")
-    return np.take(table, indices, axis=0)
+    return np.asarray(np.take(table, indices, axis=0))
 
 
 def _scatter_add(indices: Type, rows: Type, *, count: Size, is_checked: bool) -> Type:

@@ -70,7 +70,7 @@ def same_size(a: Size, b: Size) -> bool:
 
 
 def same_shape(a: Shape, b: Shape) -> bool:
-    return len(a) == len(b) and all(map(same_size, a, b))
+    return len(a) == len(b) and all(map(same_size, a, b, strict=True))
 
 
 def volume(shape: Shape) -> tuple[int, list[str]]:

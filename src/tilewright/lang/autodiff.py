@@ -137,7 +137,7 @@ def _checked(name: str, argument: tuple[Any, list[Tensor]], gradient: Any) -> Gr
     own, wanted = (
         [x.node.type.shape for x in each[1]] for each in (tensors_of(gradient), argument)
     )
-    if len(own) != len(wanted) or not all(map(same_shape, own, wanted)):
+    if len(own) != len(wanted) or not all(map(same_shape, own, wanted, strict=True)):
         raise ShapeError(f"{name}: a gradient has the shapes {own}, but its argument has {wanted}")
     return list(map(real, tensors_of(gradient)[1]))
 

@@ -129,7 +129,9 @@ def max_pool(x: Operand, size: Any, stride: Any = None, padding: Any = 0) -> Ten
         def gather(chosen: Sequence[range], over: Windows) -> Tensor:
             pairs = zip(each_tap(g, over), each_tap(winner, over), strict=True)
             shares = (
-                where(won == numbers[tuple(map(operator.getitem, chosen, tap))], share, 0)
+                where(
+                    won == numbers[tuple(map(operator.getitem, chosen, tap, strict=True))], share, 0
+                )
                 for (tap, share), (_, won) in pairs
             )
             return reduce(operator.add, shares)

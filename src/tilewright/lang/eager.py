@@ -2,14 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
 from tilewright.ir.types import Shape, Size
 from tilewright.lang.tensor import constants
 from tilewright.lang.tracing import Jitted
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 
 class SelfNaming(Jitted):
@@ -36,7 +33,7 @@ class _OneOperation(SelfNaming):
         return not isinstance(value, float) and super()._is_operand(value)
 
 
-class eager(Generic[Parameters, Result]):
+class eager[**Parameters, Result]:
     __array_ufunc__ = None  # so that `array | function` comes here
 
     def __init__(self, function: Callable[Parameters, Result]) -> None:

@@ -25,7 +25,7 @@ class _Term(NamedTuple):
         own = permute_dims(self.value, [self.labels.index(c) for c in labels if c in self.labels])
         return own[tuple(slice(None) if c in self.labels else None for c in labels)]
 
-    def only(self, wanted: str) -> "_Term":
+    def only(self, wanted: str) -> _Term:
         """Summed over the other labels."""
         axes = [axis for axis, label in enumerate(self.labels) if label not in wanted]
         labels = "".join(label for label in self.labels if label in wanted)

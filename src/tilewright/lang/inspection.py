@@ -35,7 +35,7 @@ class Inspection(Report):
 
         return listing.assembly(schedule)
 
-    def _schedule(self, name: str | None) -> "Schedule":
+    def _schedule(self, name: str | None) -> Schedule:
         if name is not None and name not in TARGETS:
             raise InputError(f"the target {name!r} is not one of {', '.join(TARGETS)}")
         require_extra()

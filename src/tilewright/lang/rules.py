@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from tilewright.ir.graph import Node, ancestry, apply, next_serial
 from tilewright.lang import trees
 from tilewright.lang.tensor import Operand, Tensor, to_node
 
-T = TypeVar("T")
 Gradients = Sequence[Tensor | None]
 
 
@@ -53,7 +51,7 @@ def remembered(x: Tensor) -> Tensor:
     return apart("again", rule.again) if rule and rule.again else x
 
 
-def apart(role: Hashable, compute: Callable[[], T]) -> T:
+def apart[T](role: Hashable, compute: Callable[[], T]) -> T:
     """Keep a computation from being merged with an equal one in another role.
 
     A value with one reader is fused into it. With two, it would be stored.

@@ -1,7 +1,5 @@
 """The value that a traced function computes with."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar
@@ -43,7 +41,7 @@ def dtype_name(dtype: Any) -> str:
     try:
         is_torch = type(dtype).__module__ == "torch"
         return _DTYPE_NAMES[np.dtype(str(dtype).removeprefix("torch.") if is_torch else dtype)]
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         raise InputError(f"the type {dtype} is not one of {', '.join(ITEM_BYTES)}") from None
 
 

@@ -1,8 +1,7 @@
 """`jit`: trace a function, compile it once for all values of its named sizes, and call it."""
 
-from __future__ import annotations
-
 import functools
+from annotationlib import Format
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import BoundArguments, Signature, signature, unwrap
@@ -84,7 +83,7 @@ class Jitted:
     ) -> None:
         self.device = device
         functools.update_wrapper(self, function, updated=())
-        self._function, self._signature = function, signature(function)
+        self._function, self._signature = function, signature_of(function)
         self._name = getattr(function, "__name__", "function")
         self._donate = {donate} if isinstance(donate, str) else set(donate)
         if unknown := (self._donate | set(shapes)) - set(self._signature.parameters):
@@ -311,6 +310,11 @@ def trace_elementwise(function: Callable[[Tensor], Any]) -> Node:
 def with_entry(table: dict[Hashable, Any], key: Hashable, value: Any) -> dict[Hashable, Any]:
     """A bounded copy: other threads may be reading the table."""
     return dict([*list(table.items())[1 - KEPT_PROGRAMS :], (key, value)])
+
+
+def signature_of(function: Callable[..., Any]) -> Signature:
+    """Its annotations may name what exists only for a type checker."""
+    return signature(function, annotation_format=Format.FORWARDREF)
 
 
 def _annotations(function: Callable[..., Any], declared: Signature) -> dict[str, Pattern]:

@@ -106,7 +106,7 @@ def spread_back(
     sizes, parts = space(x), []
     counts = [-(-size // window.stride) for size, window in zip(sizes, windows, strict=True)]
     for phase in itertools.product(*(range(window.stride) for window in windows)):
-        readers = list(map(_readers, windows, phase, sizes, counts))
+        readers = list(map(_readers, windows, phase, sizes, counts, strict=True))
         if all(taps for taps, _ in readers):
             part = gather(*zip(*readers, strict=True))
             if all(window.stride == 1 for window in windows):

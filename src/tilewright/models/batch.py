@@ -1,11 +1,9 @@
 """What a model's forward function is told about one step."""
 
-from typing import Generic, NamedTuple, TypeVar
-
-Indices = TypeVar("Indices")
+from typing import NamedTuple
 
 
-class Batch(NamedTuple, Generic[Indices]):
+class Batch[Indices](NamedTuple):
     """The tokens of one or more sequences, packed with no padding.
 
     The engine fills it with int32 arrays, and a traced model sees tensors.
@@ -23,7 +21,7 @@ class Batch(NamedTuple, Generic[Indices]):
         return self.positions, self.sequences, self.page_table
 
 
-class Cross(NamedTuple, Generic[Indices]):
+class Cross[Indices](NamedTuple):
     """For an encoder-decoder: where the keys and values of each row's source text are."""
 
     sources: Indices  # [rows] each token's row in `page_table`; a text's beams share one
@@ -31,7 +29,7 @@ class Cross(NamedTuple, Generic[Indices]):
     page_table: Indices  # [sources, pages] from the same pool as the batch's, padded with 0
 
 
-class Texts(NamedTuple, Generic[Indices]):
+class Texts[Indices](NamedTuple):
     """Whole texts for an encoder, packed with no padding."""
 
     tokens: Indices  # [rows] token ids

@@ -121,7 +121,7 @@ class Checkpoint:
         if self._on_hub:
             hub.fetch_files(self.name, self.folder, files)
 
-    def weights(self, rename: Rename = str) -> "Weights":
+    def weights(self, rename: Rename = str) -> Weights:
         """Map the weights, after downloading those that are not here yet."""
         if precision := self.stored_precision():  # its names are already the family's
             return Weights(self.name, {"": _Shard(self.folder / QUANTIZED)}, {}, str, precision)
@@ -166,7 +166,7 @@ class Weights:
     def __init__(
         self,
         model: str,
-        shards: Mapping[str, "_Shard"],
+        shards: Mapping[str, _Shard],
         homes: Mapping[str, str],
         rename: Rename,
         precision: str | None = None,

@@ -4,12 +4,10 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from tilewright.errors import ModelError
 
-Default = TypeVar("Default")
-Item = TypeVar("Item")
 REQUIRED: Any = object()
 
 
@@ -25,7 +23,7 @@ class Config:
         value = self.values.get(name)
         return default if value is None else value
 
-    def integer(self, name: str, default: Default = REQUIRED) -> int | Default:
+    def integer[Default](self, name: str, default: Default = REQUIRED) -> int | Default:
         """A whole number above zero."""
         value = self._checked(
             name, default, "a positive integer", lambda v: _is_number(v) and v == int(v) > 0
@@ -41,22 +39,22 @@ class Config:
             )
         return value
 
-    def number(self, name: str, default: Default = REQUIRED) -> float | Default:
+    def number[Default](self, name: str, default: Default = REQUIRED) -> float | Default:
         """A finite number."""
         value = self._checked(name, default, "a number", _is_number)
         return default if value is None else float(value)
 
-    def flag(self, name: str, default: Default = REQUIRED) -> bool | Default:
+    def flag[Default](self, name: str, default: Default = REQUIRED) -> bool | Default:
         """True or false, which some checkpoints write as 1 or 0."""
         value = self._checked(name, default, "true or false", lambda v: v in (True, False))
         return default if value is None else bool(value)
 
-    def text(self, name: str, default: Default = REQUIRED) -> str | Default:
+    def text[Default](self, name: str, default: Default = REQUIRED) -> str | Default:
         """A string."""
         value = self._checked(name, default, "a string", lambda v: isinstance(v, str))
         return default if value is None else str(value)
 
-    def choices(self, name: str, allowed: Sequence[Item], default: list[Item]) -> list[Item]:
+    def choices[Item](self, name: str, allowed: Sequence[Item], default: list[Item]) -> list[Item]:
         """A list whose items are all allowed."""
         items = self._checked(name, default, "a list", lambda v: isinstance(v, list))
         for item in items or []:
@@ -66,7 +64,7 @@ class Config:
                 )
         return default if items is None else list(items)
 
-    def section(self, name: str) -> "Config":
+    def section(self, name: str) -> Config:
         """The settings nested under a name, which may be none."""
         values = self._checked(name, {}, "an object", lambda v: isinstance(v, dict))
         return Config(values or {}, self.file)

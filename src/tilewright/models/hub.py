@@ -137,7 +137,7 @@ def _cached_snapshot(repository: Path) -> Path | None:
         commit = (repository / "refs/main").read_text().strip()
         snapshot = repository / "snapshots" / commit
         return snapshot if commit and snapshot.is_dir() else None
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
 
 
@@ -146,7 +146,7 @@ def _listing(snapshot: Path) -> set[str] | None:
     try:
         record = snapshot.parents[1] / "trees" / f"{snapshot.name}.json"
         return set(json.loads(record.read_bytes())["files"])
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         return None
 
 

@@ -82,7 +82,7 @@ class CompletionReply(Reply):
         self._rulers[index] = _Ruler(Detokenizer(tokenizer, ids), len(text))
         return text if self._body.echo else ""
 
-    def _add(self, table: Json, entries: Sequence[Logprob], ruler: "_Ruler") -> None:
+    def _add(self, table: Json, entries: Sequence[Logprob], ruler: _Ruler) -> None:
         for entry in entries:
             top = entry.top | {entry.token_id: entry.logprob}
             table["tokens"].append(self._name(entry.token_id))

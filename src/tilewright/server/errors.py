@@ -27,7 +27,7 @@ class Refusal(Exception):
         self.status, self.param, self.code = status, param, code
 
     @classmethod
-    def of(cls, error: BaseException, is_running: bool = False) -> "Refusal":
+    def of(cls, error: BaseException, is_running: bool = False) -> Refusal:
         """Until a request runs, a model's error is its chat template's, on these messages."""
         if isinstance(error, Refusal):
             return error

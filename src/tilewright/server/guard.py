@@ -86,7 +86,7 @@ class Guard:
             try:
                 async with asyncio.timeout(STALL_SECONDS):
                     await send(message)
-            except (TimeoutError, RuntimeError):  # the latter, from a pipelined socket that closed
+            except TimeoutError, RuntimeError:  # the latter, from a pipelined socket that closed
                 raise asyncio.CancelledError from None
 
         try:

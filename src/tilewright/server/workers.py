@@ -8,7 +8,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from tilewright.api.encoding import Work
 from tilewright.api.generation import Transcript
@@ -39,10 +39,7 @@ class Job(ABC):
         """Stop what the worker has already taken."""
 
 
-AnyJob = TypeVar("AnyJob", bound=Job)
-
-
-class Worker(ABC, Generic[AnyJob]):
+class Worker[AnyJob: Job](ABC):
     """Jobs take turns, so a large batch holds up no small request behind it."""
 
     def __init__(self, name: str, model: Model, max_queue: int) -> None:
@@ -208,7 +205,7 @@ class Writer(Worker[Writing]):
                 self._post(prompt.job, refusal)
         self._active.clear()
 
-    def _read(self, prompt: "_Prompt") -> bool:
+    def _read(self, prompt: _Prompt) -> bool:
         """Whether the prompt is done with."""
         job, transcript = prompt.job, prompt.transcript
         request, seconds = transcript.request, time.perf_counter() - job.arrived

@@ -20,13 +20,13 @@ LEAST_SHARDED = 1 << 14  # values; a smaller parameter would cost more to gather
 
 
 class Sharding:
-    def __init__(self, strategy: str) -> None:
+    def __init__(self, strategy: str, on_gpu: bool) -> None:
         if strategy not in STRATEGIES:
             raise InputError(
                 f"sharding_strategy is {strategy!r}: use {', '.join(STRATEGIES)} or None"
             )
-        self._shards_state, self._host = strategy == "sharded_optimizer", everyone()
-        self.rank, self.is_broken, self.on_gpu = self._host.rank, False, False
+        self._shards_state, self._host = strategy == "sharded_optimizer", everyone(False)
+        self._device, self.rank, self.is_broken = everyone(on_gpu), self._host.rank, False
         self._events: list[tuple[str, int, float]] | None = None
         self._synchronize: Callable[[], None] = lambda: None
 
@@ -43,7 +43,7 @@ class Sharding:
 
     def gathered(self, own: Tensor, shape: tuple[Any, ...]) -> Tensor:
         bounds = self.bounds(shape)
-        return Tensor(all_gather(own.node, everyone(self.on_gpu), 0, bounds)) if bounds else own
+        return Tensor(all_gather(own.node, self._device, 0, bounds)) if bounds else own
 
     def whole(self, own: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """The same, on the host."""
@@ -100,7 +100,7 @@ class Sharding:
         self._synchronize, runs = wait, []
         try:
             for _ in range(steps):
-                self._events = events = []
+                self._events = events = list[tuple[str, int, float]]()
                 begin = step()
                 ready = [(at - begin, size) for kind, size, at in events if kind == "start"]
                 waited = sum({"wait": -at, "done": at}.get(kind, 0) for kind, _, at in events)

@@ -78,7 +78,11 @@ class Step:
         parameters = trees.unflatten(self.tree.skeleton, iter(given))
         frozen = [state[f"parameter.{name}"] for name in self.tree.frozen]
         seed = mixed(state["seed"], state["batches"])
-        seed = mixed(seed, self.sharding.rank) if self.sharding and self.sharding.rank else seed
+        seed = (
+            mixed(seed, tw.asarray(np.int32(self.sharding.rank)))
+            if self.sharding and self.sharding.rank
+            else seed
+        )
         with nn.training(seed, frozen), tw.mixed_precision(self.precision):
             loss = self.loss(parameters, *batch)
         for name, array in self.tree.originals.items():
@@ -119,7 +123,9 @@ class Step:
             parameter, *slots = (state[key] for key in keys)
             gradient = gradient if isinstance(factor, float) and factor == 1 else gradient * factor
             decay, step = self.optimizer.weight_decay * (name not in undecayed), state["updates"]
-            own = map(self.sharding.own_rows if self.sharding else tw.asarray, (parameter, gradient))
+            own = map(
+                self.sharding.own_rows if self.sharding else tw.asarray, (parameter, gradient)
+            )
             value, *slots = self.optimizer.update(*own, *slots, step=step, decay=decay)
             value = self.sharding.gathered(value, parameter.shape) if self.sharding else value
             new |= dict(zip(keys, (value, *slots), strict=True))

@@ -71,14 +71,15 @@ class Trainer:
         if precision not in (None, *HALF_TYPES):
             raise InputError(f'precision is {precision!r}: use "bfloat16", "float16" or None')
         self._tree = Parameters(parameters, frozen)
-        self._sharding = sharding = None if sharding_strategy is None else Sharding(sharding_strategy)
-        self._step = Step(loss, self._tree, optimizer, max_norm, accumulate, precision, sharding)
-        device = own_world().own_device(device) if sharding else device
+        device = device if sharding_strategy is None else own_world().own_device(device)
         self._gpu, arrays = open_gpu(device), self._tree.copied(parameters)
-        if sharding:
-            sharding.on_gpu = bool(self._gpu and self._gpu.place.type == "cuda")
+        self._sharding = sharding = None
+        if sharding_strategy is not None:
+            on_gpu = bool(self._gpu and self._gpu.place.type == "cuda")
+            self._sharding = sharding = Sharding(sharding_strategy, on_gpu)
             sharding.copy_from_first(arrays | {"": (seeds := np.array([seed % 2**31]))})
             seed = int(seeds[0])
+        self._step = Step(loss, self._tree, optimizer, max_norm, accumulate, precision, sharding)
         self._compiled = _CompiledStep(self._step, "state", {}, device)
         start = self._step.first_state(arrays, seed)
         self._state = {name: self._placed(array) for name, array in start}
@@ -142,7 +143,9 @@ class Trainer:
             return self._began
 
         step()
-        return self._sharding.timed(step, steps, self._gpu.synchronize if self._gpu else lambda: None)
+        return self._sharding.timed(
+            step, steps, self._gpu.synchronize if self._gpu else lambda: None
+        )
 
     def _next(self, source: Iterator[Any]) -> Callable[[], Any] | None:
         """A batch that was sent ahead is not lost if its run is left, and taken up again."""

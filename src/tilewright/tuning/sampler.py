@@ -28,7 +28,7 @@ def quiet_optuna() -> Iterator[None]:
         logging.set_verbosity(level)
 
 
-def proposals(knobs: Mapping[str, Knob], start: Point) -> Generator[Point, float, None]:
+def proposals(knobs: Mapping[str, Knob], start: Point) -> Generator[Point, float]:
     """Yields points without end, and is sent the loss of each. The first is `start`.
 
     Most random points are far worse than the cost model's choice, so the Parzen estimator

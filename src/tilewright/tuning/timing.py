@@ -42,7 +42,7 @@ class Stopwatch:
 
 def overall(values: ArrayLike) -> np.ndarray:
     """The geometric mean over workloads, which are the last axis."""
-    return np.asarray(np.exp(np.log(values).mean(axis=-1)))
+    return np.asarray(np.exp(np.log(np.asarray(values)).mean(axis=-1)))
 
 
 class Comparison(NamedTuple):

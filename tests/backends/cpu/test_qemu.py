@@ -99,7 +99,7 @@ class ArmLibrary:
 def test_the_library_on_arm(guest, name, a_type, b_type, precision, packing):
     library = ArmLibrary(guest, ARM[name], a_type, b_type, precision, packing == "packed")
     for (m, n, k), *how in CASES:
-        a, b = map(arranged, (values((m, k), a_type), values((k, n), b_type, 1)), how)
+        a, b = map(arranged, (values((m, k), a_type), values((k, n), b_type, 1)), how, strict=True)
         result = library.multiply(a, b)
         if precision in ("int16", "int8"):
             error = relative_error(result, wide(a) @ wide(b))

@@ -33,7 +33,7 @@ class Place(NamedTuple):
     size: int = 0
     checksum: int = 0
 
-    def after(self, data: bytes) -> "Place":
+    def after(self, data: bytes) -> Place:
         return Place(self.size + len(data), zlib.crc32(data, self.checksum))
 
 
@@ -115,7 +115,7 @@ class Input:
         if not isinstance(id, str | int | None):
             try:
                 json.dumps(id, allow_nan=False)
-            except (ValueError, RecursionError):
+            except ValueError, RecursionError:
                 raise InputError(f"the id {reprlib.repr(id)} cannot be written as JSON") from None
         return id
 
@@ -179,7 +179,7 @@ def _parse(text: str) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(f"not valid JSON at column {error.colno}: {error.msg}") from None
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         raise InputError("the JSON is nested too deeply, or has a huge number") from None
 
 

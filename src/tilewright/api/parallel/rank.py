@@ -28,7 +28,9 @@ class _Program:
 
 
 class Rank:
-    def __init__(self, world: World, arrangement: Arrangement, device: Device, threads: int) -> None:
+    def __init__(
+        self, world: World, arrangement: Arrangement, device: Device, threads: int
+    ) -> None:
         self._device, self._threads = device, threads
         self._spreads_experts, seconds = arrangement.expert_parallel, timeout(WAITING_SECONDS)
         self._stage = world.group(arrangement.stage_mates(world.rank), seconds, device.needs_nccl)

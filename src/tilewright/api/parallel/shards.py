@@ -62,7 +62,9 @@ class Shards:
     def __contains__(self, value: object) -> bool:
         return isinstance(value, Packed) and id(value.data) in self._sources
 
-    def read(self, matrix: Packed, columns: np.ndarray | None, experts: np.ndarray | None) -> Packed:
+    def read(
+        self, matrix: Packed, columns: np.ndarray | None, experts: np.ndarray | None
+    ) -> Packed:
         (*stack, depth, count), layout = matrix.shape, matrix.layout
         source = self._sources[id(matrix.data)]
         columns = np.arange(count) if columns is None else columns

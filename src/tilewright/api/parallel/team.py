@@ -65,10 +65,10 @@ class Team(Device):
     def copy_slots(self, cache: Any, source: int, target: int, *place: int) -> None:
         self.order("copy", source, target, *place)
 
-    def compile(self, function: Callable[..., Any], **options: Any) -> "_Program":
+    def compile(self, function: Callable[..., Any], **options: Any) -> _Program:
         return _Program(self, jit(function, **options), self._pages)
 
-    def chooser(self, step: "_Program", vocabulary: int, pages: int) -> Choose:
+    def chooser(self, step: _Program, vocabulary: int, pages: int) -> Choose:
         def start(batch: Any, cross: Any, _: Any) -> Logits:
             logits = step.start([*batch, *(cross or ())])
             return Logits(logits.result, wait=logits.result)

@@ -1,7 +1,5 @@
 """Functions, loops and branches: the control flow that kernels are written with."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any

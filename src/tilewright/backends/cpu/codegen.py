@@ -23,6 +23,7 @@ from tilewright.errors import InputError
 from tilewright.ir.ops import COLLECTIVES
 from tilewright.ir.types import HALF_TYPES
 
+
 class _OnTheHost(Template):
     def stages(self) -> list[Stage]:
         return []

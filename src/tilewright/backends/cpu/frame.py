@@ -137,7 +137,7 @@ class Stage(NamedTuple):
 class Template(ABC):
     """Generates one kind of kernel."""
 
-    def __init__(self, kernel: Kernel, isa: "Isa") -> None:
+    def __init__(self, kernel: Kernel, isa: Isa) -> None:
         self.kernel, self.isa = kernel, isa
 
     @abstractmethod

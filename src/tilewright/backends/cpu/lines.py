@@ -4,8 +4,6 @@
 returns a function that emits one vector of it. Whole kernels, prologues and epilogues all use it.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator

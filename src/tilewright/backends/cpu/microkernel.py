@@ -20,7 +20,7 @@ class Rows(NamedTuple):
     def at(self, row: Int, column: Int = 0) -> Pointer:
         return (self.start.view("int8") + row * self.stride).view(self.start.dtype) + column
 
-    def moved(self, row: Int, column: Int = 0) -> "Rows":
+    def moved(self, row: Int, column: Int = 0) -> Rows:
         return Rows(self.at(row, column), self.stride)
 
 

@@ -40,7 +40,7 @@ class Softmax(NamedTuple):
             (self.values + at).store(k.zeros("float32"))
         self.peak[0], self.total[0] = -math.inf, 0.0
 
-    def merge(self, k: Builder, later: "Softmax") -> None:
+    def merge(self, k: Builder, later: Softmax) -> None:
         old, new = self.peak[0], later.peak[0]
         rises = new > old
         decay = exp_of_negative(-abs(new - old))

@@ -1,7 +1,5 @@
 """Typed scalars, vectors and pointers whose operators emit LLVM instructions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 

@@ -49,7 +49,7 @@ class Matrix(NamedTuple):
     @classmethod
     def of(
         cls, values: torch.Tensor, scales: torch.Tensor | None = None, is_float8: bool = False
-    ) -> "Matrix":
+    ) -> Matrix:
         return cls(values, tuple(values.shape), values.stride(), scales, is_float8)
 
 

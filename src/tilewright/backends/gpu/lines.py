@@ -9,8 +9,6 @@ A generated function finds its buffers in a `context`: the status word, the kern
 it reads, its extras, its named sizes, and for routed rows their order.
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Writes small Triton functions, which the templates take as compile-time arguments."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import linecache

@@ -41,7 +41,7 @@ class Call(NamedTuple):
     c: Any
     ldc: Any
 
-    def transposed(self) -> "Call":
+    def transposed(self) -> Call:
         """Row-major matrices are the column-major ones of c.T = b.T @ a.T."""
         pairs = ("trans_a", "trans_b"), ("m", "n"), ("a", "b"), ("lda", "ldb")
         swapped = {new: getattr(self, old) for pair in pairs for new, old in (pair, pair[::-1])}
@@ -86,7 +86,7 @@ def _cblas(runtime: Runtime, routine: str, k: Builder, order: Value, *arguments:
     bad_order = {1: ~(is_row_major | order.equals(COLUMN_MAJOR))}
     _check(k, bad_order | _bad_options(call, _CBLAS_POSITIONS), report)
     call, positions = (
-        Call._make(map(is_row_major.select, each.transposed(), each))
+        Call._make(map(is_row_major.select, each.transposed(), each, strict=True))
         for each in (call, _CBLAS_POSITIONS)
     )
     _check(k, _bad_sizes(call, positions), report)

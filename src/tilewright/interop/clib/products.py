@@ -35,7 +35,7 @@ class Weights(Record):
     n: Value
 
     @staticmethod
-    def checked(k: Builder, handle: Pointer, is_exact: bool) -> "Weights":
+    def checked(k: Builder, handle: Pointer, is_exact: bool) -> Weights:
         refuse(k, Status.NULL_POINTER, handle.address.equals(0))
         weights = Weights(handle)
         refuse(k, Status.WRONG_WEIGHTS, weights.kind.equals(_EXACT) ^ is_exact)

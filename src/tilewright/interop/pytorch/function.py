@@ -38,7 +38,9 @@ def _run(call: Call, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         full = [order or range(x.ndim) for order, x in zip(orders, operands, strict=True)]
         executable = call.operation.in_memory_order(full).program(call.all_sizes).executable
         sizes = {name: call.all_sizes[name] for name in executable.plan.graph.sizes}
-    return tensors.run(executable, sizes, list(map(tensors.dense, operands, orders)), call.results)
+    return tensors.run(
+        executable, sizes, list(map(tensors.dense, operands, orders, strict=True)), call.results
+    )
 
 
 def _gradients(
@@ -89,7 +91,7 @@ def _applied(call: Call, operands: Sequence[torch.Tensor]) -> Sequence[torch.Ten
     if forward_ad._current_level >= 0 or (
         torch.is_grad_enabled() and any(x.requires_grad for x in operands)
     ):
-        return _Differentiable.apply(call, *operands)  # type: ignore[no-any-return,no-untyped-call]
+        return _Differentiable.apply(call, *operands)  # type: ignore[no-any-return]
     return _run(call, operands)
 
 
@@ -203,7 +205,7 @@ class TorchFunction(CustomOpDef):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._whole(*args, **kwargs)
 
-    def __deepcopy__(self, _: Any) -> "TorchFunction":
+    def __deepcopy__(self, _: Any) -> TorchFunction:
         return self
 
     def _prepared(

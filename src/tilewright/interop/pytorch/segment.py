@@ -72,7 +72,7 @@ class Segment:
                 if each[1] != each[2]
             )
             raise InputError(f"{node.target} gave {kind}, but in tracing it promised {traced}")
-        operands = list(map(tensors.dense, operands, orders))
+        operands = list(map(tensors.dense, operands, orders, strict=True))
         if sizes:
             operands.append(
                 torch.empty((*sizes.values(), 0), dtype=torch.int8, device=self._device)
@@ -153,7 +153,7 @@ class Segment:
         )
 
 
-def _forget(reference: "weakref.ref[Segment]", variant: Hashable) -> None:
+def _forget(reference: weakref.ref[Segment], variant: Hashable) -> None:
     """A program holds the packed weights, so it goes when they do."""
     if (segment := reference()) and segment._operations.pop(variant, None):
         segment._launches = {}

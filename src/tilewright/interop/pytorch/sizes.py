@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -30,7 +30,7 @@ class Sizes:
             for axis, size in sizes.items():
                 if isinstance(size, torch.SymInt) and (symbol := size.node.expr).is_Symbol:
                     self._sources.setdefault(symbol, (number, axis))
-                    self._hints[symbol] = size.node.hint
+                    self._hints[symbol] = cast(int, size.node.hint)
         self._names: dict[Any, str] = {}
         self._dims: dict[Any, Shape] = {}
         self._values = lru_cache(KEPT)(self._evaluate)

@@ -55,7 +55,7 @@ class Array:
         self.dtype, self._flags = fields[5], (fields + 6).view("int32")
 
     @staticmethod
-    def checked(k: Builder, address: Value, context: Context, dtype: Value) -> "Array":
+    def checked(k: Builder, address: Value, context: Context, dtype: Value) -> Array:
         kind = k.pointer(address + object.__basicsize__, "int64")[-1]
         _require(k, kind.equals(context.ndarray))
         array = Array(k, address)

@@ -26,7 +26,7 @@ class View(NamedTuple):
         offset = row * self.row_stride + column * self.column_stride
         return (self.start.view("int8") + offset).view(self.start.dtype)
 
-    def moved(self, row: Int, column: Int) -> "View":
+    def moved(self, row: Int, column: Int) -> View:
         return self._replace(start=self.at(row, column))
 
     @property

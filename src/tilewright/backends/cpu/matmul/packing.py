@@ -49,7 +49,7 @@ class Block(NamedTuple):
     total_bytes: Int
 
     @staticmethod
-    def of(arithmetic: Arithmetic, depth: Int, columns: Int) -> "Block":
+    def of(arithmetic: Arithmetic, depth: Int, columns: Int) -> Block:
         layout = arithmetic.layout
         streams, panels, runs, *_ = layout.shape(depth, columns)
         strides = layout.strides(depth, columns)

@@ -28,7 +28,7 @@ class Route(NamedTuple):
     adds_to_c: Value
 
     @staticmethod
-    def of(k: Builder, recipe: Recipe, job: Job, algorithm: int = 0) -> "Route":
+    def of(k: Builder, recipe: Recipe, job: Job, algorithm: int = 0) -> Route:
         """For an algorithm, or for the one in the job's settings."""
         alpha, beta = job.alpha.view("float64"), job.beta.view("float64")
         is_sum = alpha.equals(1) & (beta.equals(0) | beta.equals(1))

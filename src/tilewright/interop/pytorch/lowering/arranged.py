@@ -5,20 +5,17 @@ views would end fusion, and flattening two named sizes would compile their value
 `permute` only change which of the tensor's axes make up each of PyTorch's.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from tilewright.errors import InputError
 from tilewright.ir.graph import Node
 from tilewright.ir.types import Shape, Size, known, volume
 from tilewright.lang.tensor import Tensor, permuted, reshaped
 
-T = TypeVar("T")
 Dims = Sequence[Shape]
 """PyTorch's axes, each as the sizes whose product it is. An axis of 1 has none."""
 
@@ -38,7 +35,7 @@ class Spec(NamedTuple):
         return tuple(map(merged, self.dims))
 
 
-def flat(groups: Iterable[Iterable[T]]) -> tuple[T, ...]:
+def flat[T](groups: Iterable[Iterable[T]]) -> tuple[T, ...]:
     return tuple(chain.from_iterable(groups))
 
 
