@@ -4,6 +4,9 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 GPU_SECONDS ?= 570
 GPU_TEST_SECONDS ?= 360
 
+# Of the gigabytes that the tests install, only what they import is compiled, and only once.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint gpu
 
 demo: .venv/base
@@ -12,7 +15,6 @@ demo: .venv/base
 # Two workers share two cores, so the references' own threads would only spin. tests/conftest.py
 # orders the files. A run's temporary files take gigabytes, so only the last failure's are kept.
 test: lint
-	$(BIN)/python -m compileall -q src
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
 		-o tmp_path_retention_policy=failed -o tmp_path_retention_count=1
 
@@ -45,5 +47,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ .venv/base

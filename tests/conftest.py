@@ -81,7 +81,12 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=lambda item: (item.path.stem not in SLOW_FILES, -sizes[item.path]))
 
 
+def pytest_collectstart():
+    settings.load_profile("seeded")  # importing PyTorch's test helpers loads its own
+
+
 def pytest_collection_finish():
+    settings.load_profile("seeded")
     gc.collect()
     gc.freeze()  # what is imported by now stays
 

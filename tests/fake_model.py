@@ -74,7 +74,7 @@ class FakeForward:
 
     def _read(self, table, last):
         tokens, checksums = self.pages[table].reshape(-1, 2)[: last + 1].T
-        assert np.array_equal(checksums, _checksum(np.append(0, checksums[:-1]), tokens))
+        assert np.array_equal(checksums, _checksum(np.array([0, *checksums[:-1]]), tokens))
         return tokens.tolist()
 
 

@@ -1,5 +1,6 @@
-"""TensorFlow and Triton each bring an LLVM, and may not share a process, so this starts its own."""
+"""TensorFlow 2.22 cannot be imported beside NumPy 2.6, so it gets a process with an older one."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -8,8 +9,11 @@ import pytest
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="tensorflow-cpu is built only for it")
-def test_in_another_process():
-    subprocess.run([sys.executable, __file__], check=True)
+def test_in_another_process(tmp_path):
+    pip = sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"
+    subprocess.run([*pip, "--target", tmp_path, "numpy<2.6"], check=True)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run([sys.executable, __file__], env=environment, check=True)
 
 
 def check_modes(tf, tw, np):

@@ -62,7 +62,7 @@ def f(x: Tensor[..., n, WIDTH]):
     [
         ("    return x |> relu |> reshape((5,))", "own.tw:3:25: reshape"),
         ("    return x |> relu + * 2", "own.tw:3:24: invalid syntax"),
-        ("    return x if x else x", "own.tw:3:12: a traced tensor"),
+        ("    return x if x else x", "own.tw:3:17: a traced tensor"),
     ],
 )
 def test_errors_point_at_the_files_own_line_and_column(

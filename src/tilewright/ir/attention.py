@@ -118,7 +118,7 @@ def _texts(
     bias, starts = bias_and_starts(queries.ndim, rest)
     texts: Sequence[Any] = range(len(queries))
     if starts:
-        bounds = np.append(starts[0], len(queries))
+        bounds = np.array([*starts[0], len(queries)])
         if len(queries) and (bounds[0] or (np.diff(bounds) < 0).any()):
             raise OutOfRangeError(BAD_STARTS)
         texts = [slice(*pair) for pair in pairwise(bounds)]

@@ -43,6 +43,11 @@ def test_how_a_file_was_saved_makes_no_difference(read, name, layout, numbers):
     assert [(row.line, row.value) for row in found] == list(zip(numbers, TEXTS, strict=True))
 
 
+def test_nesting_past_the_stack_is_named(read):
+    (row,) = read(b"[" * 900_000, "in.jsonl")
+    assert "nested too deeply" in row.error
+
+
 def test_each_bad_row_is_named_and_the_rest_go_on(read, monkeypatch):
     monkeypatch.setattr(rows, "MAX_LINE_BYTES", 10_000)
     cases = [
@@ -52,7 +57,6 @@ def test_each_bad_row_is_named_and_the_rest_go_on(read, monkeypatch):
         (b'{"text": null}', "the value under 'text' is null"),
         (b'{"id": NaN, "text": "x"}', "the id nan cannot be written"),
         (b'["a", "b"]', "write one object a line"),
-        (b"[" * 9000, "nested too deeply"),
         (b"9" * 9000, "huge number"),
         (b"x" * 10_001, "longer than the limit of 9.8 KiB"),
         (b"x" * 55_555, "longer than the limit"),
