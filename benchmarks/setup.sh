@@ -18,12 +18,10 @@ export HF_HUB_DISABLE_TELEMETRY=1
     --editable "${checkout}[serve]"
 "$home/bin/opt_in_out" --opt_out # of OpenVINO's telemetry
 
-# OpenVINO's exporter needs an older transformers, so it gets a venv of its own. The torchvision
-# that it pulls in is not needed for text models and does not import beside a CPU-only torch.
+# OpenVINO's exporter needs older libraries, so it gets a venv of its own.
 if [[ ! -x $exporter/bin/optimum-cli ]]; then
     python3 -m venv "$exporter"
-    "$exporter/bin/pip" install -q --no-compile torch==2.16.0 optimum-intel==2.4.1
-    "$exporter/bin/pip" uninstall -q -y torchvision
+    "$exporter/bin/pip" install -q --no-compile optimum-intel==2.4.1
 fi
 
 # llama.cpp is built for this processor, since a generic build is several times slower.

@@ -127,9 +127,9 @@ def test_a_server_reports_a_dead_rank_and_leaves_no_orphan(tmp_path):
         assert status == 200 and relative_error(reply["data"][0]["embedding"], expected) < 1e-6
         first, second = children(server.process.pid)
         os.kill(first, signal.SIGKILL)
+        wait_for(lambda: server.ask("/health")[0] == 503, 10)
         status, reply = server.ask("/v1/embeddings", request)
         assert status == 500 and "another rank has ended" in reply["error"]["message"]
-        assert server.ask("/health")[0] == 503
     wait_for(lambda: not is_alive(second), 10)
 
 

@@ -79,6 +79,17 @@ def test_after_a_failed_step_a_rank_refuses_to_go_on():
         SCRIPT["trainer"]("data_parallel", "fsdp")
 
 
+def test_a_weight_that_cannot_be_known_is_asked_for():
+    own = optim.Trainer(
+        lambda w, a, b: w * tw.mean(a) * tw.mean(b),
+        1.0,
+        optim.SGD(),
+        sharding_strategy="data_parallel",
+    )
+    with pytest.raises(tw.InputError, match=r"call tw\.distributed\.count_as"):
+        own.step(normal(2), normal(3))
+
+
 @pytest.mark.parametrize("seed", [None, 5])
 def test_no_sample_is_lost_or_repeated_as_the_ranks_change(tmp_path, monkeypatch, seed):
     np.save(path := tmp_path / "rows.npy", np.arange(21))

@@ -1,6 +1,6 @@
 """`tw.distributed`: many devices, on `torch.distributed`. It needs the `torch` extra."""
 
-from tilewright.distributed.buckets import all_reduce_fused
+from tilewright.distributed.buckets import all_reduce_fused, count_as
 from tilewright.distributed.data import batches
 from tilewright.distributed.scaling import Link, Prediction, StepTimes, measure_link, predict
 from tilewright.distributed.world import rank, world_size
@@ -11,6 +11,7 @@ __all__ = [
     "StepTimes",
     "all_reduce_fused",
     "batches",
+    "count_as",
     "measure_link",
     "predict",
     "rank",

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from numbers import Integral
 
 import numpy as np
 
@@ -26,12 +27,13 @@ def batches(
     lengths = {len(array) if array.ndim else 0 for array in arrays}
     if len(lengths) != 1 or not (count := min(lengths)):
         raise InputError(f"batches: the sources need one length above 0, not {sorted(lengths)}")
-    if type(size) is not int or size < world_size():
+    for name, value in {"size": size, "start": start, "stop": stop or 0, "seed": seed or 0}.items():
+        if not isinstance(value, Integral) or value < 0:
+            raise InputError(f"batches: {name} is {value!r}, but must be a whole number from 0 up")
+    if size < world_size():
         raise InputError(
             f"batches: the size is {size!r}, but each of {world_size()} ranks needs one"
         )
-    if start < 0:
-        raise InputError(f"batches: start is {start}, but must be 0 or more")
 
     @lru_cache(2)
     def order(epoch: int) -> np.ndarray:
@@ -53,8 +55,8 @@ def batches(
 
 
 def _opened(source: Source) -> np.ndarray:
-    if isinstance(source, np.ndarray):
-        return source
+    if not isinstance(source, str | os.PathLike):
+        return np.asarray(source)
     try:
         return np.lib.format.open_memmap(os.path.expanduser(source), "r")
     except ValueError as error:

@@ -5,6 +5,7 @@ Each has a gradient of its own, which stays finite and keeps little for the back
 
 import math
 from collections.abc import Hashable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -179,6 +180,10 @@ def batch_norm(
     return _normalized(x, range(x.ndim - 1), weight, bias, eps, centres=True)
 
 
+term_counts: ContextVar[list[Any]] = ContextVar("term_counts")
+"""While a trainer traces its loss: how many terms each mean cross-entropy has."""
+
+
 @eager
 def cross_entropy(
     logits: Operand,
@@ -212,7 +217,11 @@ def cross_entropy(
     if reduction == "none":
         return losses[..., 0]
     total = reductions.sum(losses)
-    return total if reduction == "sum" else total / maximum(reductions.sum(counts), 1)
+    if reduction == "sum":
+        return total
+    terms = reductions.sum(counts)
+    term_counts.get([]).append(terms)
+    return total / maximum(terms, 1)
 
 
 def mixed(seed: Tensor, number: Operand) -> Tensor:

@@ -1,7 +1,8 @@
 """A trainer's place among the ranks of a job."""
 
 import math
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterable
 from statistics import mean, pstdev
 from time import perf_counter
 from typing import Any
@@ -17,6 +18,10 @@ from tilewright.lang import Tensor
 
 STRATEGIES = "data_parallel", "sharded_optimizer"
 LEAST_SHARDED = 1 << 14  # values; a smaller parameter would cost more to gather than it saves
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
 
 
 class Sharding:
@@ -54,41 +59,33 @@ class Sharding:
         self._host.gather(torch.from_numpy(whole), torch.from_numpy(own), 0, bounds)
         return whole
 
-    def summed(self, tree: Any) -> Any:
-        return summed(tree, listener=self._hear)
+    def averaged(self, tree: Any, weight: Tensor) -> Any:
+        return summed(tree, listener=self._hear, weight=weight)
 
-    def copy_from_first(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def copy_from_first(self, arrays: Iterable[np.ndarray]) -> None:
         import torch
 
-        self._require_same("parameters", sum(array.nbytes for array in arrays.values()))
-        for array in arrays.values():
+        for array in arrays:
             self._host.copy_from_first(torch.from_numpy(array.reshape(-1).view(np.uint8)))
 
-    def share(self, samples: int, batches: int) -> float:
-        """This rank's part of the global batch."""
+    def together(
+        self, call: str, work: Callable[[], object] = lambda: None, same: str = ""
+    ) -> None:
+        """Every rank does its `work`, and all fail if one does, or if their results differ."""
         if self.is_broken:
             raise RankError("an earlier step failed on this rank: restart, and load a saved state")
-        return samples / self._require_same("counts of batches", batches, samples)
-
-    def _require_same(self, what: str, number: int, addend: int = 0) -> float:
-        """Returns the sum of the addends."""
-        own = [number * (rank == self.rank) for rank in range(self._host.size)]
-        total, *numbers = self._host.totals(addend, *own)
-        if len(set(numbers)) > 1:
-            raise RankError(f"the ranks have different {what}")
-        return total
-
-    def on_first(self, work: Callable[[], None]) -> None:
-        """All wait for its end, and all fail if it does."""
-        has_failed = True
+        own, size = [_checksum(call), 0, 1], self._host.size
         try:
-            if self.rank == 0:
-                work()
-            has_failed = False
+            own[1:] = _checksum(work()), 0
         finally:
-            (failures,) = self._host.totals(has_failed)
-        if failures:
-            raise RankError("rank 0 could not save the state")
+            slots = [0] * 3 * self.rank + own + [0] * 3 * (size - self.rank - 1)
+            calls, results, failures = np.reshape(self._host.totals(*slots), (size, 3)).T
+        if len(set(calls)) > 1:
+            raise RankError(f"only some ranks have called {call}, but all must, in the same order")
+        if failures.any():
+            raise RankError(f"{call} failed on rank {failures.argmax()}")
+        if len(set(results)) > 1:
+            raise RankError(f"{call}: the ranks have different {same}")
 
     def _hear(self, event: str, byte_count: int) -> None:
         if self._events is not None:

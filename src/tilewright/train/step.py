@@ -12,7 +12,8 @@ from tilewright import lang as tw
 from tilewright.errors import InputError
 from tilewright.lang import Tensor, nn, trees
 from tilewright.lang.autodiff import overwritten
-from tilewright.lang.layers import mixed
+from tilewright.lang.layers import mixed, term_counts
+from tilewright.lang.reductions import count
 from tilewright.lang.tensor import constants
 from tilewright.train.optimizers import Optimizer
 from tilewright.train.parameters import Parameters
@@ -52,16 +53,15 @@ class Step:
         is_optimizers = slot in self.optimizer.slots
         return self.sharding.own_rows(whole) if self.sharding and is_optimizers else whole
 
-    def __call__(
-        self, state: State, batch: tuple[Any, ...], updates: bool, share: Any = None
-    ) -> tuple[Tensor, State]:
-        """The loss, and the entries that change. `share` is this rank's of the global batch."""
+    def __call__(self, state: State, batch: tuple[Any, ...], updates: bool) -> tuple[Tensor, State]:
+        """The loss, and the entries that change."""
         trained = {name: state[f"parameter.{name}"] for name in self.tree.trained}
-        differentiated = tw.grad(self._scaled_loss, has_aux=True)
-        gradients, (loss, new) = differentiated(trained, state, batch, share)
+        with term_counts.set(counts := list[Any]()):
+            gradients, (loss, new) = tw.grad(self._scaled_loss, has_aux=True)(trained, state, batch)
         if self.sharding:
-            means = {name: x * share for name, x in new.items() if "float" in str(x.dtype)}
-            gradients, loss, means = self.sharding.summed((gradients, loss, means))
+            floats = {n: tw.astype(x, "float32") for n, x in new.items() if "float" in str(x.dtype)}
+            weight = tw.astype(counts[0] if counts else _samples(batch), "float32")
+            gradients, loss, means = self.sharding.averaged((gradients, loss, floats), weight)
             new |= {name: tw.astype(mean, new[name].dtype) for name, mean in means.items()}
         new["batches"] = state["batches"] + 1
         if self.accumulate > 1:
@@ -73,16 +73,13 @@ class Step:
             name: overwritten(state[name], value, may_stage=True) for name, value in new.items()
         }
 
-    def _scaled_loss(self, trained: State, state: State, batch: tuple[Any, ...], share: Any) -> Any:
+    def _scaled_loss(self, trained: State, state: State, batch: tuple[Any, ...]) -> Any:
         given = [trained.get(name, state[f"parameter.{name}"]) for name in self.tree.names]
         parameters = trees.unflatten(self.tree.skeleton, iter(given))
         frozen = [state[f"parameter.{name}"] for name in self.tree.frozen]
         seed = mixed(state["seed"], state["batches"])
-        seed = (
-            mixed(seed, tw.asarray(np.int32(self.sharding.rank)))
-            if self.sharding and self.sharding.rank
-            else seed
-        )
+        if self.sharding and self.sharding.rank:
+            seed = mixed(seed, tw.asarray(np.int32(self.sharding.rank)))
         with nn.training(seed, frozen), tw.mixed_precision(self.precision):
             loss = self.loss(parameters, *batch)
         for name, array in self.tree.originals.items():
@@ -91,7 +88,7 @@ class Step:
                     f"the loss closes over the original {name}, which would never change: reach it "
                     "through the loss's first argument, or close over a copy if you mean that"
                 )
-        assigned, loss = self._assigned(parameters, given), loss if share is None else loss * share
+        assigned = self._assigned(parameters, given)
         if "scale" not in state:
             return loss, (loss, assigned)
         kept = {
@@ -138,6 +135,17 @@ class Step:
             "scale": tw.where(is_finite, grown, tw.maximum(scale / 2, 1 / MOST_SCALE)),
             "streak": tw.where(is_finite, streak % GROWTH_INTERVAL, 0),
         }
+
+
+def _samples(batch: tuple[Any, ...]) -> Any:
+    trees.flatten(batch, lambda x: isinstance(x, Tensor), leaves := list[Tensor]())
+    arrays = {x.node.type.shape[0]: x for x in leaves if x.node.type.shape}
+    if len(arrays) > 1:
+        raise InputError(
+            "the batch's arrays differ in length, so this rank's weight is unknown: "
+            "call tw.distributed.count_as(samples) in the loss"
+        )
+    return next((count(x, 0) for x in arrays.values()), 1.0)
 
 
 def _norm(gradients: Iterable[Tensor]) -> Tensor:

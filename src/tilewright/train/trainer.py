@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -77,7 +78,12 @@ class Trainer:
         if sharding_strategy is not None:
             on_gpu = bool(self._gpu and self._gpu.place.type == "cuda")
             self._sharding = sharding = Sharding(sharding_strategy, on_gpu)
-            sharding.copy_from_first(arrays | {"": (seeds := np.array([seed % 2**31]))})
+            kinds = [(name, array.shape, array.dtype.name) for name, array in arrays.items()]
+            settings = self._tree.trained, optimizer.slots, max_norm, accumulate, precision
+            sharding.together(
+                "Trainer", lambda: (kinds, settings, sharding_strategy), "models or settings"
+            )
+            sharding.copy_from_first([*arrays.values(), seeds := np.array([seed % 2**31])])
             seed = int(seeds[0])
         self._step = Step(loss, self._tree, optimizer, max_norm, accumulate, precision, sharding)
         self._compiled = _CompiledStep(self._step, "state", {}, device)
@@ -120,16 +126,19 @@ class Trainer:
                 self._ahead = [*self._ahead[-3:], (source, following)]
             yield float(loss)
 
-    def _train(self, state: Any, batch: Any, updates: bool, share: float | None) -> Any:
+    def _train(self, state: Any, batch: Any, updates: bool) -> Any:
         if not self._sharding:
-            return self._compiled(state, batch, updates, share)[0]
-        trees.flatten(batch, is_array, arrays := list[Any]())
-        samples = next((len(array) for array in arrays if getattr(array, "ndim", 0)), 1)
-        if not samples:
-            raise InputError("this rank's part of the batch is empty")
-        share, self._began = self._sharding.share(samples, self.batches), perf_counter()
-        self._sharding.is_broken = True  # the others would wait for the rest of this step
-        loss, _ = self._compiled(state, batch, updates, share)
+            return self._compiled(state, batch, updates)[0]
+
+        def check() -> int:
+            trees.flatten(batch, is_array, arrays := list[Any]())
+            if {len(array) for array in arrays if getattr(array, "ndim", 0)} == {0}:
+                raise InputError("this rank's part of the batch is empty")
+            return self.batches
+
+        self._sharding.together("step", check, "counts of batches")
+        self._sharding.is_broken, self._began = True, perf_counter()  # until the step is whole
+        loss, _ = self._compiled(state, batch, updates)
         self._sharding.is_broken = False
         return loss
 
@@ -181,7 +190,7 @@ class Trainer:
         self._compiled.varying = frozenset(sizes) - {1}
         accumulate = self._step.accumulate
         updates = accumulate == 1 or (self.batches + 1) % accumulate == 0
-        return self._state, batch, updates, 1.0 if self._sharding else None
+        return self._state, batch, updates
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the parameters and all else that training depends on, as one safetensors file."""
@@ -189,10 +198,11 @@ class Trainer:
         write = partial(saved.write, Path(path).expanduser(), state)
         if not self._sharding:
             return write()
+        self._sharding.together("save")
         for name, shape in self._whole_shapes().items():
             if state[name].shape != shape:
                 state[name] = self._sharding.whole(state[name], shape)
-        return self._sharding.on_first(write)
+        return self._sharding.together("save", (lambda: None) if self._sharding.rank else write)
 
     def _whole_shapes(self) -> dict[str, tuple[int, ...]]:
         """As the state is saved, however it is shared out."""
@@ -203,8 +213,14 @@ class Trainer:
         """Go on from a file that a trainer with the same settings saved."""
         shapes = self._whole_shapes()
         expected = {name: (shapes[name], dtype_name(x.dtype)) for name, x in self._state.items()}
-        state = saved.read(Path(path).expanduser(), expected)
-        if (theirs := int(state["accumulate"])) != self._step.accumulate:
-            raise InputError(f"{path} was saved with accumulate={theirs}: resume with the same")
+        state: dict[str, np.ndarray] = {}
+
+        def read() -> object:
+            state.update(saved.read(Path(path).expanduser(), expected))
+            if (theirs := int(state["accumulate"])) != self._step.accumulate:
+                raise InputError(f"{path} was saved with accumulate={theirs}: resume with the same")
+            return self._sharding and [zlib.crc32(state[name].tobytes()) for name in expected]
+
+        self._sharding.together("load", read, "files") if self._sharding else read()
         own = ((name, self._step.own(name.partition(".")[0], state.pop(name))) for name in expected)
         self._state = {name: self._placed(np.require(x, requirements="O")) for name, x in own}

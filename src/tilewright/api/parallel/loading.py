@@ -8,8 +8,11 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -63,9 +66,11 @@ def joined(
         others = range(1, world.size)
         if world.rank:
             team.control.post(outcomes, 0, is_patient=True)
-            outcomes = team.control.collect(0)
+            outcomes = _interruptibly(partial(team.control.collect, 0))
         else:
-            outcomes += [team.control.collect(other)[0] for other in others]
+            outcomes += [
+                _interruptibly(partial(team.control.collect, other))[0] for other in others
+            ]
             for other in others:
                 team.control.post(outcomes, other)
         for rank, outcome in enumerate(outcomes):
@@ -102,9 +107,22 @@ def joined(
         raise
     model: Model = held.pop("model")
     model.ranks = team
-    if world.rank:
-        team.follow()
+    team.follow() if world.rank else team.watch()
     return model
+
+
+def _interruptibly(wait: Callable[[], Any]) -> Any:
+    """Gloo does not hear Ctrl-C. Loading has no time limit, since a download may take hours."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(wait())
+        except RankError as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result()
 
 
 @contextmanager
@@ -116,9 +134,8 @@ def _followers(
     count = str(arrangement.ranks)
     job = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, STORE_VARIABLE: f"{folder}/ranks"}
     plain = {name: value for name, value in settings.items() if name != "progress"}
-    if isinstance(calibration := plain.get("calibration"), os.PathLike):
-        plain["calibration"] = {"file": calibration}
-    request = json.dumps([asdict(arrangement), plain], default=_as_json)
+    is_file = isinstance(plain.get("calibration"), os.PathLike)
+    request = json.dumps([asdict(arrangement), plain, is_file], default=_as_json, skipkeys=True)
 
     def end() -> None:
         for process in processes:
@@ -151,14 +168,17 @@ def _followers(
 
 
 def _as_json(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value.item()
+    """What makes no sense is left for the first rank to refuse."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return int(value) if isinstance(value, Integral) else str(value)
 
 
 def _follow() -> None:
     """A started rank's whole life, which ends when its parent's end of the pipe closes."""
-    arrangement, settings = json.loads(sys.stdin.readline())
-    if isinstance(calibration := settings.get("calibration"), dict):
-        settings["calibration"] = Path(calibration["file"])
+    arrangement, settings, is_file = json.loads(sys.stdin.readline())
+    if is_file:
+        settings["calibration"] = Path(settings["calibration"])
 
     def end_with_parent() -> None:
         os.read(0, 1)

@@ -1,6 +1,7 @@
 """All of a model's ranks, as the one device that its runner sees."""
 
 import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -80,9 +81,10 @@ class Team(Device):
         if os.getpid() != self._process:
             raise RankError("a model on several ranks cannot be used after a fork")
         if self.failure:
+            self._end()
             raise RankError(self.failure)
         for other, thread in enumerate(self._threads[1:], 1):
-            thread.submit(self.control.post, order, other, True)
+            thread.submit(self.control.post, order, other)
         return self._threads[0].submit(self._obey, order)
 
     def _obey(self, order: Sequence[Any]) -> Any:
@@ -96,9 +98,22 @@ class Team(Device):
             self._end()
             raise RankError(self.failure) from error
 
+    def watch(self) -> None:
+        """The others send nothing more, so a wait for a message ends only when one is gone."""
+        for other in range(1, self.control.size):
+            arguments = self.control, other, weakref.ref(self)
+            threading.Thread(target=_await_end, args=arguments, daemon=True).start()
+
     def follow(self) -> None:
         while order := self.control.collect(0):
             self.rank.obey(*order)
+
+
+def _await_end(control: Group, other: int, reference: weakref.ref[Team]) -> None:
+    with suppress(RankError):
+        control.collect(other)
+    if team := reference():
+        team.failure = team.failure or f"another rank has ended: rank {other}. Load the model again"
 
 
 def _dismiss(control: Group, end: Callable[[], None], process: int) -> None:
