@@ -68,7 +68,12 @@ def _inference(name: str, rounds: int) -> dict[str, Any]:
     if INFERENCE[name].model == "llama-1b" and not (MODELS / "llama-1b/hf/config.json").exists():
         random_models.write(LLAMA_1B, MODELS / "llama-1b/hf")
     with ExitStack() as stack:
-        workers = {n: Worker(stack.enter_context(spawn([*WORKER, name, n]))) for n in "12"}
+        workers = {
+            kind: Worker(
+                stack.enter_context(spawn([*WORKER, name, ranks], TILEWRIGHT_NUM_THREADS=n))
+            )
+            for kind, (ranks, n) in {"1": "11", "2": "21", "threads": "12"}.items()
+        }
         seconds = _rounds(workers, rounds)
         memory = {ranks: worker.ask("memory") for ranks, worker in workers.items()}
     return {"seconds": seconds, "memory": memory}

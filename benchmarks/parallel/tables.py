@@ -57,12 +57,17 @@ def _inference(results: dict[str, Any]) -> str:
     body = []
     for name in (name for name in INFERENCE if name in results):
         row, result = INFERENCE[name], results[name]
-        one, two = (median(result["seconds"][ranks]) for ranks in "12")
+        one, two, threads = (median(result["seconds"][kind]) for kind in ("1", "2", "threads"))
         tokens, memory = row.requests * max(row.prompt, row.new), result["memory"]
         sizes = f"{memory['1'] / MIB:,.0f}", f"{memory['2'] / MIB:,.0f}"
-        speeds = rate(tokens / one), rate(tokens / two), f"**{one / two:.2f}x**"
+        speeds = (
+            rate(tokens / one),
+            rate(tokens / two),
+            f"**{one / two:.2f}x**",
+            f"{one / threads:.2f}x",
+        )
         body.append([row.title, row.option.partition("_")[0], *speeds, row.target, *sizes])
-    header = ["tokens/s", "parallelism", "one rank", "two", "gain", "target"]
+    header = ["tokens/s", "parallelism", "one rank", "two", "gain", "two threads", "target"]
     return table([*header, "peak MiB, one", "the larger of two"], body, labels=2)
 
 

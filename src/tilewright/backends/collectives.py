@@ -9,8 +9,8 @@ from tilewright.ir.graph import Node
 from tilewright.ir.types import resolve
 
 
-def perform(kernel: Kernel, sizes: Mapping[str, int], memory: Callable[[Node], Any]) -> None:
-    """`memory` gives a stored value as a flat tensor of PyTorch's."""
+def prepared(kernel: Kernel, sizes: Mapping[str, int], memory: Callable[[Node], Any]) -> Any:
+    """A function that runs it. `memory` gives a stored value as a flat tensor of PyTorch's."""
 
     def tensor(node: Node) -> Any:
         base, offset, strides = view_of(node, sizes)
@@ -18,4 +18,6 @@ def perform(kernel: Kernel, sizes: Mapping[str, int], memory: Callable[[Node], A
         shape = resolve(node.type.shape, sizes)
         return flat.as_strided(shape, strides, flat.storage_offset() + offset)
 
-    kernel.root.attributes["action"].run(*map(tensor, (kernel.root, *kernel.root.operands)))
+    return kernel.root.attributes["action"].prepare(
+        *map(tensor, (kernel.root, *kernel.root.operands))
+    )

@@ -40,7 +40,9 @@ def deal(loads: np.ndarray, holdings: Holdings) -> np.ndarray:
     shares: np.ndarray = holds * (loads * ~is_copied)[:, None]
     totals = shares.sum(0)
     busy = np.flatnonzero(is_copied & (loads > 0))
-    for expert in busy[np.argsort(holds[busy].sum(1), kind="stable")]:
+    # In the second round, each knows what all the others take.
+    for expert in np.tile(busy[np.argsort(holds[busy].sum(1), kind="stable")], 2):
+        totals -= shares[expert]
         ranks = np.flatnonzero(holds[expert])
         ranks, left = ranks[np.argsort(-totals[ranks], kind="stable")], loads[expert]
         for place, rank in enumerate(ranks):

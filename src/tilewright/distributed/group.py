@@ -20,9 +20,14 @@ _FOREVER = timedelta(days=3650)
 def failing() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:  # the library's, which starts with a place in its source
-        cause = re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0].split("\n")[0]
-        raise RankError(f"another rank has ended, or does not answer: {cause}") from error
+    except RuntimeError as error:
+        raise _lost(error) from error
+
+
+def _lost(error: RuntimeError) -> RankError:
+    """From the library's error, which starts with a place in its source."""
+    cause = re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0].split("\n")[0]
+    return RankError(f"another rank has ended, or does not answer: {cause}")
 
 
 class Group:
@@ -65,12 +70,31 @@ class Group:
         parts[self.rank] = flat
         return parts
 
-    def gather(self, whole: Tensor, own: Tensor, axis: int, bounds: Sequence[int]) -> None:
-        """Fill `whole`, of which each rank has what lies between its two `bounds` on an axis."""
+    def gatherer(
+        self, whole: Tensor, own: Tensor, axis: int, bounds: Sequence[int]
+    ) -> Callable[[], None]:
+        """It fills `whole`, of which each rank has what lies between its `bounds` on an axis."""
         places = [whole.narrow(axis, start, stop - start) for start, stop in pairwise(bounds)]
-        parts = self.swap(own, [place.numel() for place in places])
-        for place, part in zip(places, parts, strict=True):
-            place.copy_(part.view(place.shape))
+        others = [rank for rank in range(self.size) if rank != self.rank]
+
+        def through_a_buffer() -> None:
+            parts = self.swap(own, [place.numel() for place in places])
+            for place, part in zip(places, parts, strict=True):
+                place.copy_(part.view(place.shape))
+
+        def in_place() -> None:
+            """As for one row. Gloo sends these on the caller's thread, which saves two wake-ups."""
+            try:
+                works = [self._backend.recv([places[rank]], rank, 0) for rank in others]
+                sent = [places[self.rank].copy_(own)]
+                works += [self._backend.send(sent, rank, 0) for rank in others]
+                for work in works:
+                    work.wait()
+            except RuntimeError as error:
+                raise _lost(error) from error
+
+        is_dense = all(each.numel() and each.is_contiguous() for each in places)
+        return in_place if own.is_cpu and is_dense else through_a_buffer
 
     def send(self, tensor: Tensor, target: int, *patience: timedelta) -> None:
         if tensor.numel():

@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 
 def collective(op: str, run: Callable[..., None], result: Type, *operands: Node) -> Node:
     """`run` is given PyTorch's views of the result, and then of the operands."""
-    node = apply(op, *map(_addressable, operands), action=Action(run), result=result)
+    return _prepared_by(op, partial(partial, run), result, *operands)
+
+
+def _prepared_by(op: str, prepare: Callable[..., Any], result: Type, *operands: Node) -> Node:
+    node = apply(op, *map(_addressable, operands), action=Action(prepare), result=result)
     node.tag = node.serial  # every rank must take part in each, even if two look alike here
     return node
 
@@ -30,8 +34,8 @@ def _addressable(node: Node) -> Node:
 
 def all_gather(own: Node, group: Group, axis: int, bounds: Sequence[int]) -> Node:
     shape = (*own.type.shape[:axis], bounds[-1], *own.type.shape[axis + 1 :])
-    run = partial(group.gather, axis=axis, bounds=bounds)
-    return collective("all_gather", run, Type(shape, own.type.dtype), own)
+    prepare = partial(group.gatherer, axis=axis, bounds=bounds)
+    return _prepared_by("all_gather", prepare, Type(shape, own.type.dtype), own)
 
 
 def send(value: Node, group: Group, target: int) -> Node:

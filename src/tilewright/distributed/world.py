@@ -2,8 +2,10 @@
 
 import itertools
 import os
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -34,6 +36,22 @@ def timeout(default: float) -> float:
     if setting and not (setting.isdecimal() and 0 < int(setting) < 10**8):
         raise InputError(f"{TIMEOUT_VARIABLE} must be a whole number of seconds, not {setting!r}")
     return int(setting or default)
+
+
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads started here do not preempt others when they wake.
+
+    Gloo's reader would preempt the thread that holds its lock, and then spin for a whole time
+    slice. With every core busy, that triples the time of a small exchange.
+    """
+    is_usual = sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER
+    with ExitStack() as stack:
+        if is_usual:
+            with suppress(OSError):  # some sandboxes forbid it
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 class World:
@@ -91,8 +109,9 @@ class World:
         with failing():
             if on_gpu:
                 return Group(dist.ProcessGroupNCCL(*place, options), *place[1:])
-            options._devices = [self._network(gloo)]
-            return Group(gloo(*place, options), *place[1:])
+            with _starting_patient_threads():
+                options._devices = [self._network(gloo)]
+                return Group(gloo(*place, options), *place[1:])
 
     def _network(self, gloo: Any) -> Any:
         if self.local_size == self.size:

@@ -37,7 +37,7 @@ class Node:
 class Action:
     """What the host does for a collective. No code depends on it, so it is left out of keys."""
 
-    run: Callable[..., None] = field(repr=False)
+    prepare: Callable[..., Callable[[], None]] = field(repr=False)  # from tensors, to the work
 
 
 def apply(op: str, *operands: Node, **attributes: Any) -> Node:

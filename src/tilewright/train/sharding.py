@@ -56,7 +56,7 @@ class Sharding:
 
         whole, bounds = np.empty(shape, own.dtype), self.bounds(shape)
         assert bounds
-        self._host.gather(torch.from_numpy(whole), torch.from_numpy(own), 0, bounds)
+        self._host.gatherer(torch.from_numpy(whole), torch.from_numpy(own), 0, bounds)()
         return whole
 
     def averaged(self, tree: Any, weight: Tensor) -> Any:

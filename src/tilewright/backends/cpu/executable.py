@@ -1,7 +1,7 @@
 """A compiled plan that can be called on arrays."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -80,6 +80,7 @@ class Executable:
         # The pool gives a large arena back after each call. Faulting it in again would cost a step
         # of training a tenth of its time, so a program that updates in place keeps its own.
         self._is_iterated, self._own_arena = any(n.reuses for n in plan.owners), np.empty(0)
+        self._ready: tuple[Launch | None, dict[Kernel, Any]] = None, {}  # see `pauses.walk`
         self._checked_donations: list[tuple[int, int]] = []
         self._schedules: dict[tuple[int, ...], Schedule] = {}
         self._launches: dict[tuple[int, ...], Launch] = {}
@@ -176,7 +177,9 @@ class Executable:
                 own = self._own_arena = lazy_zeros(arena[1] + ALIGNMENT)
             frame[self._arena_slot], arena = address(own), (len(frame) - 1, 0)
         if schedule.pauses:
-            walk(pool, schedule.steps, schedule.pauses, frame, own, launch.sizes)
+            if self._ready[0] is not launch:
+                self._ready = launch, {}
+            walk(pool, schedule.steps, schedule.pauses, frame, own, launch.sizes, self._ready[1])
         else:
             pool.run(schedule.steps_address, len(schedule.steps), frame, *arena)
         if status := frame[STATUS]:

@@ -1,13 +1,13 @@
 """Runs a plan that has collectives: native stretches, and the host's steps between them."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.backends.collectives import perform
+from tilewright.backends.collectives import prepared
 from tilewright.backends.cpu.frame import STATUS
 from tilewright.backends.cpu.pool import Pool, address
 from tilewright.backends.cpu.walker import STEP_WORDS
@@ -28,8 +28,13 @@ def walk(
     frame: np.ndarray,
     arena: np.ndarray,
     sizes: Mapping[str, int],
+    ready: dict[Kernel, Callable[[], None]],
 ) -> None:
-    """It stops early if the frame's status is set."""
+    """It stops early if the frame's status is set.
+
+    Making tensors takes as long as a small exchange, so `ready` keeps those that lie in the arena
+    for the next call with the same sizes.
+    """
     import torch
 
     # A sum can outlive a call that fails, so its tensor must own the arena.
@@ -48,5 +53,9 @@ def walk(
             pool.run(address(steps) + 8 * STEP_WORDS * done, stop - done, frame, len(frame) - 1, 0)
         if frame[STATUS] or not pause:
             return
-        perform(pause.kernel, sizes, partial(tensor, pause))
+        if not (work := ready.get(pause.kernel)):
+            work = prepared(pause.kernel, sizes, partial(tensor, pause))
+            if all(frame[slot] == address(arena) for slot, _ in pause.places.values()):
+                ready[pause.kernel] = work
+        work()
         done = stop

@@ -1,6 +1,6 @@
 """Collectives among a plan's launches. NCCL's follow the current stream, as kernels do."""
 
-from tilewright.backends.collectives import perform
+from tilewright.backends.collectives import prepared
 from tilewright.backends.gpu.frame import Frame
 from tilewright.backends.gpu.launch import Launch
 
@@ -12,7 +12,7 @@ class _Collective:
 
     @staticmethod
     def run(frame: Frame, **_: object) -> None:
-        perform(frame.kernel, frame.sizes.current, frame.buffers.__getitem__)
+        prepared(frame.kernel, frame.sizes.current, frame.buffers.__getitem__)()
 
 
 def launches(frame: Frame) -> list[Launch]:
