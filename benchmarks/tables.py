@@ -44,8 +44,7 @@ def title(row: Row) -> str:
 def machine(results: Results) -> str:
     dates = sorted({date[:10] for date in results.runs})
     run = results.runs[max(results.runs)]
-    versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
-    lines = [f"{run.threads} threads of {run.processor}, measured on {' and '.join(dates)}."]
+    lines = [f"{run.threads} threads of {run.processor}, measured from {dates[0]} to {dates[-1]}."]
     if peaks := [astuple(figure.peaks) for figure in results.figures.values() if figure.peaks]:
         flops, int16, int8, bandwidth = (
             " to ".join(dict.fromkeys(f"{pick(values) / 1e9:,.0f}" for pick in (min, max)))
@@ -56,7 +55,10 @@ def machine(results: Results) -> str:
             f"{int8} GOP/s in int8, "
             f"{bandwidth} GB/s from memory."
         )
-    return "\n".join([*lines, f"Versions: {versions}."])
+    since: dict[str, str] = {}
+    for date, each in sorted(results.runs.items()):
+        since.setdefault(", ".join(map(" ".join, each.versions.items())), date[:10])
+    return "\n".join([*lines, *(f"From {date}: {versions}." for versions, date in since.items())])
 
 
 def compared(

@@ -9,7 +9,7 @@ parts. The parts are cut on the device, so one graph serves every length.
 import triton
 import triton.language as tl
 
-from tilewright.backends.gpu import numbers, overlap, softmax
+from tilewright.backends.gpu import numbers, softmax
 from tilewright.backends.gpu.frame import Frame
 from tilewright.backends.gpu.kv_cache import (
     KEY_PART,
@@ -34,10 +34,8 @@ def attention(
     READ_QUERIES: tl.constexpr, LOCATE: tl.constexpr, FIND: tl.constexpr, DOT: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr,
-    IS_EARLY: tl.constexpr = False,
 ):  # fmt: skip
     """A program has `step` queries, and takes every `lanes`-th of their sequences."""
-    overlap.await_turn(IS_EARLY)
     lane, kv_head = tl.program_id(0) % lanes, tl.program_id(1)
     part, parts = tl.program_id(2), tl.num_programs(2)
     own = tl.arange(0, QUERIES)[:, None]
@@ -87,10 +85,8 @@ def attention(
 
 @triton.jit
 def merge_parts(
-    out, partial, weights, lines, PARTS: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr,
-    IS_EARLY: tl.constexpr = False,
-):  # fmt: skip
-    overlap.await_turn(IS_EARLY)
+    out, partial, weights, lines, PARTS: tl.constexpr, SIZE: tl.constexpr, CHANNELS: tl.constexpr
+):
     line, channel = tl.program_id(0).to(tl.int64), tl.arange(0, CHANNELS)[None, :]
     if line < numbers.size(lines):
         place = line * PARTS + tl.arange(0, PARTS)[:, None]

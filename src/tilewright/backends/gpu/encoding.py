@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.backends.gpu import numbers, overlap
+from tilewright.backends.gpu import numbers
 from tilewright.backends.gpu.launch import Launch, ceil_div, warps_for
 from tilewright.backends.gpu.map_kernel import (
     Rows,
@@ -78,9 +78,8 @@ def _store_scaled(out, x, scale, mask):
 def scale_lines(
     context, out, stride, scales, rows, width,
     START: tl.constexpr, READ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    IS_WHOLE: tl.constexpr, IS_EARLY: tl.constexpr = False,
+    IS_WHOLE: tl.constexpr,
 ):  # fmt: skip
-    overlap.await_turn(IS_EARLY)
     row, live, line = open_lines(context, START, rows, ROWS)
     out, width = out + row * stride, numbers.size(width)
     first, peak = tl.arange(0, COLUMNS)[None, :].to(tl.int64), tl.zeros((ROWS, 1), tl.float32)
@@ -106,9 +105,8 @@ def scale_lines(
 def scale_blocks(
     context, out, stride, scales, block_stride, rows, width,
     START: tl.constexpr, READ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    SHARES_ROWS: tl.constexpr, IS_EARLY: tl.constexpr = False,
+    SHARES_ROWS: tl.constexpr,
 ):  # fmt: skip
-    overlap.await_turn(IS_EARLY)
     row, live, line = open_lines(context, START, rows, ROWS)
     out, width = out + row * stride, numbers.size(width)
     count: tl.constexpr = COLUMNS // _BLOCK

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tilewright.backends.gpu import numbers, overlap
+from tilewright.backends.gpu import numbers
 from tilewright.backends.gpu.encoding import Matrix
 from tilewright.backends.gpu.frame import Size
 from tilewright.backends.gpu.launch import Launch, ceil_div, power_of_two
@@ -18,7 +18,6 @@ from tilewright.formats import int4
 from tilewright.formats.float8 import BLOCK
 
 BAND = tl.constexpr(8)  # blocks of rows that go through the columns together, and share B in L2
-BYTES_AHEAD = 16 << 20
 _BLOCK = tl.constexpr(BLOCK)
 _GROUP, _RUN, _ZERO = map(tl.constexpr, (int4.GROUP, int4.RUN, int4.ZERO))
 # How an operand's tile is fetched: by the copy engine, in the order of its memory; or by pointers,
@@ -124,19 +123,12 @@ def gemm(
     FETCH_A: tl.constexpr, FETCH_B: tl.constexpr, OVERLAPS: tl.constexpr,
     GATHER_A: tl.constexpr, GATHER_B: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    AHEAD: tl.constexpr, IS_EARLY: tl.constexpr = False,
 ):  # fmt: skip
     """Each program takes tiles until none is left. `twin` is a second B for the same A.
 
     Without `group_sizes`, each group has all the `rows`. With them, the groups either lie end to
     end in one A, or are masked: each has an A of its own, and uses the first rows.
     """
-    if IS_EARLY and AHEAD:
-        ahead = tl.minimum(tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), columns - 1)
-        overlap.prefetch(b + ahead.to(tl.int64) * b_strides[1], AHEAD)
-        if twin is not None:
-            overlap.prefetch(twin + ahead.to(tl.int64) * twin_strides[1], AHEAD)
-    overlap.await_turn(IS_EARLY)
     rows = numbers.size(rows)
     across, each = tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
     down = groups * each
@@ -273,18 +265,8 @@ def multiply(
         GATHER_A=a.gather, GATHER_B=b.gather,
         OVERLAPS=uses_tma and group_sizes is None and not b.is_float8,
         ROWS=tiles.rows, COLUMNS=tiles.columns, DEPTH=tiles.depth,
-        AHEAD=_bytes_ahead(product, programs * tiles.columns),
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
-
-
-def _bytes_ahead(product: Product, lines: int) -> int:
-    """Of each of B's lines, to fetch while the kernel before this one ends."""
-    b, is_dense = product.bs[0], {_engine_order(b) for b in product.bs} == {BY_LINE.value}
-    if product.a.shape[1] > FEW_ROWS or product.groups > 1 or not is_dense:
-        return 0
-    line_bytes = b.shape[2] * b.values.itemsize // (1 + b.is_int4)
-    return min(line_bytes, BYTES_AHEAD // max(lines * len(product.bs), 1)) // 128 * 128
 
 
 def _dot_type(kind: str, b: Matrix) -> Any:

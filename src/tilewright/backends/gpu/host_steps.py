@@ -8,8 +8,6 @@ from tilewright.backends.gpu.launch import Launch
 class _Collective:
     """Stands in for a kernel."""
 
-    arg_names = ()
-
     @staticmethod
     def run(frame: Frame, **_: object) -> None:
         prepared(frame.kernel, frame.sizes.current, frame.buffers.__getitem__)()

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tilewright.backends.faults import BAD_PAGE
-from tilewright.backends.gpu import numbers, overlap
+from tilewright.backends.gpu import numbers
 from tilewright.backends.gpu.frame import Frame
 from tilewright.backends.gpu.launch import Launch, ceil_div, power_of_two, warps_for
 from tilewright.backends.gpu.lines import LIVE, ROW, Lines
@@ -88,9 +88,7 @@ def write_cache(
     context, rows,
     READ_KEYS: tl.constexpr, READ_VALUES: tl.constexpr, LOCATE: tl.constexpr, FIND: tl.constexpr,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-    IS_EARLY: tl.constexpr = False,
 ):  # fmt: skip
-    overlap.await_turn(IS_EARLY)
     row, kv_head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
     live = row < numbers.size(rows)
     row, channel = tl.where(live, row, 0).to(tl.int64), tl.arange(0, CHANNELS)[None, :]

@@ -31,12 +31,6 @@ class Launch:
         self.kernel, self.grid, self.arguments = kernel, grid, arguments
         self.named: dict[str, Any] = named | {"enable_fp_fusion": True}  # the default varies
 
-    def start_early(self, target: Target) -> Launch:
-        """Where both the kernel and the target can: see `overlap.py`."""
-        if target.starts_early and "IS_EARLY" in self.kernel.arg_names:
-            self.named |= {"IS_EARLY": True, "launch_pdl": True}
-        return self
-
     def run(self) -> None:
         while all(self.grid):
             try:

@@ -127,8 +127,7 @@ def launch(
     group, row, column = (None,) * 3 if bias is None else bias.stride()
     factors = [None if x == plain else _bits(x) for x, plain in ((alpha, 1), (beta, 0))]
     context = out, *out.stride(), bias, group, row or None, column, *factors
-    finish = _finisher(activation, len(product.bs))
-    return multiply(product, target, finish, context, tiles).start_early(target)
+    return multiply(product, target, _finisher(activation, len(product.bs)), context, tiles)
 
 
 def _bits(number: float) -> int:

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tilewright.backends.gpu import numbers, overlap
+from tilewright.backends.gpu import numbers
 from tilewright.backends.gpu.frame import Frame, Size
 from tilewright.backends.gpu.launch import Launch, ceil_div, power_of_two, warps_for
 from tilewright.backends.gpu.lines import Lines, Reader
@@ -50,9 +50,7 @@ def open_lines(context, START: tl.constexpr, rows, ROWS: tl.constexpr):
 def store_lines(
     context, out, stride, rows, width,
     START: tl.constexpr, READ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    IS_EARLY: tl.constexpr = False,
 ):  # fmt: skip
-    overlap.await_turn(IS_EARLY)
     row, live, line = open_lines(context, START, rows, ROWS)
     out, width = out + row * numbers.size(stride), numbers.size(width).to(tl.int64)
     for start in range(tl.program_id(1) * COLUMNS, width, tl.num_programs(1) * COLUMNS):

@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tilewright.backends.gpu import numbers, overlap
+from tilewright.backends.gpu import numbers
 from tilewright.backends.gpu.encoding import Allocate, Matrix, scale_for
 from tilewright.backends.gpu.launch import Launch, ceil_div
 from tilewright.backends.gpu.map_kernel import Rows, Tile, open_lines, over_lines
@@ -17,7 +17,7 @@ from tilewright.formats import int4
 
 MOST_ROWS = 2  # each reads the weights for itself, the later ones from L2
 PIECE = 32  # the values in a thread's load of 16 bytes
-SHAPE = [8, 2, 1]
+LINES, WARPS = 8, 2  # of a program, which has a load under way for each line
 _PIECE, _GROUP, _RUN, _ZERO = map(tl.constexpr, (PIECE, int4.GROUP, int4.RUN, int4.ZERO))
 _HALVES = tl.constexpr(0x0F0F0F0F)
 
@@ -26,10 +26,8 @@ _HALVES = tl.constexpr(0x0F0F0F0F)
 def scale_pieces(
     context, values, scales, offsets, rows, width,
     START: tl.constexpr, READ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    IS_EARLY: tl.constexpr = False,
 ):  # fmt: skip
     """A line's bytes are those that meet the weights' low halves, and then the others."""
-    overlap.await_turn(IS_EARLY)
     row, live, line = open_lines(context, START, rows, ROWS)
     count: tl.constexpr = COLUMNS // _PIECE
     for start in range(tl.program_id(1) * COLUMNS, width, tl.num_programs(1) * COLUMNS):
@@ -71,17 +69,12 @@ def _multiply(lines, piece, word, low, high, offset, scale, DEPTH: tl.constexpr)
 def multiply_nibbles(
     context, values, scales, offsets, b, twin, stride, rows, columns,
     FINISH: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    PIECES: tl.constexpr, AHEAD: tl.constexpr, IS_EARLY: tl.constexpr = False,
+    PIECES: tl.constexpr,
 ):  # fmt: skip
     """A program takes one of at most ROWS rows, through a few columns."""
     row, left = tl.program_id(0) % ROWS, tl.program_id(0) // ROWS * COLUMNS
     column = left + tl.arange(0, COLUMNS).to(tl.int64)
     starts = tl.minimum(column, columns - 1) * stride
-    if IS_EARLY and AHEAD:
-        overlap.prefetch(b + starts, stride)
-        if twin is not None:
-            overlap.prefetch(twin + starts, stride)
-    overlap.await_turn(IS_EARLY)
 
     count: tl.constexpr = DEPTH // _PIECE
     words = values.to(tl.pointer_type(tl.int32)) + row * (DEPTH // 4)
@@ -123,12 +116,11 @@ def launches(
     left = (
         allocate((rows.most, depth), "int8"), allocate(pieces, "float32"), allocate(pieces, "int32")
     )  # fmt: skip
-    width, warps, ahead = SHAPE
-    width //= len(bs)
+    width = LINES // len(bs)
     product = Launch(
         multiply_nibbles, (rows.most * ceil_div(columns, width),), context, *left,
         bs[0].values, bs[1].values if bs[1:] else None, bs[0].strides[1], rows.number, columns,
         FINISH=finish, DEPTH=depth, ROWS=rows.most, COLUMNS=width,
-        PIECES=32 * warps, AHEAD=ahead, num_warps=warps,
+        PIECES=32 * WARPS, num_warps=WARPS,
     )  # fmt: skip
     return [over_lines(scale_pieces, rows, tile, *left), product]

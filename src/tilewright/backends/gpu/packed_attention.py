@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tilewright.backends.faults import BAD_START
-from tilewright.backends.gpu import numbers, overlap, softmax
+from tilewright.backends.gpu import numbers, softmax
 from tilewright.backends.gpu.frame import Frame
 from tilewright.backends.gpu.launch import Launch, ceil_div
 from tilewright.backends.gpu.lines import GIVEN_COLUMNS, ROW, Lines
@@ -83,10 +83,8 @@ def packed_attention(
     FIRST: tl.constexpr, DOT: tl.constexpr, IS_CAUSAL: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr,
-    IS_EARLY: tl.constexpr = False,
 ):  # fmt: skip
     """Without FIRST, the texts have equal shares of the rows, and `key_count` keys each."""
-    overlap.await_turn(IS_EARLY)
     rows, texts, head = numbers.size(rows), numbers.size(texts), tl.program_id(1)
     row = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)[:, None]
     live = row < rows

@@ -146,7 +146,7 @@ class Schedule:
                 launch.named["num_warps"] = max(hint["block_size"] // self.target.warp_size, 1)
             if "stages" in hint:
                 launch.named["num_stages"] = hint["stages"]
-        return [launch.start_early(self.target) for launch in launches]
+        return launches
 
     def _dtype(self, node: Node) -> str:
         return self._narrowed.get(node) or held_type(node)

@@ -20,7 +20,6 @@ class Target(NamedTuple):
     assembly: str
     matrix_instruction: str
     has_tf32: bool = True
-    starts_early: bool = False  # see overlap.py
     torch_device: str = "cuda"
     name: str = ""  # of a real device, which has its own counts
 
@@ -29,21 +28,7 @@ E4M3, FNUZ, K = "float8_e4m3fn", "float8_e4m3fnuz", 1024
 TARGETS = {
     "sm_80": Target("cuda", 80, "8[0-8]", 32, 108, 163 * K, 5, 16 * K, None, False, "ptx", "mma"),
     "sm_89": Target("cuda", 89, "89", 32, 58, 99 * K, 4, 16 * K, E4M3, False, "ptx", "mma"),
-    "sm_90": Target(
-        "cuda",
-        90,
-        "9.|1..",
-        32,
-        132,
-        227 * K,
-        6,
-        32 * K,
-        E4M3,
-        True,
-        "ptx",
-        "wgmma",
-        starts_early=True,
-    ),
+    "sm_90": Target("cuda", 90, "9.|1..", 32, 132, 227 * K, 6, 32 * K, E4M3, True, "ptx", "wgmma"),
     "gfx942": Target(
         "hip", "gfx942", "gfx942", 64, 304, 64 * K, 2, 32 * K, FNUZ, False, "amdgcn", "v_mfma"
     ),
