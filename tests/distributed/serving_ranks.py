@@ -2,6 +2,7 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ TEXTS = ["a b c", "the ferry was late again, so we ate our sandwiches on the pie
 
 def results(model, length=300):
     if "embed" in model.abilities:
-        return {"values": model.embed(TEXTS), "tokens": []}
+        with ThreadPoolExecutor(3) as threads:
+            values = list(threads.map(model.embed, [TEXTS, TEXTS[::-1], TEXTS[:1] * 2] * 4))
+        return {"values": values, "tokens": []}
     given = {"decoder_ids": TOKENS[:40]} if model.engine.start_token is not None else {}
     values = model.logits(TOKENS[:length], **given)
     if length < 300:
@@ -26,8 +29,10 @@ def results(model, length=300):
 if __name__ == "__main__":
     from tilewright.api.parallel.arrangement import Arrangement
     from tilewright.api.parallel.loading import joined
+    from tilewright.distributed import experts
     from tilewright.distributed.world import own_world
 
+    experts.LEAST_GAIN = 0  # so that they move at every look
     for out, arrangement, settings in json.loads(Path(sys.argv[1]).read_text()):
         model = joined(own_world(), Arrangement(*arrangement), 1 << 20, settings)
         if own_world().rank == 0:

@@ -137,6 +137,14 @@ class EncoderRunner:
 
     def __call__(self, ids: Ids, types: Ids | None = None, first_only: bool = False) -> np.ndarray:
         """One step over whole texts: a result for every token, or for each text's first."""
+        if (depth := self.device.depth) == 1 or len(ids) < 2:
+            return np.asarray(self._program(*self._packed(ids, types, first_only)))
+        size = -(-len(ids) // (2 * depth))  # a pipeline takes it in several
+        parts = [slice(start, start + size) for start in range(0, len(ids), size)]
+        steps = [self._packed(ids[part], types and types[part], first_only) for part in parts]
+        return np.concat([wait() for wait in list(map(self._program.compiled.start, steps))])
+
+    def _packed(self, ids: Ids, types: Ids | None, first_only: bool) -> Texts[np.ndarray]:
         lengths = list(map(len, ids))
         *firsts, count = itertools.accumulate(lengths, initial=0)
         tokens = np.fromiter(itertools.chain.from_iterable(ids), np.int32, count)
@@ -147,10 +155,7 @@ class EncoderRunner:
             if types is None
             else np.fromiter(itertools.chain.from_iterable(types), np.int32, count)
         )
-        result: np.ndarray = self._program(
-            tokens, positions, kinds, starts, starts if first_only else rows
-        )
-        return result
+        return Texts(tokens, positions, kinds, starts, starts if first_only else rows)
 
 
 class ExactWhenShort(EncoderRunner):

@@ -40,7 +40,7 @@ class Team(Device):
         self.control = world.group(range(world.size), timeout(WAITING_SECONDS))
         self.rank = Rank(world, arrangement, device, thread_count(ranks=world.local_size))
         self._threads = [ThreadPoolExecutor(1) for _ in range(world.size)]
-        self._pages = 0
+        self._dealer, self._pages = ThreadPoolExecutor(1), 0
         self.failure: str | None = None
         if world.rank == 0:
             self.close = weakref.finalize(self, _dismiss, self.control, end, self._process)
@@ -72,17 +72,22 @@ class Team(Device):
     def chooser(self, step: _Program, vocabulary: int, pages: int) -> Choose:
         def start(batch: Any, cross: Any, _: Any) -> Logits:
             logits = step.start([*batch, *(cross or ())])
-            return Logits(logits.result, wait=logits.result)
+            return Logits(logits, wait=logits)
 
         return start
 
-    def order(self, *order: Any) -> Future[Any]:
-        """Every rank obeys, in the order of the calls."""
+    def order(self, *order: Any) -> Callable[[], Any]:
+        """Every rank obeys, in the order of the calls. The result waits for this rank's."""
         if os.getpid() != self._process:
             raise RankError("a model on several ranks cannot be used after a fork")
         if self.failure:
             self._end()
             raise RankError(self.failure)
+        # On one thread, so that neither other callers nor an interrupt can split an order.
+        dealt = self._dealer.submit(self._deal, order)
+        return lambda: dealt.result().result()
+
+    def _deal(self, order: Sequence[Any]) -> Future[Any]:
         for other, thread in enumerate(self._threads[1:], 1):
             thread.submit(self.control.post, order, other)
         return self._threads[0].submit(self._obey, order)
@@ -135,10 +140,10 @@ class _Program:
         self._number = self._team.rank.add(graph, self._pages)
         self._indices, self._has_cache = len(examples) - len(graph.donated), bool(graph.donated)
 
-    def start(self, arrays: Sequence[np.ndarray]) -> Future[Any]:
+    def start(self, arrays: Sequence[np.ndarray]) -> Callable[[], Any]:
         indices = (array.tolist() for array in arrays[: self._indices])
         return self._team.order("run", self._number, *indices)
 
     def __call__(self, *arrays: np.ndarray) -> Any:
-        result = self.start(arrays).result()
+        result = self.start(arrays)()
         return (result, None) if self._has_cache else result
