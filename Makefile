@@ -7,14 +7,17 @@ GPU_TEST_SECONDS ?= 360
 # Of the gigabytes that the tests install, only what they import is compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint gpu
+.PHONY: demo test pytest lint gpu
 
 demo: .venv/base
 	$(BIN)/tilewright generate $(MODEL) "Why is the sky blue?" --max-new-tokens 200
 
 # Two workers share two cores, so the references' own threads would only spin. tests/conftest.py
 # orders the files. A run's temporary files take gigabytes, so only the last failure's are kept.
-test: lint
+test: .venv/dev
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
 		-o tmp_path_retention_policy=failed -o tmp_path_retention_count=1
 
@@ -46,6 +49,8 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# uv unpacks PyTorch's CUDA libraries a minute sooner than pip does.
 .venv/dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --system-certs --no-cache --python $(BIN)/python --editable '.[dev]'
 	touch $@ .venv/base

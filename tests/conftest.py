@@ -66,6 +66,7 @@ def label(name):
 # Few tests, but long ones. Started last, they would leave the other workers idle.
 SLOW_FILES = {
     "test_compile", "test_encoders", "test_gpt2", "test_gpu_benchmarks",
+    "test_docs", "test_inference", "test_t5", "test_training", "test_transformers",
     "test_install", "test_random_programs", "test_runtime", "test_smollm2",
 }  # fmt: skip
 

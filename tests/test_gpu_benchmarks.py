@@ -51,6 +51,8 @@ def run_faked(module, monkeypatch, tmp_path):
         command, "spawn", lambda *_, **__: spawn([sys.executable, "-c", FAKE_WORKER])
     )
 
+    monkeypatch.setattr(main.traffic, "render", str)  # it compiles ResNet's convolutions
+
     def run(*arguments: str) -> None:
         files = "--page", page, "--gpu-results", str(tmp_path / "results.json")
         monkeypatch.setattr(sys, "argv", ["benchmarks", "gpu", *files, *arguments])

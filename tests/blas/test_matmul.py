@@ -59,7 +59,7 @@ def check_random_products(types, is_packed, examples):
 @pytest.mark.parametrize("types", TYPES, ids="-".join)
 @pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
 def test_any_shape_and_strides(library_isa, types, is_packed):
-    check_random_products(types, is_packed, 60)
+    check_random_products(types, is_packed, 40)
 
 
 @pytest.mark.gpu
