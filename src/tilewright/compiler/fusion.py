@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.graph import Node, dense_operands, is_general_product, users_of
-from tilewright.ir.ops import COLLECTIVES, GATHERS, SCATTERS, Kind
+from tilewright.ir.ops import COLLECTIVES, GATHERS, REDUCTIONS, SCATTERS, Kind
 from tilewright.ir.types import volume
 
 # Kernels are emitted recursively, so a longer chain of operations is cut at this depth.
@@ -15,7 +15,6 @@ MAX_DEPTH = 64
 # Each concatenation multiplies a kernel's code, and each rotation takes a line of its stack.
 BULKY, MAX_BULKY = ("concat", "hadamard"), 2
 COSTLY = [name for name, row in ELEMENTWISE.items() if row.flops]  # dozens of instructions each
-REDUCTIONS = "sum", "max"
 # A line of this length is worth sharing among threads, unless there are that many lines anyway.
 LONG_REDUCTION, MOST_PARTS = 1 << 15, 64
 

@@ -9,11 +9,11 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilewright.compiler.fusion import MAX_DEPTH, REDUCTIONS
+from tilewright.compiler.fusion import MAX_DEPTH
 from tilewright.compiler.strides import dense_strides, extents, padding_of, view_of
 from tilewright.ir import origins
 from tilewright.ir.graph import Node, ancestry, apply, next_serial, users_of
-from tilewright.ir.ops import Kind
+from tilewright.ir.ops import REDUCTIONS, Kind
 from tilewright.ir.types import Shape, Size, Type, known, volume
 
 SHORT_LINE = 64  # elements, below which a line's own costs show

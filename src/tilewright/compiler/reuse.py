@@ -5,10 +5,10 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import cast
 
-from tilewright.compiler.fusion import REDUCTIONS, Kernel, reduces_rows
+from tilewright.compiler.fusion import Kernel, reduces_rows
 from tilewright.errors import InputError
 from tilewright.ir.graph import Graph, Node
-from tilewright.ir.ops import COLLECTIVES, GATHERS, SCATTERS, Kind
+from tilewright.ir.ops import COLLECTIVES, GATHERS, REDUCTIONS, SCATTERS, Kind
 
 
 def overwrites_safely(kernel: Kernel, old: Node) -> bool:

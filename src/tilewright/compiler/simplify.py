@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from tilewright.compiler.fusion import MAX_DEPTH, REDUCTIONS
+from tilewright.compiler.fusion import MAX_DEPTH
 from tilewright.ir.graph import Graph, Node, ancestry, next_serial
-from tilewright.ir.ops import Kind
+from tilewright.ir.ops import REDUCTIONS, Kind
 
 
 def merge_duplicates(graph: Graph) -> Graph:

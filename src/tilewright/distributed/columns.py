@@ -15,7 +15,7 @@ from tilewright.distributed.operations import all_gather
 from tilewright.distributed.rewriting import Shards, is_cache, rebuilt
 from tilewright.errors import InputError
 from tilewright.ir.graph import Graph, Node, apply, can_view, users_of
-from tilewright.ir.ops import Kind
+from tilewright.ir.ops import REDUCTIONS, Kind
 from tilewright.ir.types import Shape, known
 from tilewright.lang.tensor import constant
 
@@ -136,7 +136,7 @@ def _needs(node: Node, part: Part, graph: Graph, shards: Shards) -> tuple[Part, 
         return part, [{node.attributes["axes"][axis]: kept for axis, kept in part.items()}]
     if node.op == "reshape" and part and (source := _reshaped(part, shape, operands[0].type.shape)):
         return part, [source]
-    if node.op in ("sum", "max", "concat", "hadamard"):
+    if node.op in (*REDUCTIONS, "concat", "hadamard"):
         along = node.attributes.get("axis", last)
         part = {axis: kept for axis, kept in part.items() if axis != along}
         return part, [part] * len(operands)

@@ -30,6 +30,7 @@ from tilewright.ir.types import (
 HADAMARD_BLOCK = DEPTH_MULTIPLE
 COLLECTIVES = "all_gather", "all_to_all", "all_reduce", "wait", "send", "receive"
 """Exchanges with other ranks. The host runs each one's `action`, between kernels."""
+REDUCTIONS = "sum", "prod", "max"
 GATHERS, SCATTERS = ("take", "take_along"), ("scatter_add", "scatter_along")
 MAX_TOP = 1024  # the best so far are kept in order, on the stack
 
@@ -331,6 +332,7 @@ OPS: dict[str, Op] = {
     },
     "arange": Op(Kind.LINE, lambda count: Type((count,), "int32"), lambda count: np.arange(count)),
     "sum": Op(Kind.LINE, partial(_reduce, "sum"), lambda x, axis, **_: x.sum(axis, float)),
+    "prod": Op(Kind.LINE, partial(_reduce, "prod"), lambda x, axis: x.prod(axis, float)),
     "max": Op(Kind.LINE, partial(_reduce, "max"), partial(np.max, initial=-np.inf)),
     "concat": Op(Kind.LINE, _concat, lambda *parts: np.concat(parts, axis=-1)),
     "take": Op(Kind.LINE, _take, _take_rows),

@@ -15,12 +15,15 @@ from tilewright import lang as tw
 from tilewright.errors import InputError
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.graph import Node, apply
+from tilewright.ir.types import known
 from tilewright.lang.attending import spelled_out
 from tilewright.lang.backward import pull_back
 from tilewright.lang.indexing import scattered, scattered_along, taken_along
 from tilewright.lang.products import contract, like_factors
 from tilewright.lang.rules import Gradients, remembered
 from tilewright.lang.tensor import Tensor, padded, sliced, take_rows
+
+RADIX = 4  # neighbours that each level of a product's tree multiplies
 
 
 def derivative(node: Node, g: Tensor, wanted: list[bool]) -> Gradients:
@@ -71,6 +74,21 @@ def _window(
 def _max(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:
     """Equal values share it."""
     return [tw.where(x == y, g / tw.sum(x == y, axis, keepdims=True), 0)]
+
+
+def _prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:
+    """Through a tree of multiplications, since `y / x` fails at a zero."""
+
+    def tree(x: Tensor) -> Tensor:
+        (size,) = known(x.node.type.shape[axis])
+        whole = size - size % RADIX
+        factors = [Tensor(sliced(x.node, axis, range(at, at + 1))) for at in range(whole, size)]
+        if whole:
+            parts = (Tensor(sliced(x.node, axis, range(at, whole, RADIX))) for at in range(RADIX))
+            factors.insert(0, tree(reduce(operator.mul, parts)))
+        return reduce(operator.mul, factors)
+
+    return pull_back(tree, [x.node], g, [True]) if x.node.type.shape[axis] else []
 
 
 def _concat(g: Tensor, y: Tensor, *parts: Tensor) -> Gradients:
@@ -135,6 +153,7 @@ _RULES: dict[str, Callable[..., Gradients]] = {
     "slice": _slice,
     "pad": _pad,
     "window": _window,
+    "prod": _prod,
     "max": _max,
     "cumsum": lambda g, y, x, axis: [tw.flip(tw.cumsum(tw.flip(g, axis), axis), axis)],
     "concat": _concat,

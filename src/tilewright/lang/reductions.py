@@ -2,11 +2,10 @@
 
 import math
 import operator
-from functools import reduce
 
 from tilewright.errors import ShapeError
 from tilewright.ir.graph import apply
-from tilewright.ir.types import INDEX_TYPES, known, volume
+from tilewright.ir.types import INDEX_TYPES, volume
 from tilewright.lang.eager import eager
 from tilewright.lang.functions import (
     asarray,
@@ -26,14 +25,10 @@ from tilewright.lang.tensor import (
     Operand,
     Tensor,
     axes_of,
-    padded,
     promoted,
-    sliced,
     to_node,
     widened,
 )
-
-RADIX = 4  # values that each pass of a product combines
 
 
 def _kept(result: Tensor, axes: list[int], keepdims: bool) -> Tensor:
@@ -97,23 +92,7 @@ def cumsum(x: Operand, axis: int | None = None) -> Tensor:
 
 @eager
 def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    x, axes = real(x), axes_of("prod", x, axis)
-    for each in axes:
-        x = _product(x, each)
-    return _kept(x, axes, keepdims)
-
-
-def _product(x: Tensor, axis: int) -> Tensor:
-    """Neighbours go first, so that large and small factors cancel as they would in a loop."""
-    (size,) = known(x.node.type.shape[axis])
-    if not size:
-        return Tensor(apply("copy", padded(x.node, axis, 0, 1, 1.0)))
-    whole = size - size % RADIX
-    factors = [Tensor(sliced(x.node, axis, range(at, at + 1))) for at in range(whole, size)]
-    if whole:
-        parts = (Tensor(sliced(x.node, axis, range(at, whole, RADIX))) for at in range(RADIX))
-        factors.insert(0, _product(reduce(operator.mul, parts), axis))
-    return reduce(operator.mul, factors)
+    return _reduce("prod", real(x), axis, keepdims)
 
 
 @eager

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from tilewright.compiler.fusion import COSTLY, Kernel
 from tilewright.ir.graph import Node
-from tilewright.ir.ops import Kind
+from tilewright.ir.ops import REDUCTIONS, Kind
 from tilewright.ir.origins import Origin
 
 
@@ -46,7 +46,7 @@ def kernel_name(kernel: Kernel, sizes: Mapping[str, int]) -> str:
     return f"{name} {'x'.join(map(str, shape(shaped)))}".rstrip()
 
 
-_SHAPED_BY_INPUT = "write_cache", "sum", "max"
+_SHAPED_BY_INPUT = "write_cache", *REDUCTIONS
 
 
 def origin_of(kernel: Kernel) -> Origin | None:

@@ -169,10 +169,27 @@ def test_argmax_gives_the_first_nan_or_else_the_first_largest(width, backend):
     np.testing.assert_array_equal(tw.jit(lambda x: tw.argmax(x, 1))(x), x.argmax(1))
 
 
-@pytest.mark.parametrize("length", [0, 1, 3, 5, 203])
-def test_a_product_multiplies_neighbours_first(length):
-    x = np.resize(np.array([2.0**60, -(2.0**-60)], "f"), length)
-    assert tw.jit(lambda x: tw.prod(x))(x) == x.prod()
+@pytest.mark.parametrize("shape", [(0,), (3,), (40_003,), (5, 611), (611, 5)], ids=str)
+def test_large_and_small_factors_cancel_as_in_a_loop(shape, device):
+    axis = int(np.argmax(shape))
+    x = np.resize(np.array([2.0**60, -(2.0**-60)], "f"), shape[axis])
+    x = np.multiply.outer(x, np.ones(5, "f")) if len(shape) > 1 else x
+    x = x.T.copy() if axis else x
+    np.testing.assert_array_equal(tw.jit(lambda x: tw.prod(x, axis))(x), x.prod(axis))
+
+
+def test_a_product_keeps_zeros_infinities_and_nan(device):
+    x = np.ones((5, 50), "f")
+    x[:, 7], x[3:, 41] = [0, -0.0, -np.inf, np.inf, np.nan], 0
+    with np.errstate(invalid="ignore"):
+        expected = x.prod(1)
+    result = tw.jit(lambda x: tw.prod(x, 1), shapes={"x": ("m", "n")})(x)
+    assert list(map(repr, result)) == list(map(repr, expected))
+
+
+def test_a_long_product_does_not_drift():
+    x = 1 + normal(900_000) / 4096
+    np.testing.assert_allclose(tw.jit(lambda x: tw.prod(x))(x), x.prod(dtype=float), 1e-7)
 
 
 def test_joining_along_an_outer_axis_transposes_nothing():

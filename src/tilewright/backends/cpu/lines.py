@@ -28,13 +28,14 @@ from tilewright.backends.faults import BAD_INDEX
 from tilewright.compiler.fusion import LONG_REDUCTION
 from tilewright.compiler.strides import broadcast_index, offset_at, padding_of
 from tilewright.ir.graph import Node
-from tilewright.ir.ops import Kind
+from tilewright.ir.ops import REDUCTIONS, Kind
 from tilewright.ir.types import known
 
 Index = tuple[Int, ...]
 KEPT_WIDTH = 8192  # of a line that is kept on the stack, and not computed twice
 PRODUCT_BLOCK = 4096  # terms of a long product that are summed in float32
 SHUFFLED_STRIDE = 4  # up to which loading the gaps too is faster than gathering
+NEUTRAL = {"sum": 0.0, "prod": 1.0, "max": -math.inf}
 TILE_ELEMENTS = 8192  # a few microseconds of work: less is not worth a second thread
 
 
@@ -104,30 +105,32 @@ def narrow(k: Builder, widths: Sequence[Int]) -> None:
 
 
 class Reducer:
-    """A sum or a maximum."""
+    """A sum, a product or a maximum."""
 
     def __init__(self, frame: Frame, node: Node) -> None:
         k, (source,) = frame.k, node.operands
-        self.k, self._is_sum, self._one = k, node.op == "sum", None
-        self._is_product = "is_product" in node.attributes
-        self.neutral = k.value(0.0 if self._is_sum else -math.inf, self.dtype_of(node))
-        if k.isa.fma and (source in frame.stored or source.kind is Kind.VIEW):
+        self.k, self._op, self._one = k, node.op, None
+        self._is_dot = "is_product" in node.attributes
+        self.neutral = k.value(NEUTRAL[node.op], self.dtype_of(node))
+        if node.op == "sum" and k.isa.fma and (source in frame.stored or source.kind is Kind.VIEW):
             # Widening keeps the adders of AMD's cores busy, so a bare sum goes to the multipliers,
             # as x * 1 + total. If LLVM saw the one, it would turn that back into an addition.
             self._one = k.value(1.0, "float64").view("int64").pinned().view("float64")
 
     @staticmethod
     def dtype_of(node: Node) -> str:
-        """Sums are in float64, where errors do not add up. A short product's is as a GEMM's."""
+        """In float64 errors do not add up. A short dot product is summed as in a GEMM."""
         length = node.operands[0].type.shape[-1]
         is_short = isinstance(length, int) and length < LONG_REDUCTION
         is_plain = node.op == "max" or (is_short and "is_product" in node.attributes)
         return "float32" if is_plain else "float64"
 
     def combine(self, total: Value, value: Value) -> Value:
-        if not self._is_sum:
+        if self._op == "max":
             return nan_maximum(total, value)
-        if self._is_product and total.dtype == value.dtype:
+        if self._op == "prod":
+            return total.astype("float64") * value.astype("float64")
+        if self._is_dot and total.dtype == value.dtype:
             return total + value
         is_widened = "float32" in (total.dtype, value.dtype)
         total, value = total.astype("float64"), value.astype("float64")
@@ -140,12 +143,14 @@ class Reducer:
         combined = Line(
             lines[0].width, lambda at: reduce(self.combine, [line.read(at) for line in lines])
         )
-        return combined if self._is_product else combined.astype(self.neutral.dtype)
+        return combined if self._is_dot else combined.astype(self.neutral.dtype)
 
     def along(self, *lines: Line) -> list[Value]:
         """Each line's total. They are alike in width and cuts, and are read side by side."""
         k, neutral = self.k, self.neutral
-        if not (self._is_product and neutral.dtype == "float64") or lines[0].cuts:
+        if self._op == "prod":
+            return list(map(self._rescued, lines, self._totals(lines, neutral), strict=True))
+        if not (self._is_dot and neutral.dtype == "float64") or lines[0].cuts:
             return self._totals(lines, neutral)
         # Widening every term of a product would take longer than reading it.
         totals = [k.variable(neutral) for _ in lines]
@@ -157,6 +162,26 @@ class Reducer:
                 total.value += more.astype("float64")
         return [total.value for total in totals]
 
+    def _rescued(self, line: Line, product: Value) -> Value:
+        """A lane may leave the range where a loop would not, as on 2, 0.5, 2, 0.5 and so on.
+
+        That shows in the result, and then the line is multiplied again, neighbours first.
+        """
+        k, total = self.k, self.k.variable(product)
+
+        def multiply(at: Column, value: Value) -> None:
+            value = _padded_with(self.neutral, value, at).astype("float64")
+            while value.lanes > 2:
+                value = value.shuffle(range(0, value.lanes, 2)) * value.shuffle(
+                    range(1, value.lanes, 2)
+                )
+            total.value *= value.across(operator.mul)
+
+        with k.when(~((abs(product) > 0) & (abs(product) < math.inf))):
+            total.value = self.neutral
+            line.sweep(k, multiply)
+        return total.value
+
     def _totals(self, lines: Sequence[Line], neutral: Value) -> list[Value]:
         k = self.k
         totals = [k.variable(neutral.splat(k.wide)) for _ in lines]
@@ -164,12 +189,16 @@ class Reducer:
         def add(at: Column, first: Value) -> None:
             values = first, *(line.read(at).splat(k.wide) for line in lines[1:])
             for total, value in zip(totals, values, strict=True):
-                if at.count is not None:
-                    value = k.mask(k.wide, at.count).select(value, neutral.astype(value.dtype))
-                total.value = self.combine(total.value, value)
+                total.value = self.combine(total.value, _padded_with(neutral, value, at))
 
         lines[0].sweep(k, add)
         return [total.value.across(self.combine) for total in totals]
+
+
+def _padded_with(neutral: Value, value: Value, at: Column) -> Value:
+    if at.count is None:
+        return value
+    return value.k.mask(value.lanes, at.count).select(value, neutral.astype(value.dtype))
 
 
 class Lines:
@@ -230,7 +259,7 @@ class Lines:
             "take_along": self._take_along,
             "arange": self._arange,
             "hadamard": self._hadamard,
-            **dict.fromkeys(("sum", "max"), self._reduce),
+            **dict.fromkeys(REDUCTIONS, self._reduce),
             **dict.fromkeys(("top_values", "top_indices"), self._top),
         }
         return emit[node.op](node, index, width)

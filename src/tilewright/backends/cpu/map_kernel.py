@@ -6,10 +6,10 @@ from tilewright.backends.cpu import reduction, transposition
 from tilewright.backends.cpu.frame import Frame, Sizes, Stage, Template, Tile, product
 from tilewright.backends.cpu.lines import TILE_ELEMENTS, Lines, narrow
 from tilewright.backends.cpu.values import Int, ceil_div, maximum, minimum
-from tilewright.compiler.fusion import COSTLY, REDUCTIONS
+from tilewright.compiler.fusion import COSTLY
 from tilewright.compiler.strides import unravel
 from tilewright.ir.graph import Node
-from tilewright.ir.ops import GATHERS, Kind
+from tilewright.ir.ops import GATHERS, REDUCTIONS, Kind
 
 _POINTWISE = Kind.ELEMENTWISE, Kind.LITERAL
 INTERLEAVED, LONG_LINE = 4, 256  # registers at once, where latency bounds a line of that length
@@ -83,7 +83,7 @@ class MapKernel(Template):
         """Long chains over long lines. Sums keep the usual width, which decides their order."""
         ops, width = {node.op for node in self.kernel.nodes}, self.kernel.root.type.shape[-1:]
         is_long = any(isinstance(size, int) and size >= LONG_LINE for size in width)
-        return is_long and "sum" not in ops and not ops.isdisjoint(COSTLY)
+        return is_long and ops.isdisjoint(("sum", "prod")) and not ops.isdisjoint(COSTLY)
 
     def _emit(self, frame: Frame, tile: Tile) -> None:
         k = frame.k

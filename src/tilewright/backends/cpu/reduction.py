@@ -17,13 +17,12 @@ from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximu
 from tilewright.compiler.fusion import (
     LONG_REDUCTION,
     MOST_PARTS,
-    REDUCTIONS,
     Kernel,
     is_long,
     reduces_rows,
 )
 from tilewright.compiler.strides import extents, unravel
-from tilewright.ir.ops import GATHERS, Kind
+from tilewright.ir.ops import GATHERS, REDUCTIONS, Kind
 from tilewright.ir.types import volume
 
 TOTALS = 2048  # columns that are reduced at once, with their totals in L1

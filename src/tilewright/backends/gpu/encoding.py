@@ -85,14 +85,14 @@ def scale_lines(
     first, peak = tl.arange(0, COLUMNS)[None, :].to(tl.int64), tl.zeros((ROWS, 1), tl.float32)
     if IS_WHOLE:  # the line stays in registers, so it is computed once
         x = READ(context, line, first, first < width)
-        peak = numbers.reduce(peak, tl.abs(x), first < width, 1, True)
+        peak = numbers.reduce(peak, tl.abs(x), first < width, 1, "max")
         scale = scale_for(peak, out.dtype.element_ty)
         _store_scaled(out + first, x, scale, live & (first < width))
     else:
         for start in range(0, width, COLUMNS):
             inside = start + first < width
             x = READ(context, line, start + first, inside)
-            peak = numbers.reduce(peak, tl.abs(x), inside, 1, True)
+            peak = numbers.reduce(peak, tl.abs(x), inside, 1, "max")
         scale = scale_for(peak, out.dtype.element_ty)
         for start in range(0, width, COLUMNS):
             inside = start + first < width

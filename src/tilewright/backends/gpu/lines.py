@@ -32,7 +32,7 @@ from tilewright.compiler.strides import (
     view_of,
 )
 from tilewright.ir.graph import Node
-from tilewright.ir.ops import HADAMARD_BLOCK, Kind
+from tilewright.ir.ops import HADAMARD_BLOCK, REDUCTIONS, Kind
 from tilewright.ir.types import known
 
 Index = tuple[Int, ...]
@@ -174,7 +174,7 @@ class Lines:
             "take_along": self._take_along,
             "arange": self._arange,
             "hadamard": self._hadamard,
-            **dict.fromkeys(("sum", "max"), self._reduce),
+            **dict.fromkeys(REDUCTIONS, self._reduce),
             **dict.fromkeys(("top_values", "top_indices"), self._top),
         }
         return emit[node.op](node, index, width)
@@ -299,11 +299,11 @@ class Lines:
 
     def _reduce(self, node: Node, index: Index, width: Int) -> Line:
         """Along the last axis. Along any other, a reduction is a kernel of its own."""
-        line, is_max = self.line(node.operands[0], index), node.op == "max"
-        total = self.source.let(f"numbers.no_total({self.rows}, 1, {is_max})", "total")
+        line, op = self.line(node.operands[0], index), repr(node.op)
+        total = self.source.let(f"numbers.no_total({self.rows}, 1, {op})", "total")
         with self._sweep(line.width) as at:
             value = line.read(at)
-            self.source.do(f"{total} = numbers.reduce({total}, {value}, {at.inside}, 1, {is_max})")
+            self.source.do(f"{total} = numbers.reduce({total}, {value}, {at.inside}, 1, {op})")
         return _single(self.source.let(f"{total}.to(tl.float32)"))
 
     def _top(self, node: Node, index: Index, width: Int) -> Line:

@@ -13,12 +13,13 @@ from tilewright.backends.gpu.lines import Lines, Reader
 from tilewright.backends.gpu.targets import Target
 from tilewright.compiler.fusion import Kernel, reduces_rows
 from tilewright.ir.graph import Node
+from tilewright.ir.ops import REDUCTIONS
 
 TILE_ELEMENTS = 2048
 WIDEST_TILE = 8192  # for a line that is read more than once
 PROGRAMS_EACH = 8  # for each unit, to keep it busy
 MOST_PARTS = 1024
-_WHOLE_LINES = ("sum", "max", "top_values", "top_indices")
+_WHOLE_LINES = (*REDUCTIONS, "top_values", "top_indices")
 
 
 class Rows(NamedTuple):
@@ -64,15 +65,15 @@ def store_lines(
 def reduce_along(
     context, out, rows, width,
     START: tl.constexpr, READ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    IS_MAX: tl.constexpr,
+    OP: tl.constexpr,
 ):  # fmt: skip
     """From [rows, width] to [parts, rows]."""
     row, live, line = open_lines(context, START, rows, ROWS)
-    total, width = numbers.no_total(ROWS, 1, IS_MAX), numbers.size(width).to(tl.int64)
+    total, width = numbers.no_total(ROWS, 1, OP), numbers.size(width).to(tl.int64)
     for start in range(tl.program_id(1) * COLUMNS, width, tl.num_programs(1) * COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :].to(tl.int64)
         inside = column < width
-        total = numbers.reduce(total, READ(context, line, column, inside), inside, 1, IS_MAX)
+        total = numbers.reduce(total, READ(context, line, column, inside), inside, 1, OP)
     tl.store(out + tl.program_id(1) * numbers.size(rows) + row, total, live)
 
 
@@ -80,7 +81,7 @@ def reduce_along(
 def reduce_across(
     context, out, lines, length, inner, width,
     START: tl.constexpr, READ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    IS_MAX: tl.constexpr,
+    OP: tl.constexpr,
 ):  # fmt: skip
     """From [outer, length, inner, width] to [parts, outer, inner, width], of `lines` each."""
     lines, inner, width = numbers.size(lines), numbers.size(inner), numbers.size(width)
@@ -88,13 +89,13 @@ def reduce_across(
     own = (tl.program_id(0) // across).to(tl.int64)
     column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside, length = column < tl.where(own < lines, width, 0), tl.where(own < lines, length, 0)
-    total = numbers.no_total(1, COLUMNS, IS_MAX)
+    total = numbers.no_total(1, COLUMNS, OP)
     for start in range(tl.program_id(1) * ROWS, length, tl.num_programs(1) * ROWS):
         position = start + tl.arange(0, ROWS)[:, None]
         live = position < length
         row = (own // inner * length + position) * inner + own % inner
         values = READ(context, START(context, tl.where(live, row, 0), live), column, inside)
-        total = numbers.reduce(total, values, live, 0, IS_MAX)
+        total = numbers.reduce(total, values, live, 0, OP)
     out += (tl.program_id(1) * lines + own) * width
     tl.store(out + column, total, inside)
 
@@ -179,7 +180,7 @@ def launches(frame: Frame) -> list[Launch]:
     root = frame.kernel.root
     if reduces_rows(root):
         return _across(frame)
-    if root.op in ("sum", "max"):
+    if root.op in REDUCTIONS:
         return _along(frame)
     tile = choose_tile(frame, root)
     rows = rows_of(frame, root, tile)
@@ -190,9 +191,9 @@ def _along(frame: Frame) -> list[Launch]:
     root = frame.kernel.root
     tile = choose_tile(frame, root.operands[0])
     rows = rows_of(frame, root.operands[0], tile)
-    tile = tile._replace(parts=worthwhile_parts(tile.parts, ceil_div(rows.widest, tile.columns)))
+    tile = tile._replace(parts=_parts(root, tile.parts, ceil_div(rows.widest, tile.columns)))
     out, rest = _shared_out(frame, tile.parts)
-    return [over_lines(reduce_along, rows, tile, out, IS_MAX=root.op == "max"), *rest]
+    return [over_lines(reduce_along, rows, tile, out, OP=root.op), *rest]
 
 
 def _across(frame: Frame) -> list[Launch]:
@@ -202,10 +203,10 @@ def _across(frame: Frame) -> list[Launch]:
     lines, length, width = map(sizes.bound, (*shapes[:2], root.type.shape[-1:]))
     tile, programs = _tall_tile(frame.target, lines, length, width)
     wanted = ceil_div(PROGRAMS_EACH * frame.target.units, programs)
-    out, rest = _shared_out(frame, parts := worthwhile_parts(wanted, ceil_div(length, tile.rows)))
+    out, rest = _shared_out(frame, parts := _parts(root, wanted, ceil_div(length, tile.rows)))
     rows = rows_of(frame, source, tile)
     arguments = rows.context, out, *map(sizes.exact, shapes), rows.width
-    named = _tiled(rows.reader, tile) | {"IS_MAX": root.op == "max"}
+    named = _tiled(rows.reader, tile) | {"OP": root.op}
     return [Launch(reduce_across, (programs, parts), *arguments, **named), *rest]
 
 
@@ -222,15 +223,20 @@ def worthwhile_parts(wanted: int, steps: int) -> int:
     return max(min(wanted, steps // 4, MOST_PARTS), 1)
 
 
+def _parts(root: Node, wanted: int, steps: int) -> int:
+    """Parts take tiles in turn, which would keep a product's factors from their neighbours."""
+    return 1 if root.op == "prod" else worthwhile_parts(wanted, steps)
+
+
 def _shared_out(frame: Frame, parts: int) -> tuple[torch.Tensor, list[Launch]]:
     """Where the parts of a reduction go, and the launch that joins them."""
     if parts == 1:
         return frame.out, []
     shape = frame.kernel.root.type.shape
     most, count = frame.sizes.bound(shape), frame.sizes.exact(shape)
-    is_max = frame.kernel.root.op == "max"
-    partial = frame.scratch((parts * most,), "float32" if is_max else "float64")
+    op = frame.kernel.root.op
+    partial = frame.scratch((parts * most,), "float32" if op == "max" else "float64")
     tile, programs = _tall_tile(frame.target, 1, parts, most)
     named = _tiled(Reader(_start_parts, _read_parts), tile)
     arguments = (partial, count), frame.out, 1, parts, 1, count
-    return partial, [Launch(reduce_across, (programs, 1), *arguments, **named, IS_MAX=is_max)]
+    return partial, [Launch(reduce_across, (programs, 1), *arguments, **named, OP=op)]

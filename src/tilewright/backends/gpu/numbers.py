@@ -102,20 +102,27 @@ def largest(x, axis: tl.constexpr):
 
 
 @triton.jit
-def no_total(ROWS: tl.constexpr, COLUMNS: tl.constexpr, IS_MAX: tl.constexpr):
+def no_total(ROWS: tl.constexpr, COLUMNS: tl.constexpr, OP: tl.constexpr):
     """What `reduce` starts from."""
-    if IS_MAX:
+    if OP == "max":
         return tl.full((ROWS, COLUMNS), float("-inf"), tl.float32)
     else:
-        return tl.full((ROWS, COLUMNS), 0, tl.float64)
+        return tl.full((ROWS, COLUMNS), 1 if OP == "prod" else 0, tl.float64)
 
 
 @triton.jit
-def reduce(total, x, inside, axis: tl.constexpr, IS_MAX: tl.constexpr):
-    """Sums are kept in float64, so that their error does not grow with the length."""
-    if IS_MAX:
+def reduce(total, x, inside, axis: tl.constexpr, OP: tl.constexpr):
+    """Sums and products are kept in float64, so that their error does not grow with the length."""
+    if OP == "max":
         peak = largest(tl.where(inside, x, float("-inf")), axis)
         return tl.maximum(total, peak, tl.PropagateNan.ALL)
+    elif OP == "prod":
+        # A scan multiplies only neighbours, so large and small factors cancel as in a loop.
+        running = tl.cumprod(tl.where(inside, x, 1).to(tl.float64), axis)
+        is_last = (
+            tl.expand_dims(tl.arange(0, running.shape[axis]), 1 - axis) == running.shape[axis] - 1
+        )
+        return total * largest(tl.where(is_last, running, float("-inf")), axis)
     else:
         return total + tl.sum(tl.where(inside, x, 0).to(tl.float64), axis, keep_dims=True)
 

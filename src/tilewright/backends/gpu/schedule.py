@@ -28,7 +28,7 @@ from tilewright.compiler.plan import Plan
 from tilewright.compiler.reuse import can_fault
 from tilewright.formats.float8 import FLOAT8, BlockScaled
 from tilewright.ir.graph import Node
-from tilewright.ir.ops import COLLECTIVES, SCATTERS, Kind
+from tilewright.ir.ops import COLLECTIVES, REDUCTIONS, SCATTERS, Kind
 
 Tensors = Mapping[Node, torch.Tensor]
 
@@ -172,7 +172,7 @@ class Schedule:
                 left is not None
                 and left.type.dtype == "float32"
                 and left.kind is not Kind.STORED
-                and left.op not in ("sum", "max", "cumsum", *SCATTERS, "write_cache", *COLLECTIVES)
+                and left.op not in (*REDUCTIONS, "cumsum", *SCATTERS, "write_cache", *COLLECTIVES)
                 and left not in (*self.plan.results, *self.plan.owners, *self.plan.owners.values())
                 and readers[left] == 1
                 and _has_one_use(left, kernel)

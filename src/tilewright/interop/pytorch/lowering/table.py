@@ -87,6 +87,7 @@ _ROWS: dict[str, Any] = {
     # Reductions and norms
     "sum.dim_IntList": reducing.sum_,
     "mean.default mean.dim": reducing.reduction(tw.mean),
+    "prod.default prod.dim_int": reducing.reduction(tw.prod),
     "amax": reducing.reduction(tw.max),
     "amin": reducing.reduction(tw.min),
     "any.default any.dim any.dims": reducing.any_,
