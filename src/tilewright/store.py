@@ -23,6 +23,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 from tilewright.errors import InputError
+from tilewright.hardware.resources import thread_count
 from tilewright.sizes import parse_size
 
 # The folder may be one that the user keeps other things in. Only these suffixes are ours.
@@ -214,7 +215,8 @@ def _mapped_summaries(mapping: mmap.mmap, size: int) -> list[bytes]:
     """Each chunk leaves the resident set after its turn: most embeddings are never read again."""
     starts = range(0, size, _CHUNK)
     summaries, unread = [b""] * len(starts), iter(starts)
-    readers = min(os.process_cpu_count() or 1, _MOST_READERS, 1 + size // _READER_BYTES)
+    wanted = min(1 + size // _READER_BYTES, _MOST_READERS)
+    readers = min(wanted, thread_count()) if wanted > 1 else 1
 
     def read_some() -> None:
         for start in unread:
