@@ -79,7 +79,9 @@ def test_int8_keeps_every_embedding(load):
     texts = few_tokens[:2] + WITH_LONG + few_tokens[2:]
     exact, quick = (load(MINI_LM, precision).embed(texts) for precision in (None, "int8"))
     assert 0.999 <= cosines(exact, quick).min() < 1 - 1e-6
-    np.testing.assert_array_equal(quick[[0, 1, -2, -1]], exact[[0, 1, -2, -1]])
+    shortest = [0, 1, -2, -1]
+    np.testing.assert_array_equal(quick[shortest], load(MINI_LM, "int16").embed(few_tokens))
+    assert cosines(exact, quick)[shortest].min() > 1 - 1e-5
 
 
 @pytest.mark.parametrize("precision", [None, "int8"])

@@ -26,7 +26,7 @@ class Int8(Precision):
     dtype, calibrates = "int8", True
 
     @property
-    def needs_exact_copy(self) -> bool:
+    def needs_finer_copy(self) -> bool:
         return isinstance(self.family, Encoder) and not self.family.label_count
 
     def shape(self, matrix: Matrix) -> tuple[int, ...]:

@@ -28,7 +28,7 @@ from tilewright.api.precisions import (
     stated_type,
 )
 from tilewright.api.preparing import prepared
-from tilewright.api.runner import EncoderRunner, ExactWhenShort, Runner
+from tilewright.api.runner import EncoderRunner, FinerWhenShort, Runner
 from tilewright.errors import InputError
 from tilewright.formats import CODED
 from tilewright.hardware.resources import thread_count
@@ -110,10 +110,10 @@ def opened(
     parameters, weight_bytes = chosen.tree(arrays), sum(array.nbytes for array in arrays.values())
     if isinstance(family, Encoder):
         assert isinstance(text, EncoderSettings)
-        if chosen.needs_exact_copy:
-            lossless = Lossless(checkpoint, family, None, place, chosen.progress)
-            exact = lossless.tree(prepared(lossless, weights))
-            encoder: EncoderRunner = ExactWhenShort(family, parameters, exact, place)
+        if chosen.needs_finer_copy:
+            copy = chosen.finer_copy()
+            finer = copy.tree(prepared(copy, weights))
+            encoder: EncoderRunner = FinerWhenShort(family, parameters, finer, place)
         else:
             encoder = EncoderRunner(family, parameters, place)
         encoder.compile()

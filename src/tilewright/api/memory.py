@@ -69,7 +69,7 @@ def in_main_memory(precision: Precision, stored_type: str, share: float | None =
 
 def on_device(precision: Precision, stored_type: str, share: float | None = None) -> int:
     tables = sum(math.prod(leaf.shape) for leaf in precision.leaves if isinstance(leaf, Table))
-    programs = 1 + (precision.needs_exact_copy or isinstance(precision.family, EncoderDecoder))
+    programs = 1 + (precision.needs_finer_copy or isinstance(precision.family, EncoderDecoder))
     table_bytes = programs * tables * np.dtype(stored_type).itemsize  # each has its own copy
     matrix_bytes = round(
         precision.matrix_bytes(stored_type) * (share or precision.device.own_share)

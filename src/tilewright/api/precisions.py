@@ -35,6 +35,7 @@ class Precision:
 
     dtype: str | None = None  # of the matrices that it rounds
     calibrates = has_int4 = False
+    is_copy = False  # beside another precision's, and so never what a quantised folder holds
 
     def __init__(
         self,
@@ -55,9 +56,14 @@ class Precision:
         self.matrices = [leaf for leaf in self.leaves if isinstance(leaf, Matrix)]
 
     @property
-    def needs_exact_copy(self) -> bool:
-        """Whether the shortest texts need lossless weights too: see `ExactWhenShort`."""
+    def needs_finer_copy(self) -> bool:
+        """Whether the shortest texts need one: see `FinerWhenShort`."""
         return False
+
+    def finer_copy(self) -> Precision:
+        """A GPU would multiply int16 as float16, which is not fine enough."""
+        kind = _Int16Copy if self.device.name == "cpu" else Lossless
+        return kind(self.checkpoint, self.family, None, self.device, self.progress)
 
     @property
     def rounded(self) -> list[Matrix]:
@@ -82,10 +88,11 @@ class Precision:
 
     def matrix_bytes(self, stored_type: str) -> int:
         """The size of the packed matrices, given the type of the checkpoint's values."""
-        exact = [m for m in self.matrices if self.needs_exact_copy or not self.rounds(m)]
+        exact = [matrix for matrix in self.matrices if not self.rounds(matrix)]
         rounded = sum(math.prod(self.shape(matrix)) for matrix in self.rounded)
         exact_bytes = np.dtype(stored_type).itemsize * sum(math.prod(m.shape) for m in exact)
-        return rounded * np.dtype(self.dtype).itemsize + exact_bytes
+        copy_bytes = self.finer_copy().matrix_bytes(stored_type) if self.needs_finer_copy else 0
+        return rounded * np.dtype(self.dtype).itemsize + exact_bytes + copy_bytes
 
     def shape(self, matrix: Matrix) -> tuple[int, ...]:
         """Of a matrix that it rounds."""
@@ -294,6 +301,10 @@ class Int16(ScaledByColumn):
 
     def rounds(self, matrix: Matrix) -> bool:
         return super().rounds(matrix) and _pairs_up(matrix)
+
+
+class _Int16Copy(Int16):
+    is_copy = True
 
 
 def coded(own: Format) -> type[Precision]:

@@ -22,7 +22,7 @@ def prepared(precision: Precision, weights: Weights) -> Arrays:
 
     arrays = _small_arrays(tensors)
     stored: Mapping[str, np.ndarray] | None = store.read(portable_key)
-    if weights.precision:
+    if weights.precision and not precision.is_copy:
         stored = weights.as_stored()
     elif stored is None and precision.has_int4 and precision.device is not CPU:
         stored = stored_form(precision, weights)  # probing changes weights under a compiled model

@@ -170,8 +170,8 @@ class EncoderRunner:
         return tokens, positions, kinds, starts, starts if first_only else rows
 
 
-class ExactWhenShort(EncoderRunner):
-    """Runs the shortest texts on the checkpoint's own weights, which stay on disk until then.
+class FinerWhenShort(EncoderRunner):
+    """Runs the shortest texts on finer weights, which stay on disk until then.
 
     An embedding averages the rounding errors of its tokens. With only a few, or a few that
     repeat, int8 can leave a cosine of 0.998 to the true embedding.
@@ -179,12 +179,12 @@ class ExactWhenShort(EncoderRunner):
 
     FEWEST_TOKENS = 10
 
-    def __init__(self, family: Encoder, w: Any, exact: Any, device: Device) -> None:
+    def __init__(self, family: Encoder, w: Any, finer: Any, device: Device) -> None:
         super().__init__(family, w, device)
-        self._exact = EncoderRunner(family, exact, device)
+        self._finer = EncoderRunner(family, finer, device)
 
     def compile(self) -> list[Any]:
-        self._exact.compile()
+        self._finer.compile()
         return super().compile()
 
     def __call__(self, ids: Ids, types: Ids | None = None, first_only: bool = False) -> np.ndarray:
@@ -193,7 +193,7 @@ class ExactWhenShort(EncoderRunner):
             return super().__call__(ids, types, first_only)
         is_short, counts = np.array(shorts), 1 if first_only else list(map(len, ids))
         result = np.empty((len(is_short.repeat(counts)), self.family.width), np.float32)
-        for run, chosen in ((self._exact, is_short), (super().__call__, ~is_short)):
+        for run, chosen in ((self._finer, is_short), (super().__call__, ~is_short)):
             if chosen.any():
                 own_types = types and list(itertools.compress(types, chosen))
                 own_ids = list(itertools.compress(ids, chosen))

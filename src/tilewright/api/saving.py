@@ -22,7 +22,7 @@ def quantize(name: str, precision: str, out: Path, progress: Progress, **setting
     with new_folder(out) as partial:
         chosen, weights, *_ = plan(name, precision, progress=progress, **settings)
         tensors = portable.export(chosen, prepared(chosen, weights))
-        for leaf in chosen.leaves if chosen.needs_exact_copy else plain_leaves(chosen, weights):
+        for leaf in chosen.leaves if chosen.needs_finer_copy else plain_leaves(chosen, weights):
             for part, values in zip(leaf.parts, leaf.tensors(weights), strict=True):
                 tensors[part] = np.ascontiguousarray(values.T if leaf.transposed else values)
         metadata = {"tilewright_format": str(FORMAT_VERSION), "precision": precision.lower()}

@@ -1,6 +1,5 @@
 """Puts the user's own file, line and column at the head of an error in a traced function."""
 
-import traceback
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,8 @@ _NOT_THEIRS = str(Path(__file__).parents[1]), str(Path(np.__file__).parent)
 
 
 def blame(error: Exception) -> None:
+    import traceback  # late: it would add 5 ms to every start
+
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THEIRS)]
     if theirs and len(error.args) == 1 and not hasattr(error, "is_blamed"):

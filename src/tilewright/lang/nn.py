@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,10 @@ from tilewright.lang.layers import mixed, moments
 from tilewright.lang.reductions import count
 from tilewright.lang.tensor import constants
 
-_random = np.random.default_rng(0)
+
+@cache  # importing NumPy's generators would slow every start
+def _random() -> np.random.Generator:
+    return np.random.default_rng(0)
 
 
 class _Training(NamedTuple):
@@ -30,7 +34,7 @@ _training: ContextVar[_Training | None] = ContextVar("training", default=None)
 
 def seed(number: int) -> None:
     """Restart the random numbers that new modules are filled with."""
-    _random.bit_generator.state = np.random.default_rng(number).bit_generator.state
+    _random().bit_generator.state = np.random.default_rng(number).bit_generator.state
 
 
 @contextmanager
@@ -49,7 +53,7 @@ def is_training() -> bool:
 
 def _uniform(inputs: int, *shape: int) -> np.ndarray:
     """As PyTorch's layers start."""
-    return (_random.random(shape, np.float32) * 2 - 1) / np.float32(math.sqrt(inputs))
+    return (_random().random(shape, np.float32) * 2 - 1) / np.float32(math.sqrt(inputs))
 
 
 @eager
@@ -105,7 +109,7 @@ class Linear(Module):
 
 class Embedding(Module):
     def __init__(self, count: int, width: int, std: float = 1.0) -> None:
-        self.weight = _random.standard_normal((count, width), np.float32) * np.float32(std)
+        self.weight = _random().standard_normal((count, width), np.float32) * np.float32(std)
 
     def forward(self, ids: Any) -> Tensor:
         return tw.take(self.weight, ids)

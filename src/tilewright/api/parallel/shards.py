@@ -94,7 +94,7 @@ def _rows(parts: portable.Parts, rows: np.ndarray) -> np.ndarray:
 
 def rounded(precision: Precision, weights: Weights) -> Mapping[str, np.ndarray]:
     """From a quantised folder, or from the cache, into which the whole model is quantised once."""
-    if weights.precision:
+    if weights.precision and not precision.is_copy:
         return weights.as_stored()
     key, _ = cache_keys(precision, weights)
     if (stored := store.read(key)) is None:
