@@ -23,7 +23,7 @@ from tilewright.backends.cpu.segments import (
     Softmax,
     Upcoming,
 )
-from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum
+from tilewright.backends.cpu.values import Int, Pointer, Value, ceil_div, maximum, minimum, round_up
 from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.strides import extents, unravel
 from tilewright.ir.graph import Node
@@ -45,7 +45,7 @@ class Run(NamedTuple):
     place: Callable[[Value], tuple[Value, Value]]  # a row's position, and where its keys end
     begin: Int = 0  # the segments to attend to
     end: Int = 1 << 31
-    # Given a segment's end and the context's, it stores the pages read next, and counts them.
+    # Given a segment's end and the context's, it stores the next pages, and counts their keys.
     following: Callable[[Value, Value, Pointer], Value] | None = None
 
 
@@ -67,7 +67,10 @@ class Attending(Template):
             else Segment(isa, self.size)
         )
         self.part_bytes = cache_shape(1, 1, 1, self.size, dtype)[-1] * ITEM_BYTES[dtype]
-        self.state_size = self.segment.state_size
+        self.state_size, self._dtype = self.segment.state_size, dtype
+
+    def upcoming(self, pages: Pointer, keys: Value) -> Upcoming:
+        return Upcoming(pages, keys, self.part_bytes, self.size, self._dtype)
 
     def first_seen(self, length: Value) -> Int:
         """The first key in the window of a query whose keys end at `length`."""
@@ -136,11 +139,14 @@ class Attending(Template):
             # Merging into an empty state would change no bit, so the first segment is not merged.
             is_first, own = start.equals(begin), segment.state(states, first).values
             out = k.pointer(is_first.select(own.address, fresh.address), "float32")
-            later, later_count = k.stack("int64", SEGMENT // PAGE), k.variable(0)
+            later, later_keys = k.stack("int64", SEGMENT // PAGE), k.variable(0)
             if run.following:
                 with k.when(first + rows >= count):  # the last pass over this segment
-                    later_count.value = run.following(start + SEGMENT, longest.value, later)
-            pages = Pages(run.page, start, Upcoming(later, later_count.value, self.part_bytes))
+                    later_keys.value = run.following(start + SEGMENT, longest.value, later)
+            # A whole segment's products hide the fetching of as many pages, full or not.
+            hides_all, keys = longest.value - start >= SEGMENT, later_keys.value
+            upcoming = self.upcoming(later, hides_all.select(round_up(keys, PAGE), keys))
+            pages = Pages(run.page, start, upcoming)
             segment.attend(k, pages, queries + first * stride, lengths + first, rows, adjust, out)
             with k.loop(first, first + rows) as query:
                 state, length = segment.state(states, query), lengths[query]
@@ -179,9 +185,9 @@ def _hide(scores: Pointer, count: Value) -> None:
 def _find_pages(
     cache: Cache, pages: Pointer, sequence: Value, kv_head: Value, start: Value, length: Value
 ) -> Value:
-    """Store the addresses of a segment's pages, as far as the context goes, and count them."""
-    count: Value = ceil_div(minimum(length - start, SEGMENT), PAGE)
-    with pages.k.loop(0, count) as page:  # each begins with its values
+    """Store the addresses of a segment's pages, as far as the context goes, and count its keys."""
+    count: Value = minimum(length - start, SEGMENT)
+    with pages.k.loop(0, ceil_div(count, PAGE)) as page:  # each begins with its values
         pages[page] = cache.page(sequence, start + page * PAGE, kv_head, VALUES).address
     return count
 
@@ -296,7 +302,7 @@ class Attention(Attending):
         start = maximum(self._first_segment(length), begin)
         with k.when((tile.is_first | ~has_runs) & (start < length)):  # nothing has prefetched it
             count = _find_pages(cache, pages, sequence, kv_head, start, length)
-            Upcoming(pages, count, self.part_bytes).load(0)
+            self.upcoming(pages, count).load(0)
         end = split.select(begin + SEGMENT, cache.width * PAGE)
         self.attend(frame, Run(top, bottom, kv_head, page, place, begin, end, following), finish)
 

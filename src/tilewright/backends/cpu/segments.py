@@ -17,7 +17,8 @@ from tilewright.compiler.strides import unravel
 from tilewright.formats import FLOAT32, Format
 from tilewright.formats.packed import Layout
 from tilewright.ir.attention import LOWEST_PEAK
-from tilewright.ir.paged import INT16_NORM, KEYS, PAGE, VALUES
+from tilewright.ir.paged import INT16_NORM, KEYS, PAGE, SCALED_TYPES, VALUES
+from tilewright.ir.types import ITEM_BYTES
 
 SEGMENT = 4 * PAGE
 SEQUENCES = 4  # that are prefetched side by side
@@ -70,8 +71,15 @@ class Upcoming(NamedTuple):
     """
 
     pages: Pointer  # to their addresses
-    page_count: Value
+    keys: Value  # that are in use
     part_bytes: int  # of one page's keys, or its values
+    size: int  # of a head
+    dtype: str
+
+    @property
+    def page_count(self) -> Value:
+        """Of those that are full."""
+        return self.keys // PAGE
 
     @property
     def piece_bytes(self) -> int:
@@ -88,20 +96,39 @@ class Upcoming(NamedTuple):
             number.k.pointer(start - CACHE_LINE, "int8").prefetch()
 
     def load(self, first: Int) -> None:
-        """The turns from this one on, which no product hides."""
+        """The turns from this one on, which no product hides, and any page that is not full."""
         k = self.pages.k
-        with k.when(2 * self.page_count > first):
+        with k.when((2 * self.page_count > first) | (self.keys % PAGE > 0)):
             k.outline(_load, self, k.value(first))
 
 
 def _load(k: Builder, upcoming: Upcoming, first: Value) -> Value:
     """Prefetches in such a burst would be dropped. The result only keeps the loads alive."""
     addresses, seen = k.stack("int64", SEQUENCES), k.variable(0)
+
+    def touch(address: Value) -> None:
+        seen.value |= k.pointer(address, "int8")[0].astype("int64")
+
     with k.loop(first, 2 * upcoming.page_count) as number:
         upcoming.start_turn(number, addresses)
         with k.loop(0, upcoming.piece_bytes, CACHE_LINE) as offset:
             for sequence in range(SEQUENCES):
-                seen.value |= k.pointer(addresses[sequence] + offset, "int8")[0].astype("int64")
+                touch(addresses[sequence] + offset)
+    with k.when((used := upcoming.keys % PAGE) > 0):
+        values, item = upcoming.pages[upcoming.page_count], ITEM_BYTES[upcoming.dtype]
+        run = 2 if upcoming.dtype in SCALED_TYPES else 1
+        # Both parts are this long, but the keys are in use only at the start of each row.
+        whole, keys = PAGE * upcoming.size * item, values + upcoming.part_bytes
+        with k.loop(0, used * upcoming.size * item, CACHE_LINE) as offset:
+            touch(values + offset)
+        with (
+            k.loop(0, whole, PAGE * run * item) as row,
+            k.loop(0, used * run * item, CACHE_LINE) as offset,
+        ):
+            touch(keys + row + offset)
+        for scales in range(whole, upcoming.part_bytes, CACHE_LINE):
+            touch(values + scales)
+            touch(keys + scales)
     return seen.value
 
 
