@@ -104,7 +104,8 @@ def _cut(
         for count in (2, 4, PARTS):
             parts.value = k.value(whole.depth >= count * DEPTH, "bool").select(count, parts.value)
     out[2] = depth = maximum(ceil_div(whole.depth, parts.value), 1)
-    down = k.variable(ceil_div(whole.rows, ROWS))
+    # Narrow panels are cheap to gather again, so their tiles keep their rows well inside L2.
+    down = k.variable(ceil_div(whole.rows, minimum(maximum(6 * whole.columns, ROWS // 3), ROWS)))
     across = k.variable(ceil_div(whole.columns, widest))
     with k.repeat() as leave_if:
         out[0] = rows = round_up(ceil_div(whole.rows, down.value), tile.height)
