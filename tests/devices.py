@@ -39,6 +39,19 @@ def default_to_gpu(monkeypatch):
     monkeypatch.setattr(Device, "empty", poisoned)
 
 
+def stand_in_for_cusparselt(monkeypatch):
+    """With no GPU, a dense transpose takes the place of its matrix."""
+
+    def from_dense(transpose):
+        transpose.packed = transpose
+        return transpose
+
+    if not HAS_GPU:
+        monkeypatch.setattr(torch.backends.cusparselt, "is_available", lambda: True)
+        sparse = torch.sparse.SparseSemiStructuredTensorCUSPARSELT
+        monkeypatch.setattr(sparse, "from_dense", from_dense)
+
+
 def hasten_interpreter():
     if HAS_GPU:
         return

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
-from timeit import timeit
+from timeit import repeat, timeit
 from typing import Any
 
 import numpy as np
@@ -72,21 +72,35 @@ def _planned(
     return {"title": title, "predicted": predicted, "measured": measured}
 
 
+def _planned_training(title: str, name: str, batch: int, context: int, rounds: int) -> Result:
+    model = tw.load_trainable(name, dropout=False)
+    trainer = tw.optim.Trainer(model.loss, model.parameters, tw.optim.AdamW(1e-4))
+    step = partial(trainer.step, model.batch(random_ids(1000, batch, context + 1)))
+    step()
+    predicted, measured = [], []
+    for _ in range(rounds):
+        (case,) = plan(name, ["lossless"], [batch], [context], ["cpu"]).training
+        predicted.append(round(case.rate, 2))
+        measured.append(round(batch * context / median(repeat(step, number=1, repeat=3)), 2))
+    title = f"{title}, training, {batch} x {context:,}"
+    return {"title": title, "predicted": [predicted, []], "measured": [measured, []]}
+
+
 def _profiled(title: str, make: Callable[[], Callable[[], object]], rounds: int) -> Result:
     plain = make()
     decorated, recorder = tw.profile(plain), tw.profile()
 
     def in_a_block() -> None:
         with recorder:
-            repeat(plain)
+            many(plain)
 
-    def repeat(call: Callable[[], object]) -> None:
+    def many(call: Callable[[], object]) -> None:
         for _ in range(calls):
             call()
 
     plain()  # compiles
     calls, measured = math.ceil(0.02 / timeit(plain, number=1)), machine.measure()
-    ways = [partial(repeat, plain), in_a_block, partial(repeat, decorated)]
+    ways = [partial(many, plain), in_a_block, partial(many, decorated)]
     times, deadline = [], time.perf_counter() + rounds * ROUND_SECONDS
     while time.perf_counter() < deadline or len(times) < 6 * rounds:
         order = np.roll(range(3), len(times))[:: (-1) ** (len(times) // 3)]
@@ -159,7 +173,12 @@ _PLANS = [
     ("GPT-2", HELD_OUT["GPT-2"], "int4", 1, 900),
     *((RANDOM[name], MODELS / name / "hf", None, 1, 128) for name in (LARGE, "qwen3-moe")),
 ]
+_LESSONS = [
+    ("GPT-2", HELD_OUT["GPT-2"], 4, 128),
+    ("SmolLM2-360M", HELD_OUT["SmolLM2-360M"], 1, 256),
+]
 ROWS: dict[str, Callable[[int], Result]] = {
     **{f"profile-{name}": partial(_profiled, *row) for name, row in _PROFILES.items()},
     **{f"plan-{number}": partial(_planned, *row) for number, row in enumerate(_PLANS, 1)},
+    **{f"plan-training-{n}": partial(_planned_training, *row) for n, row in enumerate(_LESSONS, 1)},
 }

@@ -5,7 +5,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from devices import HAS_GPU, TORCH_DEVICE
+from devices import HAS_GPU, TORCH_DEVICE, stand_in_for_cusparselt
 from matrices import assert_product
 from support import relative_error
 
@@ -193,11 +193,7 @@ def test_operands_on_different_devices_are_refused():
 
 
 def test_two_of_four_sparse_weights(gpu, monkeypatch):
-    if not HAS_GPU:  # a dense transpose stands in for cuSPARSELt's matrix
-        monkeypatch.setattr(torch.backends.cusparselt, "is_available", lambda: True)
-        monkeypatch.setattr(
-            torch.sparse.SparseSemiStructuredTensorCUSPARSELT, "from_dense", torch.clone
-        )
+    stand_in_for_cusparselt(monkeypatch)
     a, b, bias = (random(*s, dtype=torch.half) for s in ((2, 9, 128), (128, 64), (64,)))
     b[::4], b[3::4] = 0, 0
     result = tw.matmul(a, tw.pack(b, sparse=True), bias=bias, activation="relu")

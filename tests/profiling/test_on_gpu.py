@@ -93,3 +93,18 @@ def test_the_librarys_products_are_heard_even_after_they_were_recorded(precision
     assert (plain.name, grouped.name) == (f"matmul 40x32x64 {precision}", "matmul 40x32x64 float32")
     assert (plain.flops, plain.bytes) == (2 * 40 * 32 * 64, 4 * 40 * (64 + 32) + 64 * 32)
     assert plain.is_exact and not grouped.is_exact
+
+
+def test_cusparselts_products_are_heard(monkeypatch, hardware, tracer):
+    devices.stand_in_for_cusparselt(monkeypatch)
+    if not devices.HAS_GPU:
+        linear = torch.profiler.record_function("launch sm90_sparse")(torch.nn.functional.linear)
+        monkeypatch.setattr(torch.nn.functional, "linear", linear)
+    a, b = (torch.ones(s, device=devices.TORCH_DEVICE).half() for s in ((48, 128), (128, 64)))
+    b[::2] = 0
+    packed = tw.pack(b, sparse=True, device="cuda")
+    with tw.profile() as run:
+        tw.matmul(a, packed, device="cuda")
+    (row,) = run.report().kernels
+    assert (row.name, row.flops) == ("sparse matmul 48x64x128 float16", 48 * 64 * 128)
+    assert row.seconds > 0

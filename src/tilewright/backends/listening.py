@@ -12,8 +12,11 @@ from tilewright.ir import origins
 from tilewright.ir.graph import Node
 from tilewright.ir.origins import Origin
 
-Launches = Sequence[tuple[int, str]]
-"""The name of each kernel that a GPU runs, in order, after its place in the plan."""
+Launches = Sequence[tuple[int, str]] | None
+"""The name of each kernel that a GPU runs, in order, after its place in the plan.
+
+None for a plan of one kernel that another library runs, under names of its own.
+"""
 
 
 class Call(NamedTuple):

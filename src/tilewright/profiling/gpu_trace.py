@@ -107,11 +107,13 @@ class GpuCall(NamedTuple):
 
     def spans(self) -> Iterator[Span]:
         """Launches come in the plan's order. What does not match, as sampling, keeps its name."""
-        expected = iter(self.launches)
+        expected = iter(self.launches or ())
         place, name = next(expected, (0, None))
         for event in self.trace.work.get(self.number, ()):
             subject: int | str = event["name"]
-            if subject == name:
+            if self.launches is None and event["cat"] == "kernel":
+                subject = 0
+            elif subject == name:
                 subject, (place, name) = place, next(expected, (0, None))
             lane = f"{'kernels' if event['cat'] == 'kernel' else 'copies'}, stream {event['tid']}"
             start, end = (round(1000 * (event["ts"] + way * event["dur"])) for way in (0, 1))

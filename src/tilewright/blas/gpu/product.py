@@ -155,7 +155,17 @@ class Product:
             raise InputError(
                 f"{self.name}: only matmul takes a 2:4 sparse b, with an a of {b.dtype}"
             )
-        return torch.nn.functional.linear(a.contiguous(), b.sparse) if len(a) else c
+        if not len(a):
+            return c
+        rows = a.contiguous()
+        heard_as: AbstractContextManager[Any] = nullcontext()
+        if hearing := listener.get():
+            left, result = (Type(tuple(each.shape), type_name(a)) for each in (a, c[0]))
+            stored = Type((b.nbytes,), "uint8")
+            plan = heard.stand_in(left, stored, result, left.dtype, sparse=(a.shape[-1], 0.5))
+            heard_as = hearing.on_gpu(Call.of(plan, {}, {}), None, self.gpu)
+        with heard_as:
+            return torch.nn.functional.linear(rows, b.sparse)
 
     def _run(
         self, a: torch.Tensor, b: Matrix, out: torch.Tensor, bias: Any, *groups: Any, **factors: Any
