@@ -164,7 +164,22 @@ def test_a_large_model_is_laid_out_and_ranked(tmp_path):
     # 77 GB each for the values, the gradients and two moments.
     layouts = {case.device: (case.strategy, case.devices) for case in found.training}
     assert layouts["EPYC-7763"] == ("data_parallel", 1)
-    assert layouts["H200"][0] is None and 3 <= layouts["H200"][1] <= 4
+    (h200,) = (case for case in found.training if case.device == "H200")
+    assert layouts["H200"] == (None, None) and 3 <= h200.fully_sharded <= 4
+    assert "does not run on T4" in str(found)
+
+
+def test_a_plan_says_what_it_tried_and_what_does_not_fit(tmp_path):
+    config = LLAMA_70B | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = plan(tmp_path, ["lossless"], [16], [8192], ["H100"], goal=1e9)
+    (case,) = found.training
+    assert case.context == 8192 and case.activation_bytes > 16 * 8192 * 128256 * 4
+    assert (case.devices, case.fully_sharded) == (None, None)
+    assert "None does at batch 16 and context 8,191" in str(found)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1}))
+    with pytest.raises(tw.InputError, match="a context of 1 token"):
+        plan(tmp_path, devices=["H100"])
 
 
 @pytest.mark.parametrize(

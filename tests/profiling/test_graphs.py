@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llamas import save_llama
 from support import require_tool
+from t5s import save_t5
 
 import tilewright as tw
 from tilewright.profiling.graphs import repeats
@@ -40,6 +41,12 @@ def test_a_models_picture_does_not_grow_with_its_depth(tmp_path):
         for n in (4, 9)
     )
     assert len(few) == len(many) and many.count("8 times") == 2
+
+
+def test_an_encoder_and_its_decoder_are_both_drawn(tmp_path):
+    found = " ".join(texts(tw.viz.show_graph(tw.load(save_t5(tmp_path)))))
+    assert "Encoder. After fusion" in found and "Decoder. After fusion" in found
+    assert "packed_attention" in found
 
 
 @pytest.mark.parametrize(

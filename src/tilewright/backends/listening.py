@@ -36,7 +36,7 @@ class Call(NamedTuple):
 
 
 class Listener(Protocol):
-    def on_compile(self, plan: Plan) -> None: ...
+    def on_compile(self, plan: Plan | None) -> None: ...
 
     def on_cpu(
         self, call: Call, kernels: Sequence[int], log: np.ndarray, start: int, end: int
@@ -50,7 +50,7 @@ class Listener(Protocol):
 listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
-def announce(plan: Plan) -> None:
-    """That it is being compiled."""
+def announce(plan: Plan | None = None) -> None:
+    """That it is being compiled, or else that other code is."""
     if hearing := listener.get():
         hearing.on_compile(plan)

@@ -6,12 +6,18 @@ import io
 import sys
 
 
+def _skip_last_collection() -> None:
+    """A model's objects take it 0.1 s. But Triton would then report its own as leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
     """Run the command in `sys.argv`, and exit."""
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # models write characters that locales lack
-    atexit.register(gc.freeze)  # collecting a model's objects on the way out takes 0.1 s
+    atexit.register(_skip_last_collection)
     try:
         from tilewright.cli.app import run  # in here, so that Ctrl-C during imports is quiet too
 

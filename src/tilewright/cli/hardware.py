@@ -84,7 +84,13 @@ def profile(
     option(
         "--device", list[str], "NAME", "This machine's cpu or cuda, or such as H100. Repeatable."
     ),
-    option("--goal", float, "RATE", "Rank the devices that reach so many tokens a second."),
+    option(
+        "--goal",
+        float,
+        "RATE",
+        "Rank the devices that reach so many tokens a second. "
+        "The defaults are then batch 1 and context 256.",
+    ),
     arg.JSON,
     _HTML,
     *arg.KV_PRECISION,

@@ -15,6 +15,10 @@ WAITING = 0.15  # of the threads' time, at barriers
 SHORT = 20  # times what an empty kernel takes
 WORTH = 0.01  # of all the time, to be mentioned
 _BLOCKS = "Each stored value takes loads of its own: larger blocks, as BSR has, share them"
+_PYTHON = (
+    "It is outside the kernels. Make fewer calls: larger batches, or one tw.jit for all. "
+    "An argument with gaps, such as x[:, ::2], is copied there: take that slice inside tw.jit."
+)
 
 Finding = tuple[float, str] | None  # the share of the kernel's time that it would save
 
@@ -113,6 +117,8 @@ def stalls(row: KernelProfile) -> Finding:
         cause = "It waits for scattered rows: sort the indices, or make the rows longer"
     elif not all(is_contiguous(node) for node in nodes):
         cause = "It goes through a strided view: keep the array in the order in which it is read"
+    elif kernel.template == "cumsum":
+        cause = "Each sum waits for the last, and a line takes one thread: use more, shorter lines"
     elif row.waiting >= 2 * WAITING:
         return None  # `barriers` has the cause
     elif row.name.startswith("sparse"):
@@ -148,6 +154,5 @@ def advise(rows: Sequence[KernelProfile], seconds: float, in_python: float) -> l
         if (found := rule(row))
     ]
     if in_python > seconds / 10:
-        text = "It is outside the kernels. Make fewer calls: larger batches, or one tw.jit for all."
-        advice.append(Advice(in_python, "python", "Python", text))
+        advice.append(Advice(in_python, "python", "Python", _PYTHON))
     return sorted((each for each in advice if each.seconds >= WORTH * seconds), reverse=True)

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.hardware.description import Cache, Hardware
 from tilewright.profiling.document import printable
 from tilewright.sizes import format_size
-from tilewright.units import amount, duration
+from tilewright.units import amount, digits, duration
 
 if TYPE_CHECKING:
     from markupsafe import Markup
@@ -81,7 +81,7 @@ def times(rows: Sequence[KernelProfile], axes: Any) -> None:
 
 
 def rates(labels: Sequence[str], values: Sequence[float], bounds: Sequence[str], axes: Any) -> None:
-    axes.bar_label(bars(labels, values, bounds, axes), [f" {value:,.0f}" for value in values])
+    axes.bar_label(bars(labels, values, bounds, axes), [f" {digits(value)}" for value in values])
     _logarithmic(axes.xaxis, "tokens a second, modelled", lambda value: f"{value:,g}")
     axes.set_xlim(min(values) / 3, max(values) * 3)
 
@@ -112,7 +112,10 @@ def roofline(hardware: Hardware, rows: Sequence[KernelProfile], axes: Any) -> No
         axes.scatter(x, y, 12 + 500 * row.seconds / whole, colour, alpha=0.6, linewidths=0)
         if row.seconds > whole / 50:
             place = {"textcoords": "offset points", "color": colour, "ha": "center", "va": "center"}
-            axes.annotate(number, (x, y), (number % 2 * 28 - 14, 0), **place)
+            line = {"arrowstyle": "-", "color": colour, "linewidth": 0.5, "shrinkB": 0}
+            angle = 2.4 * number  # neighbours in the table point far apart
+            offset = 26 * np.cos(angle), 26 * np.sin(angle)
+            axes.annotate(number, (x, y), offset, arrowprops=line, **place)
     _logarithmic(axes.xaxis, "FLOPs a byte", lambda value: f"{value:,g}")
     _logarithmic(axes.yaxis, "FLOP/s", amount)
     axes.set_xlim(left, right)

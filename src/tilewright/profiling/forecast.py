@@ -182,8 +182,10 @@ class TrainingForecast(NamedTuple):
     batch: int  # on each device
     context: int
     memory_bytes: int  # on one device, with nothing sharded
-    strategy: str | None  # the trainer's, if one fits; one device needs none
-    devices: int | None  # the fewest; with no rate, if parameters and gradients were sharded too
+    activation_bytes: int  # of that, which no sharding cuts
+    fully_sharded: int | None  # the fewest devices, if parameters and gradients were sharded too
+    strategy: str | None = None  # the trainer's, if one fits; one device needs none
+    devices: int | None = None  # the fewest, with that strategy
     rate: float | None = None  # tokens a second, on all of them
     bound: str | None = None
 
@@ -205,14 +207,16 @@ class Training:
         hardware, values = product.hardware, 4 * self._parameters
         # On a CPU, the trainer's copy lies beside the caller's parameters.
         fixed = GPU_WORKING_BYTES if hardware.is_gpu else WORKING_BYTES + values
-        known = hardware.name, self._batch, self._context, 3 * values + self._arena + fixed
         room = product.memory_bytes - self._arena - fixed
+        for_shards = room + self._held
+        fewest = math.ceil((4 * values + self._held) / for_shards) if for_shards > 0 else 0
+        sizes = 3 * values + self._arena + fixed, self._arena - self._held
+        sharded = fewest if 1 < fewest <= product.most else None
+        known = hardware.name, self._batch, self._context, *sizes, sharded
         spare = room - 2 * values  # for a share of AdamW's two moments
         devices = 1 if 3 * values <= room else math.ceil(2 * values / spare) if spare > 0 else 0
         if not 0 < devices <= product.most:
-            room += self._held
-            fewest = math.ceil((4 * values + self._held) / room) if room > 0 else 0
-            return TrainingForecast(*known, None, fewest if 1 < fewest <= product.most else None)
+            return TrainingForecast(*known)
         seconds = self._work.seconds(hardware)
         link = Link(LINK_SECONDS, product.link if devices <= product.in_host else NETWORK)
         # The sums overlap the backward pass, but gathering the new parameters does not.

@@ -126,15 +126,19 @@ def _draw(graph: graphviz.Digraph, side: str, title: str, boxes: Sequence[Box]) 
         graph.edge(f"{side}{source}", f"{side}{place}", **look)
 
 
-def fusion_graph(plan: Plan) -> graphviz.Digraph:
+def fusion_graph(plans: Mapping[str, Plan]) -> graphviz.Digraph:
+    """Each plan is under the words that its titles start with."""
     font = {"fontname": "Helvetica", "fontsize": "10"}
     graph = graphviz.Digraph(
         graph_attr=font | {"fontsize": "13", "ranksep": "0.25", "newrank": "true"},
         node_attr=font | {"shape": "box", "style": "filled,rounded", "penwidth": "0"},
         edge_attr={"color": "#6b7688", "arrowsize": "0.6"},
     )
-    operations = _operations(plan)
-    count = len(operations) - len(plan.graph.inputs)
-    _draw(graph, "operation", f"Before fusion: {count:,} operations", operations)
-    _draw(graph, "kernel", f"After fusion: {len(plan.kernels):,} kernels", _kernels(plan))
+    for number, (heading, plan) in enumerate(plans.items()):
+        operations = _operations(plan)
+        count = len(operations) - len(plan.graph.inputs)
+        before = f"{heading}Before fusion: {count:,} operations"
+        after = f"{heading}After fusion: {len(plan.kernels):,} kernels"
+        _draw(graph, f"operation{number}_", before, operations)
+        _draw(graph, f"kernel{number}_", after, _kernels(plan))
     return graph

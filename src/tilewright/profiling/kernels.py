@@ -106,7 +106,7 @@ METRICS: dict[str, Callable[[KernelProfile], float]] = {
 
 
 def checked_metric(metric: str) -> str:
-    if metric not in METRICS:
+    if metric not in [*METRICS]:
         raise InputError(f"the metric {metric!r} is not one of {', '.join(METRICS)}")
     return metric
 

@@ -20,6 +20,7 @@ from tilewright.units import counted
 
 SECONDS, MOST_RUNS = 1.0, 20  # for each kind of step
 PROMPT = 256
+SHARED = "Other programs took the cores meanwhile, so the bounds and the advice may be wrong."
 
 
 @dataclass(repr=False)
@@ -65,7 +66,7 @@ def profile_model(
         )
     reading, decoding = Recorder(metric), Recorder(metric)
     progress("Measuring", 0, 2)
-    machine.measure(open_gpu(model.device))
+    hardware = machine.measure(open_gpu(model.device))
     progress("Measuring", 1, 2)
     texts = f"{counted(batch, 'prompt' if steps else 'text')} of {counted(prompt, 'token')}"
     vocabulary = model.engine.vocabulary if steps else model.encoder.family.vocabulary
@@ -96,9 +97,11 @@ def profile_model(
         calls = (heard.call.sizes for _, heard in decoding.latest())
         most = max(sizes["rows"] for sizes in calls if sizes["rows"] == sizes["outputs"])
         part = decoding.report(lambda sizes: sizes["rows"] == sizes["outputs"] == most)
-        parts.append(
-            replace(part, name=f"Decoding {counted(most, 'sequence')} of {prompt:,} tokens")
-        )
+        name = f"Decoding {counted(most, 'sequence')} of {counted(prompt, 'token')}"
+        parts.append(replace(part, name=name))
+    if not hardware.is_gpu and (hardware.was_busy or machine.is_busy()):
+        for part in parts:
+            part.notes.append(SHARED)
     progress("Measuring", 2, 2)
     return ModelProfile(model.name, model.precision, parts)
 

@@ -83,7 +83,11 @@ class Planning(Report):
             yield "The fewest devices first, then the fastest; each at its most exact precision."
             yield _cases(self.ranking, with_devices=True)
         else:
-            yield "None does, in any layout. Several copies of the model add their rates."
+            sizes = dict.fromkeys(each.sizes for each in self.inference)
+            tried = " or ".join(f"batch {batch} and context {n:,}" for batch, n in sizes)
+            yield f"None does at {tried}. A larger batch may, and copies of the model add up."
+        if left_out := [name for name, each in self.products.items() if not each.is_supported]:
+            yield f"Tilewright does not run on {' or '.join(left_out)}, which is left out here."
 
     def _overview(self) -> Iterator[Block]:
         first = self.inference[0]
@@ -117,10 +121,24 @@ class Planning(Report):
             [each.device, f"{each.batch:,}", f"{each.context:,}", *_outcome(each)]
             for each in ordered
         ]
-        header = ["device", ">batch", ">context", ">memory", "layout", ">rate", "bound"]
+        header = [
+            "device",
+            ">batch",
+            ">context",
+            ">memory",
+            ">activations",
+            "layout",
+            ">rate",
+            "bound",
+        ]
         is_all = len(self.products) == len(self.detailed)
         yield Table(header, rows, None if is_all else len(self.products))
-        if any(each.devices and not each.rate for each in self.training):
+        yield (
+            "Here the batch is each device's, and the rate is that of all. A device holds all the "
+            "activations of its batch. If those do not fit, take a shorter context, or a smaller "
+            "batch and accumulate gradients."
+        )
+        if any("full sharding" in cell for row in rows for cell in row):
             yield "Full sharding cuts the parameters and gradients too. tw.optim.Trainer does not."
 
     def as_dict(self) -> dict[str, Any]:
@@ -164,11 +182,14 @@ def _summary(case: Forecast) -> str:
 
 
 def _outcome(case: TrainingForecast) -> list[str]:
-    layout = f"{case.strategy or 'full sharding'} on {case.devices} devices"
-    alone = "one device" + f", or {case.strategy}" * bool(case.strategy)
-    layout = {None: "does not fit", 1: alone}.get(case.devices, layout)
+    layouts = [f"{case.strategy} on {case.devices} devices"] * bool(case.devices)
+    if case.devices == 1:
+        layouts = ["one device", *filter(None, [case.strategy])]
+    elif case.fully_sharded and case.fully_sharded < (case.devices or math.inf):
+        layouts.append(f"full sharding on {case.fully_sharded} devices")
+    sizes = map(format_size, (case.memory_bytes, case.activation_bytes))
     rate = digits(case.rate) if case.rate else ""
-    return [format_size(case.memory_bytes), layout, rate, case.bound or ""]
+    return [*sizes, ", or ".join(layouts) or "does not fit", rate, case.bound or ""]
 
 
 def plan(
@@ -188,10 +209,15 @@ def plan(
     if goal is not None and not 0 < goal < math.inf:
         raise InputError(f"the goal is {goal!r}, but must be a positive number of tokens a second")
     longest = family.context - isinstance(family, Generator)  # which needs room for a new token
+    if not longest:
+        raise InputError(f"{checkpoint.name} has a context of 1 token, and so can write none")
     usual = 1 if goal else None
     batches = _counts("batch", batches or BATCHES[:usual], MOST_BATCH)
-    contexts = [min(each, longest) for each in _counts("context", contexts, family.context)]
-    contexts = list(dict.fromkeys(contexts or [min(each, longest) for each in CONTEXTS[:usual]]))
+    lengths = _counts("context", contexts, family.context) or CONTEXTS[:usual]
+    contexts, trained = (
+        list(dict.fromkeys(min(each, most) for each in lengths))
+        for most in (longest, family.context)
+    )
     if len(wanted) * len(batches) * len(contexts) > MOST_CASES:
         raise InputError(f"that makes more than {MOST_CASES} cases: give fewer values")
     named = [_product(each, progress) for each in sorted(devices or ["cpu"], key=_is_own)]
@@ -229,7 +255,7 @@ def plan(
                 options = (work.on(product, layout) for layout in layouts[:4])
                 reaching += [case for case in options if case.rate >= goal]
         if not isinstance(family, EncoderDecoder):
-            sizes = combinations(batches, contexts)
+            sizes = combinations(batches, trained)
             lessons += [training(kind is GPU, *each).on(product) for each in sizes]
     progress("Planning", len(products), len(products))
     if not cases:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import zip_longest
@@ -205,6 +205,7 @@ def probe(
     slowdowns = {name: run(memory, SECONDS / 2) for name, (run, _) in _SLOWDOWNS.items()}
     step()
     scaling = patterns.scaling(memory, 2 * SECONDS)
+    cpu = replace(cpu, was_busy=cpu.was_busy or machine.is_busy())
     step()
     on_device = None, None
     if gpu:

@@ -42,11 +42,11 @@ class Profile(Report):
 
     @classmethod
     def of(
-        cls, name: str, calls: Sequence[Heard], metric: str, around: float, notes: list[str]
+        cls, name: str, calls: Sequence[Heard], metric: str, around: float | None, notes: list[str]
     ) -> Self:
-        """`around` is the seconds that were spent between the calls."""
+        """`around` is the seconds that were spent between the calls, if that is known."""
         if gpu := next((each.gpu for each in calls if each.gpu), None):
-            calls, around = [each for each in calls if each.gpu is gpu], 0  # the host runs ahead
+            calls, around = [each for each in calls if each.gpu is gpu], None  # the host runs ahead
         timings = [each.timing() for each in calls]
         if not (rows := kernel_profiles(calls, timings, machine.remembered(gpu))):
             raise InputError(f"{name} has run no kernel: its results were empty")
@@ -54,8 +54,8 @@ class Profile(Report):
         hardware = rows[0].hardware
         rows.sort(key=METRICS[metric], reverse=True)
         steps = sum(timing.whole for timing in timings)
-        seconds = steps + around
-        outside = 0 if gpu else seconds - sum(row.seconds for row in rows)
+        seconds = steps + (around or 0)
+        outside = 0 if around is None else seconds - sum(row.seconds for row in rows)
         advice = advise(rows, seconds, outside)
         return cls(
             name,

@@ -50,8 +50,9 @@ class Run:
         if self._trace:
             self._trace.stop()
 
-    def on_compile(self, plan: Plan) -> None:
-        self._unrun.add(id(plan))
+    def on_compile(self, plan: Plan | None) -> None:
+        if plan:
+            self._unrun.add(id(plan))
         self.has_compiled = True
         if self._outer:
             self._outer.on_compile(plan)
@@ -139,7 +140,7 @@ class Recorder:
         from tilewright.profiling.profiles import Profile
 
         kept = self.latest()
-        runs, notes, around = {run for run, _ in kept if not run.has_compiled}, [], 0.0
+        runs, notes, around = {run for run, _ in kept if not run.has_compiled}, [], None
         calls = [heard for _, heard in kept if not where or where(heard.call.sizes)]
         if self._count > len(self._entries):
             notes.append(

@@ -60,15 +60,16 @@ def show_graph(subject: Any, /, *args: Any, path: File | None = None, **kwargs: 
     require_extra("viz", "show_graph", "graphviz")
     from tilewright.profiling.graphs import fusion_graph
 
-    picture = Picture(fusion_graph(_plan(subject, args, kwargs)))
+    is_model = isinstance(subject, Model)
+    plan, *encoder = plans_of(subject) if is_model else [_plan(subject, args, kwargs)]
+    plans = {"Encoder. ": encoder[0], "Decoder. ": plan} if encoder else {"": plan}
+    picture = Picture(fusion_graph(plans))
     if path is not None:
         picture.save(path)
     return picture
 
 
 def _plan(subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
-    if isinstance(subject, Model):
-        return plans_of(subject)[0]
     if not callable(subject):
         raise InputError(f"show_graph takes a function or a model, not {type(subject).__name__}")
     function = unwrap(subject, stop=lambda each: isinstance(each, Jitted))

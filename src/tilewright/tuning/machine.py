@@ -46,11 +46,8 @@ def _records(gpu: Device | None) -> Records:
 
 def _processor(seconds: float) -> Hardware:
     threads, kinds = shared_pool().threads, arithmetic.kinds()
-    idle = Loop("nothing", lambda *_: None)
     rates = {kind: arithmetic.rate(kind, seconds / 4 / len(kinds)) for kind in kinds}
-    start, used = time.perf_counter(), time.process_time()
-    each = idle.seconds(np.zeros(1), 2 * threads, budget=seconds / 20, times=1000, pick=median)
-    cores = (time.process_time() - used) / (time.perf_counter() - start)
+    each, was_busy = _empty_kernel(seconds)
     return Hardware(
         f"{processor.model_name()}, {choose_isa().name} x {threads}",
         threads,
@@ -58,5 +55,18 @@ def _processor(seconds: float) -> Hardware:
         bandwidth.staircase(scratch_memory(), seconds * 3 / 4),
         reported_caches(threads),
         each,
-        was_busy=cores < 0.8 * threads,
+        was_busy=was_busy or is_busy(),
     )
+
+
+def is_busy() -> bool:
+    """Whether the threads have to share cores just now."""
+    return _empty_kernel(SECONDS)[1]
+
+
+def _empty_kernel(seconds: float) -> tuple[float, bool]:
+    """Its time. All threads spin meanwhile, which shows whether other programs take their cores."""
+    threads, idle = shared_pool().threads, Loop("nothing", lambda *_: None)
+    start, used = time.perf_counter(), time.process_time()
+    each = idle.seconds(np.zeros(1), 2 * threads, budget=seconds / 20, times=1000, pick=median)
+    return each, (time.process_time() - used) / (time.perf_counter() - start) < 0.8 * threads

@@ -97,6 +97,14 @@ def test_reductions_follow_the_order_of_memory(function, reduced, backend):
     np.testing.assert_array_equal(compiled(x, w), function(np, x, w))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int8", "float64"])
+def test_large_arguments_and_constants_may_lie_in_any_order(dtype):
+    x = (9 * normal(41, 1, 50, 37)).astype(dtype).transpose(2, 1, 3, 0)
+    both = tw.jit(lambda y: (tw.astype(y, "float32"), tw.astype(x, "float32")))
+    for result in both(x):
+        np.testing.assert_array_equal(result, x.astype("f"))
+
+
 def test_short_strides_and_padding(isa):
     def views(xp, x):
         strided = [x[:, ::step] for step in (-1, 2, 3, -4)]

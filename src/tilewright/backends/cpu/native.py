@@ -13,6 +13,7 @@ import numpy as np
 from tilewright import store
 from tilewright.backends.cpu.builder import Module
 from tilewright.backends.cpu.isa import HOST, Isa
+from tilewright.backends.listening import announce
 from tilewright.errors import TilewrightError
 
 # A child that is forked while another thread is inside LLVM would find LLVM's lock held for good.
@@ -85,6 +86,7 @@ class Library:
 
         `imports` gives the addresses of functions in other libraries.
         """
+        announce()
         code = compile_object(isa, emit) if identity is None else cached_object(identity, isa, emit)
         with _using_llvm:
             self._loaded, linker = _link(code, exports, imports or {})
