@@ -62,8 +62,10 @@ class Precision:
 
     def finer_copy(self) -> Precision:
         """A GPU would multiply int16 as float16, which is not fine enough."""
-        kind = _Int16Copy if self.device.name == "cpu" else Lossless
-        return kind(self.checkpoint, self.family, None, self.device, self.progress)
+        kind = Int16 if self.device.name == "cpu" else Lossless
+        copy = kind(self.checkpoint, self.family, None, self.device, self.progress)
+        copy.is_copy = True
+        return copy
 
     @property
     def rounded(self) -> list[Matrix]:
@@ -301,10 +303,6 @@ class Int16(ScaledByColumn):
 
     def rounds(self, matrix: Matrix) -> bool:
         return super().rounds(matrix) and _pairs_up(matrix)
-
-
-class _Int16Copy(Int16):
-    is_copy = True
 
 
 def coded(own: Format) -> type[Precision]:

@@ -148,9 +148,14 @@ def reduces_rows(node: Node) -> bool:
     return node.op in REDUCTIONS and node.attributes["axis"] < len(node.type.shape) - 1
 
 
+def may_part(node: Node) -> bool:
+    """A product goes in order. After a zero, a later part that overflowed would make it NaN."""
+    return node.op in ("sum", "max")
+
+
 def is_long(node: Node) -> bool:
     """Whether a node is a reduction along a few lines that may be long."""
-    if node.op not in REDUCTIONS or reduces_rows(node):
+    if not may_part(node) or reduces_rows(node):
         return False
     (lines, names), length = volume(node.type.shape), node.operands[0].type.shape[-1]
     if isinstance(length, str):

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from functools import partial, reduce
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -77,7 +77,7 @@ def _max(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:
 
 
 def _prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:
-    """Through a tree of multiplications, since `y / x` fails at a zero."""
+    """`y / x`, or where that would lose all, as at a zero, through a tree of multiplications."""
 
     def tree(x: Tensor) -> Tensor:
         (size,) = known(x.node.type.shape[axis])
@@ -88,7 +88,12 @@ def _prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:
             factors.insert(0, tree(reduce(operator.mul, parts)))
         return reduce(operator.mul, factors)
 
-    return pull_back(tree, [x.node], g, [True]) if x.node.type.shape[axis] else []
+    if not x.node.type.shape[axis]:
+        return []
+    divides = (y != 0) & tw.isfinite(y)
+    (otherwise,) = pull_back(tree, [tw.where(divides, 1, x).node], g, [True])
+    quotient = tw.where(divides, y, 0) / tw.where(divides, x, 1)
+    return [tw.where(divides, g * quotient, cast(Tensor, otherwise))]
 
 
 def _concat(g: Tensor, y: Tensor, *parts: Tensor) -> Gradients:

@@ -17,7 +17,7 @@ from tilewright.lang.tensor import (
     NamedSize,
     Operand,
     Tensor,
-    axes_of,
+    axis_of,
     reshaped,
     sliced,
     take_rows,
@@ -122,13 +122,13 @@ def _indices(indices: Operand) -> Tensor:
 def take(table: Operand, indices: Operand, axis: int | None = 0) -> Tensor:
     """An index that is negative or too large raises IndexError."""
     table, axis = (reshape(table, -1), 0) if axis is None else (table, axis)
-    (axis,) = axes_of("take", table, axis)
+    axis = axis_of("take", table, axis)
     return _gathered(asarray(table), {axis: indices}, axis)
 
 
 @eager
 def take_along_axis(x: Operand, indices: Operand, axis: int = -1) -> Tensor:
-    x, (axis,) = asarray(x), axes_of("take_along_axis", x, axis)
+    x, axis = asarray(x), axis_of("take_along_axis", x, axis)
     if asarray(indices).ndim != x.ndim:
         raise ShapeError(f"take_along_axis: the indices need {x.ndim} axes, as x has")
     lines = zip(to_node(indices).type.shape[:-1], x.node.type.shape, strict=False)
@@ -153,7 +153,7 @@ def scattered_along(indices: Tensor, values: Tensor, count: int | str, is_checke
 @eager
 def scatter_add(table: Operand, indices: Operand, values: Operand, axis: int = 0) -> Tensor:
     """The table with `values` added where `take` would read, as `np.add.at` does."""
-    (axis,), rows = axes_of("scatter_add", table, axis), _indices(indices)
+    axis, rows = axis_of("scatter_add", table, axis), _indices(indices)
     shape, count = asarray(table).shape, to_node(table).type.shape[axis]
     spread = broadcast_to(real(values), (*shape[:axis], *rows.shape, *shape[axis + 1 :]))
     if _are_columns(asarray(table), [axis], rows):

@@ -5,7 +5,7 @@ import operator
 
 from tilewright.errors import ShapeError
 from tilewright.ir.graph import apply
-from tilewright.ir.types import INDEX_TYPES, volume
+from tilewright.ir.types import INDEX_TYPES, known, volume
 from tilewright.lang.eager import eager
 from tilewright.lang.functions import (
     asarray,
@@ -19,12 +19,13 @@ from tilewright.lang.functions import (
     where,
 )
 from tilewright.lang.rules import with_gradient
-from tilewright.lang.shapes import moveaxis, reshape, squeeze
+from tilewright.lang.shapes import moveaxis, permute_dims, reshape, squeeze
 from tilewright.lang.tensor import (
     Axes,
     Operand,
     Tensor,
     axes_of,
+    axis_of,
     promoted,
     to_node,
     widened,
@@ -86,13 +87,21 @@ def std(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: float = 0) 
 @eager
 def cumsum(x: Operand, axis: int | None = None) -> Tensor:
     (node,) = promoted([reshape(x, -1) if axis is None else x], INDEX_TYPES)
-    (axis,) = axes_of("cumsum", Tensor(node), axis)
+    axis = axis_of("cumsum", Tensor(node), axis)
     return Tensor(apply("cumsum", node, axis=axis))
 
 
 @eager
 def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce("prod", real(x), axis, keepdims)
+    x, axes = real(x), sorted(axes_of("prod", x, axis))
+    if len(axes) < 2:
+        return _reduce("prod", x, axes, keepdims)
+    # As one line, since a product along one axis may be far outside the range of the whole.
+    others = [each for each in range(x.ndim) if each not in axes]
+    length = math.prod(known(*(x.node.type.shape[each] for each in axes)))
+    lines = reshape(permute_dims(x, others + axes), (*(x.shape[each] for each in others), length))
+    shape = [1 if each in axes else size for each, size in enumerate(x.shape)]
+    return _kept(reshape(_reduce("prod", lines, -1, False), shape), axes, keepdims)
 
 
 @eager
@@ -125,7 +134,7 @@ def top_k(x: Operand, k: int) -> tuple[Tensor, Tensor]:
 @eager
 def argmax(x: Operand, axis: int | None = None) -> Tensor:
     """In int32: the first of the largest. As in NumPy, NaN outranks all."""
-    lines = reshape(x, -1) if axis is None else moveaxis(x, axis, -1)
+    lines = reshape(x, -1) if axis is None else moveaxis(x, axis_of("argmax", x, axis), -1)
     if lines.shape[-1] == 0:
         raise ShapeError("argmax: an empty axis has no largest value")
     keys = real(lines)

@@ -1,7 +1,6 @@
 """Making tensors and rearranging them, with NumPy's names and arguments."""
 
 import math
-import operator
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -18,6 +17,7 @@ from tilewright.lang.tensor import (
     Operand,
     Tensor,
     axes_of,
+    axis_of,
     broadcast_node,
     padded,
     permuted,
@@ -113,20 +113,20 @@ def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
 
 @eager
 def swapaxes(x: Operand, first: int, second: int) -> Tensor:
-    (a,), (b,) = (axes_of("swapaxes", x, axis) for axis in (first, second))
+    a, b = (axis_of("swapaxes", x, axis) for axis in (first, second))
     return permute_dims(x, [{a: b, b: a}.get(axis, axis) for axis in range(asarray(x).ndim)])
 
 
 @eager
 def moveaxis(x: Operand, source: int, destination: int) -> Tensor:
-    (old,), (new,) = (axes_of("moveaxis", x, axis) for axis in (source, destination))
+    old, new = (axis_of("moveaxis", x, axis) for axis in (source, destination))
     order = [axis for axis in range(asarray(x).ndim) if axis != old]
     return permute_dims(x, [*order[:new], old, *order[new:]])
 
 
 @eager
 def expand_dims(x: Operand, axis: int = 0) -> Tensor:
-    (axis,), shape = axes_of("expand_dims", asarray(x)[None], axis), asarray(x).shape
+    axis, shape = axis_of("expand_dims", asarray(x)[None], axis), asarray(x).shape
     return reshape(x, (*shape[:axis], 1, *shape[axis:]))
 
 
@@ -153,7 +153,7 @@ def concat(parts: Sequence[Operand], axis: int = 0) -> Tensor:
         raise ShapeError("concat: takes one or more tensors of the same rank")
     if len({node.type.dtype for node in nodes}) > 1:
         nodes = [widened(part) for part in parts]
-    (axis,) = axes_of("concat", parts[0], operator.index(axis))
+    axis = axis_of("concat", parts[0], axis)
     shapes = [node.type.shape for node in nodes]
     others = [shape[:axis] + shape[axis + 1 :] for shape in shapes]
     if not all(same_shape(other, others[0]) for other in others):
@@ -190,7 +190,7 @@ def stack(parts: Sequence[Operand], axis: int = 0) -> Tensor:
 @eager
 def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
     """Into so many equal parts, or at these indices."""
-    node, (axis,) = to_node(x), axes_of("split", x, axis)
+    node, axis = to_node(x), axis_of("split", x, axis)
     (size,) = known(node.type.shape[axis])
     if isinstance(sections, int):
         if sections < 1 or size % sections:
@@ -220,7 +220,7 @@ def pad(x: Operand, pad_width: Any, constant_values: float = 0) -> Tensor:
 @eager
 def repeat(x: Operand, repeats: int, axis: int | None = None) -> Tensor:
     x = reshape(x, -1) if axis is None else asarray(x)
-    (axis,) = axes_of("repeat", x, axis)
+    axis = axis_of("repeat", x, axis)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     copies = broadcast_to(expand_dims(x, axis + 1), (*before, x.shape[axis], repeats, *after))
     return reshape(copies, (*before, x.shape[axis] * repeats, *after))
@@ -241,7 +241,7 @@ def tile(x: Operand, repeats: int | Sequence[int]) -> Tensor:
 def roll(x: Operand, shift: int, axis: int | None = None) -> Tensor:
     if axis is None:
         return reshape(roll(reshape(x, -1), shift, 0), asarray(x).shape)
-    (axis,) = axes_of("roll", x, axis)
+    axis = axis_of("roll", x, axis)
     return concat(
         split(x, [-shift % (known(to_node(x).type.shape[axis])[0] or 1)], axis)[::-1], axis
     )

@@ -380,6 +380,12 @@ def axes_of(name: str, x: Operand, axis: Axes) -> list[int]:
     return [each % rank for each in axes]
 
 
+def axis_of(name: str, x: Operand, axis: object) -> int:
+    if not isinstance(axis, int | np.integer):
+        raise InputError(f"{name}: takes one axis, as an integer, not {axis!r}")
+    return axes_of(name, x, int(axis))[0]
+
+
 def sizes_of(shape: Shape) -> tuple[Any, ...]:
     """As users see them."""
     return tuple(NamedSize(size) if isinstance(size, str) else size for size in shape)

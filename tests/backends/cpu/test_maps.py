@@ -195,6 +195,27 @@ def test_a_product_keeps_zeros_infinities_and_nan(device):
     assert list(map(repr, result)) == list(map(repr, expected))
 
 
+def test_parts_of_a_product_may_leave_the_range(device):
+    rising, rows = np.arange(36_000, dtype="f"), np.repeat(np.float32([[0.5], [2]]), 200, 1)
+    columns = tw.jit(lambda x: tw.prod(x, 0), shapes={"x": ("m", "n")})(rising.reshape(-1, 3)[::10])
+    whole = tw.jit(lambda x: tw.prod(x), shapes={"x": ("m", ...)})
+    assert columns.tolist() == [0, np.inf, np.inf]
+    assert [whole(x) for x in (rising, rising.reshape(-1, 30), rows)] == [0, 0, 1]
+
+
+def test_the_gradient_of_a_product_survives_zeros_and_wide_ranges():
+    x = np.float32([[1e20, 1e20, 1e-20, 1e-20], [2, 0, 3, 4], [0, 0, 1, 2], [1e-30, 1e-30, 1, 1]])
+    expected = [[np.delete(row, n).prod(dtype=float) for n in range(4)] for row in x]
+    gradient = tw.grad(lambda x: tw.sum(tw.prod(x, 1)))(x)
+    np.testing.assert_allclose(gradient, np.float32(expected), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["argmax", "cumsum", "expand_dims"])
+def test_several_axes_are_refused_where_one_is_needed(name):
+    with pytest.raises(tw.InputError, match=rf"{name}: takes one axis"):
+        getattr(tw, name)(normal(2, 3), (0, 1))
+
+
 def test_a_long_product_does_not_drift():
     x = 1 + normal(900_000) / 4096
     np.testing.assert_allclose(tw.jit(lambda x: tw.prod(x))(x), x.prod(dtype=float), 1e-7)

@@ -165,17 +165,15 @@ class Reducer:
     def _rescued(self, line: Line, product: Value) -> Value:
         """A lane may leave the range where a loop would not, as on 2, 0.5, 2, 0.5 and so on.
 
-        That shows in the result, and then the line is multiplied again, neighbours first.
+        That shows in the result, and then the line is multiplied again, in order.
         """
         k, total = self.k, self.k.variable(product)
 
         def multiply(at: Column, value: Value) -> None:
             value = _padded_with(self.neutral, value, at).astype("float64")
-            while value.lanes > 2:
-                value = value.shuffle(range(0, value.lanes, 2)) * value.shuffle(
-                    range(1, value.lanes, 2)
-                )
-            total.value *= value.across(operator.mul)
+            lanes = [value.lane(lane) for lane in range(value.lanes)]
+            for four in itertools.batched(lanes, 4, strict=True):  # which stay in float64's range
+                total.value *= reduce(operator.mul, four)
 
         with k.when(~((abs(product) > 0) & (abs(product) < math.inf))):
             total.value = self.neutral

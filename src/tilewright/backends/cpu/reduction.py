@@ -19,6 +19,7 @@ from tilewright.compiler.fusion import (
     MOST_PARTS,
     Kernel,
     is_long,
+    may_part,
     reduces_rows,
 )
 from tilewright.compiler.strides import extents, unravel
@@ -106,7 +107,7 @@ class InParts(Template):
 
     @property
     def _streams(self) -> int:
-        return STREAMS if _is_light(self.kernel) else 1
+        return STREAMS if _is_light(self.kernel) and may_part(self.kernel.root) else 1
 
     @property
     def _may_part(self) -> bool:
@@ -129,7 +130,7 @@ class InParts(Template):
         *outer, width = self.kernel.root.type.shape
         lines, names = volume(tuple(outer))
         width = width if isinstance(width, int) else TOTALS
-        if names or not lines * width:
+        if names or not (lines * width and may_part(self.kernel.root)):
             return 1
         most = MOST_PARTS // (lines * ceil_div(width, TOTALS))
         least = max(LONG_REDUCTION // 2 // width, PART_ROWS)

@@ -11,7 +11,7 @@ from tilewright.backends.gpu.frame import Frame, Size
 from tilewright.backends.gpu.launch import Launch, ceil_div, power_of_two, warps_for
 from tilewright.backends.gpu.lines import Lines, Reader
 from tilewright.backends.gpu.targets import Target
-from tilewright.compiler.fusion import Kernel, reduces_rows
+from tilewright.compiler.fusion import Kernel, may_part, reduces_rows
 from tilewright.ir.graph import Node
 from tilewright.ir.ops import REDUCTIONS
 
@@ -224,8 +224,7 @@ def worthwhile_parts(wanted: int, steps: int) -> int:
 
 
 def _parts(root: Node, wanted: int, steps: int) -> int:
-    """Parts take tiles in turn, which would keep a product's factors from their neighbours."""
-    return 1 if root.op == "prod" else worthwhile_parts(wanted, steps)
+    return worthwhile_parts(wanted, steps) if may_part(root) else 1
 
 
 def _shared_out(frame: Frame, parts: int) -> tuple[torch.Tensor, list[Launch]]:

@@ -102,6 +102,17 @@ def largest(x, axis: tl.constexpr):
 
 
 @triton.jit
+def _product(x, axis: tl.constexpr):
+    """Through logarithms in float64, which have no range to leave, whatever their order."""
+    exponent = tl.sum(tl.log2(tl.abs(x).to(tl.float64)), axis, keep_dims=True)
+    # Only a true zero or infinity may give one, since together they make NaN.
+    held = tl.minimum(tl.maximum(exponent, -1000), 1000)
+    size = tl.exp2(tl.where(tl.abs(exponent) < float("inf"), held, exponent))
+    signs = tl.sum((x.to(tl.int32, bitcast=True) < 0).to(tl.int32), axis, keep_dims=True)
+    return size * (1 - 2 * (signs % 2))
+
+
+@triton.jit
 def no_total(ROWS: tl.constexpr, COLUMNS: tl.constexpr, OP: tl.constexpr):
     """What `reduce` starts from."""
     if OP == "max":
@@ -117,12 +128,7 @@ def reduce(total, x, inside, axis: tl.constexpr, OP: tl.constexpr):
         peak = largest(tl.where(inside, x, float("-inf")), axis)
         return tl.maximum(total, peak, tl.PropagateNan.ALL)
     elif OP == "prod":
-        # A scan multiplies only neighbours, so large and small factors cancel as in a loop.
-        running = tl.cumprod(tl.where(inside, x, 1).to(tl.float64), axis)
-        is_last = (
-            tl.expand_dims(tl.arange(0, running.shape[axis]), 1 - axis) == running.shape[axis] - 1
-        )
-        return total * largest(tl.where(is_last, running, float("-inf")), axis)
+        return total * _product(tl.where(inside, x, 1).to(tl.float32), axis)
     else:
         return total + tl.sum(tl.where(inside, x, 0).to(tl.float64), axis, keep_dims=True)
 
