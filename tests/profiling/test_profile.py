@@ -94,13 +94,6 @@ def test_loading_a_librarys_kernel_is_not_counted_as_python():
     assert "python" not in [each.rule for each in report.advice]
 
 
-def test_the_copy_of_a_transposed_argument_has_a_row():
-    x = np.arange(300 * 400, dtype="f").reshape(300, 400).T
-    with tw.profile() as run:
-        np.testing.assert_array_equal(tw.jit(lambda x: -x)(x), -x)
-    assert "map copy 400x300" in [row.name for row in run.report().kernels]
-
-
 def test_short_calls_are_sampled_after_the_first_hundred():
     profiled = tw.profile(tw.jit(lambda x: x + 1))
     for _ in range(300):

@@ -26,6 +26,7 @@ from tilewright.ir.types import (
     known,
     show,
 )
+from tilewright.lang.orders import inverse, stored_order
 
 constants: ContextVar[dict[int, Node]] = ContextVar("constants")
 """While a function is being traced: the arrays that it has captured, by identity."""
@@ -300,6 +301,10 @@ def to_node(value: Operand | Packed, number_type: str = "float32") -> Node:
 
 
 def constant(value: Any) -> Node:
+    if order := stored_order(value):
+        stored = constant(value.transpose(order))
+        stored.attributes["given"] = value  # or another array could take its identity
+        return permuted(stored, inverse(order))
     if isinstance(value, Packed):
         kind = Type(value.shape, value.layout.format.dtype, value.layout)
     elif isinstance(value, np.ndarray) or is_tensor(value):

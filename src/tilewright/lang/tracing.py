@@ -2,9 +2,10 @@
 
 import functools
 from annotationlib import Format
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import BoundArguments, Signature, signature, unwrap
+from itertools import zip_longest
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
@@ -28,7 +29,16 @@ from tilewright.lang import trees
 from tilewright.lang.blame import blame
 from tilewright.lang.calls import describe_call
 from tilewright.lang.inspection import Inspection
-from tilewright.lang.tensor import Annotation, NamedSize, Tensor, constants, dtype_name, to_node
+from tilewright.lang.orders import Order, inverse, stored_order
+from tilewright.lang.tensor import (
+    Annotation,
+    NamedSize,
+    Tensor,
+    constants,
+    dtype_name,
+    permuted,
+    to_node,
+)
 
 if TYPE_CHECKING:
     from tilewright.backends.gpu.device import Device
@@ -70,6 +80,27 @@ class Call(NamedTuple):
     arrays: list[Any]
     sizes: dict[str, int]
     gpu: Device | None
+    orders: tuple[Order | None, ...] = ()  # that the arrays and types have been put in
+
+    def as_stored(self, donated: Container[str]) -> Call:
+        """With each large, transposed array as it lies in memory."""
+        pairs = zip(self.parameters, self.arrays, strict=True)
+        orders = tuple(None if name in donated else stored_order(array) for name, array in pairs)
+        if not any(orders):
+            return self
+        arrays, types = list(self.arrays), list(self.types)
+        for place, order in enumerate(orders):
+            if order:
+                shape, dtype, _ = types[place]
+                arrays[place] = arrays[place].transpose(order)
+                types[place] = Type(tuple(shape[axis] for axis in order), dtype)
+        sizes = _named(types, self.sizes)
+        return self._replace(arrays=arrays, types=tuple(types), sizes=sizes, orders=orders)
+
+
+def _named(types: Sequence[Type], sizes: Mapping[str, int]) -> dict[str, int]:
+    """In the order in which a graph with these inputs has them."""
+    return {size: sizes[size] for kind in types for size in kind.shape if isinstance(size, str)}
 
 
 class Program(NamedTuple):
@@ -203,7 +234,7 @@ class Jitted:
         return self._fitted(args, kwargs, self._program)
 
     def _program(self, call: Call, bound: BoundArguments) -> tuple[Call, Program]:
-        key = call.skeleton, call.types, call.gpu
+        key = call.skeleton, call.types, call.gpu, call.orders
         if not (program := self._programs.get(key)):
             program = self._compile(call, bound)
             self._programs = with_entry(self._programs, key, program)
@@ -217,7 +248,7 @@ class Jitted:
         bound.apply_defaults()
         fixed = self._fixed
         while True:
-            call = self._split(bound.arguments, fixed)
+            call = self._split(bound.arguments, fixed).as_stored(self._donate)
             try:
                 made = make(call, bound)
             except (InputError, AttributeError, TypeError) as error:
@@ -249,12 +280,8 @@ class Jitted:
                 types.append(Type(shape, dtype_name(array.dtype)))
                 parameters.append(parameter)
                 arrays.append(array)
-        named = {
-            size: sizes[size] for kind in types for size in kind.shape if isinstance(size, str)
-        }
-        return Call(
-            tuple(skeletons), tuple(types), parameters, arrays, named, self._gpu(parameters, arrays)
-        )
+        named, gpu = _named(types, sizes), self._gpu(parameters, arrays)
+        return Call(tuple(skeletons), tuple(types), parameters, arrays, named, gpu)
 
     def _is_operand(self, value: Any) -> bool:
         return self._takes_floats if isinstance(value, float) else _is_array(value)
@@ -311,7 +338,10 @@ class Jitted:
             Node("input", (), kind, {"name": name})
             for kind, name in zip(call.types, call.parameters, strict=True)
         ]
-        tensors = map(Tensor, inputs)
+        tensors = (
+            Tensor(permuted(node, inverse(order)) if order else node)
+            for node, order in zip_longest(inputs, call.orders)
+        )
         arguments = {
             name: trees.unflatten(skeleton, tensors)
             for name, skeleton in zip(bound.arguments, call.skeleton, strict=True)

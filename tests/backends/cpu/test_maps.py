@@ -1,5 +1,7 @@
 """The shapes for which the map kernel has a way of its own, against NumPy."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from support import normal, plan_of
@@ -100,9 +102,27 @@ def test_reductions_follow_the_order_of_memory(function, reduced, backend):
 @pytest.mark.parametrize("dtype", ["float32", "int8", "float64"])
 def test_large_arguments_and_constants_may_lie_in_any_order(dtype):
     x = (9 * normal(41, 1, 50, 37)).astype(dtype).transpose(2, 1, 3, 0)
-    both = tw.jit(lambda y: (tw.astype(y, "float32"), tw.astype(x, "float32")))
-    for result in both(x):
-        np.testing.assert_array_equal(result, x.astype("f"))
+    named = {"y": ("a", 1, "b", "c")}
+    both = tw.jit(lambda y: (tw.astype(y, "float32"), tw.astype(x, "float32")), shapes=named)
+    for y in (x, x.copy(), x, np.asfortranarray(x)):
+        for result in both(y):
+            np.testing.assert_array_equal(result, x.astype("f"))
+
+
+def test_a_transposed_array_is_not_copied():
+    x, w = whole(700, 300).T, whole(400, 700).T
+    function = tw.jit(lambda x: (tw.sum(x, 0), x[:2] @ w))
+    function(x)
+    w[5] = 1
+    tracemalloc.start()
+    sums, product = function(x)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    np.testing.assert_array_equal(sums, x.sum(0))
+    np.testing.assert_array_equal(product, x[:2] @ w)
+    assert peak < x.nbytes / 10
+    with pytest.raises(tw.InputError, match="must be contiguous"):
+        tw.jit(lambda x: tw.reuse_tensor(x, x + 1), donate="x")(x)
 
 
 def test_short_strides_and_padding(isa):

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -23,18 +22,16 @@ from tilewright.backends.faults import check_overlaps, fault
 from tilewright.backends.listening import Call, announce, listener
 from tilewright.compiler.arena import ALIGNMENT, Placement, bucket, place
 from tilewright.compiler.fusion import Kernel
-from tilewright.compiler.plan import Plan, make_plan
+from tilewright.compiler.plan import Plan
 from tilewright.compiler.records import Settings
 from tilewright.errors import InputError
 from tilewright.hardware.memory import lazy_zeros
-from tilewright.ir import origins
-from tilewright.ir.graph import Graph, Node, apply
+from tilewright.ir.graph import Node
 from tilewright.ir.ops import COLLECTIVES
-from tilewright.ir.types import Type, resolve
+from tilewright.ir.types import resolve
 
 _KEPT_SCHEDULES = 64
 _SMALL_SIZE, _SMALL_ARENA = 32, 32 << 20
-_TRANSPOSED_SIZE = 1 << 16  # elements, from which on a copy is worth compiling
 PAIR_BYTES = 16  # a frame slot and an offset
 
 
@@ -67,7 +64,7 @@ def _kind(node: Node, sizes: dict[str, int]) -> Kind:
 class Executable:
     def __init__(self, plan: Plan, isa: Isa, tuned: Mapping[str, Settings] | None = None) -> None:
         announce(plan)
-        self.plan, self.code, self._isa = plan, Code(plan, isa, tuned), isa
+        self.plan, self.code = plan, Code(plan, isa, tuned)
         self._library = Library(self.code.identity, isa, self.code.exports, self.code.emit)
         graph = plan.graph
         self._results = [plan.buffer(node) for node in plan.results]
@@ -197,19 +194,10 @@ class Executable:
         direct = None if listener.get() else launch.direct
         if direct and (results := direct.on_arrays(pool.address, *inputs)):
             return results
-        arrays = [self._dense(array, pool) for array in inputs]
+        arrays = [np.asarray(array, order="C") for array in inputs]
         arrays += [np.empty(*kind) for kind in launch.allocated]
         self._run(launch, [*map(address, arrays)], pool)
         return [arrays[i] if to is None else arrays[i].reshape(to) for i, to in launch.outputs]
-
-    def _dense(self, array: np.ndarray, pool: Pool) -> np.ndarray:
-        """NumPy takes ten times as long as a kernel to copy a large array that is transposed."""
-        if not array.flags.c_contiguous and array.size >= _TRANSPOSED_SIZE:
-            order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-            if (stored := array.transpose(order)).flags.c_contiguous:
-                copy = _transposition(self._isa, array.dtype.name, tuple(order))
-                return copy([stored], copy.plan.graph.sizes_of([stored]), pool)[0]
-        return np.asarray(array, order="C")
 
     def run_at(self, addresses: list[int], sizes: dict[str, int], pool: Pool) -> None:
         """On dense memory that the caller vouches for: the inputs', and then the results'."""
@@ -238,7 +226,7 @@ class Executable:
 
     def _walk(self, launch: Launch, addresses: list[int], pool: Pool, log: int = 0) -> None:
         schedule, frame, first = launch.schedule, launch.frame.copy(), self._arena_slot + 1
-        if copies := [self._dense(array, pool) for array in self._strided]:
+        if copies := [np.ascontiguousarray(array) for array in self._strided]:
             addresses = [*addresses, *map(address, copies)]
         frame[first : first + len(addresses)] = addresses
         arena = self._arena_slot, schedule.placement.byte_count
@@ -275,12 +263,3 @@ class Executable:
         ):
             check_overlaps(map(byte_bounds, arrays), names)
         self._checked_donations = spans
-
-
-@lru_cache(_KEPT_SCHEDULES)
-@origins.outermost
-def _transposition(isa: Isa, dtype: str, order: tuple[int, ...]) -> Executable:
-    """From an array whose axes are in this order, at any sizes."""
-    stored = Node("input", (), Type(tuple(f"size{n}" for n in order), dtype), {"name": "stored"})
-    view = apply("permute", stored, axes=tuple(map(order.index, range(len(order)))))
-    return Executable(make_plan(Graph((stored,), (view,))), isa)
