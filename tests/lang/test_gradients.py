@@ -98,6 +98,8 @@ CASES = {
     "attention": attention((2, 53, 10), (2, 70, 10)),
     "causal attention": attention((2, 4, 60, 16), (2, 2, 60, 16), causal=True, window=20),
     "masked attention": attention((5, 8), (7, 8), mask=SEEN),
+    "one query": attention((2, 6, 1, 8), (2, 2, 7, 8), mask=SEEN[:2, None, None]),
+    "one query, masked by head": attention((1, 4, 1, 8), (1, 2, 7, 8), mask=SEEN[:4, None]),
     "attention's bias": (lambda q, k, v, b: tw.packed_attention(q, k, v, np.int32([0, 4]), bias=b), texts_apart, *[(9, 2, 4)] * 3, (2, 5)),
     "attention by hand": (*both(lambda xp, q, k, v: xp.softmax(q @ k.mT / 3, -1) @ v), (2, 5, 8), (7, 8), (2, 7, 8)),
     "experts": (lambda x, w: tw.routed_matmul(x[:, None], w, IDS), lambda x, w: (x[:, None, None] @ w[IDS])[:, :, 0], (2, 6), (5, 6, 3)),

@@ -214,7 +214,7 @@ class Counting:
         return math.prod(self._shape(cache)[2:]) * ITEM_BYTES[cache.type.dtype] / PAGE
 
     def _other_flops(self, node: Node) -> float:
-        if node.op in (*REDUCTIONS, "cumsum", "top_values", "top_indices", *SCATTERS):
+        if node.op in (*REDUCTIONS, "cumsum", "top_indices", *SCATTERS):
             return math.prod(self._shape(node.operands[-1]))
         is_counted = node.kind is Kind.ELEMENTWISE or node.op in FLOPS
         return FLOPS.get(node.op, 1) * math.prod(self._shape(node)) if is_counted else 0

@@ -184,7 +184,7 @@ def _random_access(user: Node) -> tuple[Node, ...]:
         return user.operands[0], *dense_operands(user), *user.operands[-4:]
     if user.op == "packed_attention":
         return user.operands[3:]
-    if user.op in ("attention_gradient", "cumsum", *GATHERS, *SCATTERS, *COLLECTIVES):
+    if user.op in ("attention_gradient", "cumsum", "join", *GATHERS, *SCATTERS, *COLLECTIVES):
         return user.operands
     if user.op == "matmul":
         return user.operands if is_general_product(user) else user.operands[1:]

@@ -118,11 +118,18 @@ def _parts_of_updates(kernels: list[Kernel], waits: list[set[int]]) -> dict[int,
 def can_fault(kernel: Kernel) -> bool:
     """Whether it may be the first to find an index out of range."""
     return kernel.template in ("routed_gemm", "attention", "write_cache") or any(
-        node.op in GATHERS
+        (node.op in GATHERS and not _takes_the_top(node))
         or (node.op == "packed_attention" and node.operands[-1].type.dtype == "int32")  # its starts
         or (node.op in SCATTERS and not node.attributes["is_checked"])
         for node in kernel.nodes
     )
+
+
+def _takes_the_top(gather: Node) -> bool:
+    """As `top_k` does for its values."""
+    table, indices = gather.operands
+    is_own = indices.op == "top_indices" and indices.operands == (table,)
+    return is_own and gather.op == "take_along"
 
 
 def _refusal(old: Node, reason: str) -> InputError:

@@ -45,7 +45,7 @@ ELEMENTWISE = {
     "multiply": Row(NUMBER, np.multiply, lambda tw, g, y, a, b: [g * b, g * a]),
     "divide": Row(FLOAT, np.divide, lambda tw, g, y, a, b: [g / b, -g / b * y]),
     "floor_divide": Row(INDEX_TYPES, np.floor_divide),
-    "fmod": Row(FLOAT, np.fmod, lambda tw, g, y, a, b: [g, g * tw.round((y - a) / b)], flops=61),
+    "fmod": Row(FLOAT, np.fmod, lambda tw, g, y, a, b: [g, g * tw.round((y - a) / b)], flops=8),
     "maximum": Row(NUMBER, np.maximum, lambda tw, g, y, a, b: _shares(tw, g, a > b, b > a)),
     "minimum": Row(NUMBER, np.minimum, lambda tw, g, y, a, b: _shares(tw, g, a < b, b < a)),
     "negative": Row(NUMBER, np.negative, lambda tw, g, y, x: [-g]),

@@ -67,6 +67,13 @@ def is_contiguous(node: Node) -> bool:
     return node.kind is not Kind.VIEW
 
 
+def is_run(node: Node, axis: int) -> bool:
+    """Whether it is contiguous, or is a run along this axis of a value that is."""
+    if node.op == "slice" and (node.attributes["axis"], node.attributes["step"]) == (axis, 1):
+        (node,) = node.operands
+    return is_contiguous(node)
+
+
 def is_general_product(node: Node) -> bool:
     """A matmul with batches or several inner axes. It reads both operands where they lie."""
     return node.op == "matmul" and bool(node.attributes)
@@ -170,5 +177,7 @@ def _problem(node: Node, inputs: set[Node], names: list[str]) -> str | None:
         return "merges the axes of a strided view, which needs a copy"
     if not all(map(is_contiguous, dense_operands(node))):
         return "reads a cache or a bias that is a strided view, which needs a copy"
+    if node.op == "join" and not all(is_run(x, node.attributes["axis"]) for x in node.operands):
+        return "joins a strided view, which needs a copy"
     expected_type = _infer(node.op, node.operands, node.attributes)
     return None if node.type == expected_type else f"should have the type {expected_type}"

@@ -154,12 +154,19 @@ def _permute(x: Type, *, axes: tuple[int, ...]) -> Type:
 
 
 def _concat(*parts: Type) -> Type:
+    return _join(*parts, axis=len(parts[0].shape) - 1)
+
+
+def _join(*parts: Type, axis: int) -> Type:
+    """Along any axis. From that one on, each part must be dense."""
     first = parts[0]
+    outer, inner = first.shape[:axis], first.shape[axis + 1 :]
     for part in parts:
         _require("concat", part, first.dtype)
-        if not part.shape or not same_shape(part.shape[:-1], first.shape[:-1]):
+        others = part.shape[:axis] + part.shape[axis + 1 :]
+        if not (part.shape and same_shape(others, outer + inner)):
             raise ShapeError(f"concat: shapes {show(first.shape)} and {show(part.shape)} differ")
-    return Type((*first.shape[:-1], sum(known(*(p.shape[-1] for p in parts)))), first.dtype)
+    return Type((*outer, sum(known(*(p.shape[axis] for p in parts))), *inner), first.dtype)
 
 
 def _take(table: Type, indices: Type) -> Type:
@@ -288,11 +295,11 @@ def _multiply(
     return np.asarray(a[..., None, :] @ _take_rows(b, choices))[..., 0, :]
 
 
-def _top(dtype: str, x: Type, *, count: int, is_nan_first: bool = False) -> Type:
+def _top(x: Type, *, count: int, is_nan_first: bool = False) -> Type:
     _require("top_k", x, "float32")
     if not x.shape or not 1 <= count <= min(known(x.shape[-1])[0], MAX_TOP):
         raise ShapeError(f"top_k: cannot take {count} from {show(x.shape)}; the most is {MAX_TOP}")
-    return Type((*x.shape[:-1], count), dtype)
+    return Type((*x.shape[:-1], count), "int32")
 
 
 def _top_indices(x: np.ndarray, count: int, is_nan_first: bool = False) -> np.ndarray:
@@ -300,10 +307,6 @@ def _top_indices(x: np.ndarray, count: int, is_nan_first: bool = False) -> np.nd
     if is_nan_first:
         return np.asarray(np.argmax(x, -1, keepdims=True))
     return np.argsort(-x, axis=-1, kind="stable")[..., :count]
-
-
-def _top_values(x: np.ndarray, count: int) -> np.ndarray:
-    return np.take_along_axis(x, _top_indices(x, count), -1)
 
 
 OPS: dict[str, Op] = {
@@ -338,11 +341,11 @@ OPS: dict[str, Op] = {
     "take": Op(Kind.LINE, _take, _take_rows),
     "take_along": Op(Kind.LINE, _take_along, _taken_along),
     "hadamard": Op(Kind.LINE, _hadamard, _rotate),
-    "top_values": Op(Kind.LINE, partial(_top, "float32"), _top_values),
-    "top_indices": Op(Kind.LINE, partial(_top, "int32"), _top_indices),
+    "top_indices": Op(Kind.LINE, _top, _top_indices),
     "matmul": Op(Kind.TEMPLATE, _matmul, _multiply),
     "packed_attention": Op(Kind.TEMPLATE, attention.infer_packed, attention.packed),
     "attention_gradient": Op(Kind.TEMPLATE, attention.infer_gradient, attention.gradient),
+    "join": Op(Kind.TEMPLATE, _join, lambda *parts, axis: np.concat(parts, axis)),
     "cumsum": Op(Kind.TEMPLATE, _cumsum, _running_sums),
     "scatter_add": Op(Kind.TEMPLATE, _scatter_add, _scattered),
     "scatter_along": Op(Kind.TEMPLATE, _scatter_along, _scattered_along),

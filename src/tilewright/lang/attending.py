@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright import lang as tw
 from tilewright.errors import InputError, ShapeError
 from tilewright.ir.attention import LOWEST_PEAK, MAX_HEAD_SIZE, MAX_HEADS, bias_and_starts
 from tilewright.ir.graph import Node, apply, is_contiguous
@@ -65,7 +66,25 @@ def attention(
     operands = [permute_dims(x[added], (0, 2, 1, 3)).node for x in heads]
     options = _options(heads[0], scale, causal, window)
     result = Tensor(apply("packed_attention", *operands, **options))
+    if result.node.type.shape[1] == 1 and not causal:
+        result = _of_one_query(*map(Tensor, operands), **options)
     return permute_dims(result, (0, 2, 1, 3)) if rank == 4 else reshape(result, heads[0].shape)
+
+
+def _of_one_query(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor, **options: Any) -> Tensor:
+    """Laying the keys out for the tiled kernel would take several times as long as two products.
+
+    The heads that share their keys become rows.
+    """
+
+    def as_rows(x: Tensor) -> Tensor:
+        batch, _, heads, size = x.shape
+        shared = k.shape[2] if heads > 1 else 1
+        return permute_dims(reshape(x, (batch, shared, heads // shared, size)), (0, 2, 1, 3))
+
+    with tw.mixed_precision(None):
+        result = spelled_out(as_rows(q), k, v, *map(as_rows, mask), **options)
+    return reshape(permute_dims(result, (0, 2, 1, 3)), q.shape)
 
 
 def recognized(weights: Tensor, values: Tensor) -> list[Tensor]:
@@ -163,7 +182,8 @@ def spelled_out(
             reach = each.shape[1] // 2
             scores += each[:, clip(distances, -reach, reach) + reach]
         else:
-            scores += permute_dims(each, order)
+            added = permute_dims(each, order)
+            scores = where(added == -math.inf, -math.inf, scores + added)  # even a NaN
     for each in starts:
         texts = reductions.sum(arange(q.shape[0])[:, None] >= each, -1)
         scores = where(texts[:, None] == texts, scores, -math.inf)

@@ -32,7 +32,7 @@ def _describe(values: Iterable[Any], takes_floats: bool, arrays: list[Any], key:
     for value in values:
         if (kind := type(value)) is np.ndarray:
             arrays.append(value)
-            key.append(_OTHER if stored_order(value) else (value.shape, value.dtype))
+            key.append((value.shape, value.dtype, stored_order(value)))
         elif kind is float and takes_floats:
             arrays.append(np.asarray(value, np.float32))
             key.append(kind)

@@ -96,13 +96,8 @@ def _prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:
     return [tw.where(divides, g * quotient, cast(Tensor, otherwise))]
 
 
-def _concat(g: Tensor, y: Tensor, *parts: Tensor) -> Gradients:
-    return tw.split(g, list(accumulate(part.shape[-1] for part in parts[:-1])), -1)
-
-
-def _top_values(g: Tensor, y: Tensor, x: Tensor, count: int) -> Gradients:
-    is_chosen = tw.top_k(x, count)[1][..., None] == tw.arange(x.shape[-1])
-    return [tw.sum(tw.where(is_chosen, g[..., None], 0), -2)]
+def _concat(g: Tensor, y: Tensor, *parts: Tensor, axis: int = -1) -> Gradients:
+    return tw.split(g, list(accumulate(part.shape[axis] for part in parts[:-1])), axis)
 
 
 def _matmul(g: Tensor, y: Tensor, a: Tensor, b: Tensor, *choices: Tensor, **axes: int) -> Gradients:
@@ -161,13 +156,12 @@ _RULES: dict[str, Callable[..., Gradients]] = {
     "prod": _prod,
     "max": _max,
     "cumsum": lambda g, y, x, axis: [tw.flip(tw.cumsum(tw.flip(g, axis), axis), axis)],
-    "concat": _concat,
+    **dict.fromkeys(("concat", "join"), _concat),
     "take": lambda g, y, table, rows: [scattered(rows, g, table.node.type.shape[0], True)],
     "scatter_add": lambda g, y, indices, rows, **_: [None, take_rows(g, indices)],
     "take_along": lambda g, y, x, at: [scattered_along(at, g, x.node.type.shape[-1], True)],
     "scatter_along": lambda g, y, indices, values, **_: [None, taken_along(g, indices)],
     "hadamard": lambda g, y, x: [tw.hadamard(g)[..., : x.shape[-1]]],
-    "top_values": _top_values,
     "matmul": _matmul,
     "packed_attention": _attention,
 }

@@ -1,10 +1,13 @@
 """Makes a function of the language run at once when no `jit` is tracing."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.ir.types import Shape, Size
+from tilewright.compiler.reductions import TINY_LINE
+from tilewright.ir.types import Shape, Size, known
+from tilewright.lang.orders import FEWEST_ELEMENTS
 from tilewright.lang.tensor import constants
 from tilewright.lang.tracing import Jitted
 
@@ -17,10 +20,13 @@ class SelfNaming(Jitted):
 
     def _match(self, parameter: str, shape: Shape, sizes: dict[str, Any]) -> Shape:
         names: dict[Size, str] = {size: name for name, size in sizes.items()}
-        for size in shape:
-            if self.varies(parameter, size):
-                sizes[names.setdefault(size, f"size{len(names)}")] = size
-        return tuple(names[size] if self.varies(parameter, size) else size for size in shape)
+        # Many short lines have kernels of their own, which need to know their length.
+        is_large = math.prod(known(*shape)) >= FEWEST_ELEMENTS
+        fixed = [size for size in known(*shape) if is_large and size <= TINY_LINE]
+        varying = [size for size in shape if self.varies(parameter, size) and size not in fixed]
+        for size in varying:
+            sizes[names.setdefault(size, f"size{len(names)}")] = size
+        return tuple(names[size] if size in varying else size for size in shape)
 
     def _trace(self, bound: Any) -> Any:
         return self._function(*bound.args, **bound.kwargs)

@@ -15,10 +15,10 @@ from tilewright.errors import InputError, ShapeError
 from tilewright.ir.types import INDEX_TYPES, same_shape
 from tilewright.lang import reductions
 from tilewright.lang.eager import eager
-from tilewright.lang.functions import asarray, astype, exp, log1p, maximum, real, sqrt, where
-from tilewright.lang.reductions import logsumexp, mean
+from tilewright.lang.functions import asarray, astype, exp, log, log1p, maximum, real, sqrt, where
+from tilewright.lang.reductions import mean
 from tilewright.lang.rules import apart, with_gradient
-from tilewright.lang.shapes import along, arange, concat, reshape
+from tilewright.lang.shapes import along, arange, concat, repeat, reshape
 from tilewright.lang.tensor import Axes, Operand, Tensor, axes_of, elementwise, to_node
 
 
@@ -94,7 +94,7 @@ def softmax(x: Operand, axis: int = -1) -> Tensor:
 def log_softmax(x: Operand, axis: int = -1) -> Tensor:
     x = real(x)
     shifted = x - reductions.max(x, axis, True)
-    result = shifted - logsumexp(shifted, axis, True)
+    result = shifted - log(reductions.sum(exp(shifted), axis, True))
     return with_gradient(result, [x], lambda g, y: [g - exp(y) * reductions.sum(g, axis, True)])
 
 
@@ -151,9 +151,17 @@ def group_norm(
     x = real(x)
     if x.ndim < 2 or groups < 1 or x.shape[-1] % groups:
         raise ShapeError(f"group_norm: {x.node.type} has no channels that make {groups} groups")
-    grouped = reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups))
-    standard = _normalized(grouped, [*range(1, x.ndim - 1), -1], 1.0, None, eps, centres=True)
-    return reshape(standard, x.shape) * weight + bias
+    size = x.shape[-1] // groups
+
+    def group_mean(x: Tensor) -> Tensor:
+        """For each channel. Space goes first, since a group is only a short piece of a line."""
+        means = mean(x, range(1, x.ndim - 1), True)
+        grouped = mean(reshape(means, (*means.shape[:-1], groups, size)), -1)
+        return repeat(grouped, size, -1)
+
+    centre = group_mean(x)
+    variance = group_mean(apart("variance", lambda: (x - centre) * (x - centre)))
+    return (x - centre) * (1 / sqrt(variance + eps) * weight) + bias
 
 
 @eager
@@ -203,7 +211,7 @@ def cross_entropy(
     label = classes[:, None][where(labels == ignore_index, 0, labels)]
     smoothing = label_smoothing
     peak = reductions.max(x, -1, True)
-    normalizer = logsumexp(apart("normalizer", lambda: x - peak), -1, True)
+    normalizer = log(reductions.sum(exp(apart("normalizer", lambda: x - peak)), -1, True))
     picked = reductions.sum(where(classes == label, x - peak, 0), -1, True)
     if isinstance(smoothing, Tensor) or smoothing:
         picked = picked * (1 - smoothing) + mean(x - peak, -1, True) * smoothing

@@ -126,9 +126,8 @@ def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 @eager
 def top_k(x: Operand, k: int) -> tuple[Tensor, Tensor]:
     """The `k` largest along the last axis and their int32 indices, largest first and NaN last."""
-    node, count = widened(x), operator.index(k)
-    values, indices = (apply(op, node, count=count) for op in ("top_values", "top_indices"))
-    return Tensor(values), Tensor(indices)
+    indices = apply("top_indices", node := widened(x), count=operator.index(k))
+    return Tensor(apply("take_along", node, indices)), Tensor(indices)
 
 
 @eager

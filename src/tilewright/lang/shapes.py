@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.compiler.fusion import LONG_REDUCTION, MOST_PARTS
 from tilewright.errors import InputError, ShapeError
-from tilewright.ir.graph import Node, apply, is_contiguous
+from tilewright.ir.graph import Node, apply, is_run
+from tilewright.ir.ops import Kind
 from tilewright.ir.types import known, same_shape, show, volume
 from tilewright.lang.eager import eager
 from tilewright.lang.functions import asarray, astype, where
@@ -159,26 +161,27 @@ def concat(parts: Sequence[Operand], axis: int = 0) -> Tensor:
     if not all(same_shape(other, others[0]) for other in others):
         raise ShapeError(f"concat: {', '.join(map(show, shapes))} differ off the axis {axis}")
     outer, inner = shapes[0][:axis], shapes[0][axis + 1 :]
-    if inner and not volume(inner)[1]:
-        # With the inner axes merged, nothing is transposed.
-        length = sum(known(*(shape[axis] for shape in shapes)))
-        lines = (_merged_from(node, axis) for node in nodes)
-        return Tensor(reshaped(apply("concat", *lines), (*outer, length, *inner)))
-    order = list(range(len(shapes[0])))
-    order[axis], order[-1] = order[-1], order[axis]
-    joined = apply("concat", *(permuted(node, tuple(order)) for node in nodes))
-    return Tensor(permuted(joined, tuple(order)))
+    length = sum(known(*(shape[axis] for shape in shapes)))
+    (lines, _), (each, names) = volume(outer), volume(inner)
+    # Along lines, one thread would copy each.
+    is_long = lines < MOST_PARTS and length * each >= len(nodes) * LONG_REDUCTION
+    is_stored = all(n.kind in (Kind.STORED, Kind.VIEW) and is_run(n, axis) for n in nodes)
+    if names or (is_long and is_stored):
+        runs = (node if is_run(node, axis) else apply("copy", node) for node in nodes)
+        return Tensor(apply("join", *runs, axis=axis))
+    # With the inner axes merged it is along lines, and so fuses with its neighbours.
+    merged = (_merged_from(node, axis) if inner else node for node in nodes)
+    return Tensor(reshaped(apply("concat", *merged), (*outer, length, *inner)))
 
 
 def _merged_from(node: Node, axis: int) -> Node:
     """With this axis and the later ones as one. A run along the first of them needs no copy."""
-    shape, cut = node.type.shape, node.attributes
+    shape = node.type.shape
     length, *inner = known(*shape[axis:])
     each = math.prod(inner)
-    if node.op == "slice" and (cut["axis"], cut["step"]) == (axis, 1):
-        (whole,), start = node.operands, cut["start"] * each
-        if is_contiguous(whole):
-            return sliced(_merged_from(whole, axis), axis, range(start, start + length * each))
+    if node.op == "slice" and is_run(node, axis):
+        (whole,), start = node.operands, node.attributes["start"] * each
+        return sliced(_merged_from(whole, axis), axis, range(start, start + length * each))
     return reshaped(node, (*shape[:axis], length * each))
 
 

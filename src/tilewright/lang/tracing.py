@@ -88,14 +88,16 @@ class Call(NamedTuple):
         orders = tuple(None if name in donated else stored_order(array) for name, array in pairs)
         if not any(orders):
             return self
-        arrays, types = list(self.arrays), list(self.types)
-        for place, order in enumerate(orders):
-            if order:
-                shape, dtype, _ = types[place]
-                arrays[place] = arrays[place].transpose(order)
-                types[place] = Type(tuple(shape[axis] for axis in order), dtype)
-        sizes = _named(types, self.sizes)
-        return self._replace(arrays=arrays, types=tuple(types), sizes=sizes, orders=orders)
+        types = tuple(
+            kind._replace(shape=tuple(kind.shape[axis] for axis in order)) if order else kind
+            for kind, order in zip(self.types, orders, strict=True)
+        )
+        arrays, sizes = _in_orders(self.arrays, orders), _named(types, self.sizes)
+        return self._replace(arrays=arrays, types=types, sizes=sizes, orders=orders)
+
+
+def _in_orders(arrays: Sequence[Any], orders: Sequence[Order | None]) -> list[Any]:
+    return [x.transpose(order) if order else x for x, order in zip(arrays, orders, strict=True)]
 
 
 def _named(types: Sequence[Type], sizes: Mapping[str, int]) -> dict[str, int]:
@@ -165,12 +167,13 @@ class Jitted:
             call, (executable, skeleton) = self._prepare(args, kwargs)
             if key is None or self._takes_changing_default(args, kwargs):
                 return executable(call.arrays, call.sizes), skeleton
-            is_plain = not (kwargs or call.gpu) and all(type(each) is np.ndarray for each in args)
+            is_plain = not (kwargs or call.gpu or call.orders)
+            is_plain &= all(type(each) is np.ndarray for each in args)
             shortcut = (executable.shortcut(call.sizes), skeleton) if is_plain else _NO_SHORTCUT
-            seen = executable, call.sizes, skeleton, shortcut
+            seen = executable, call.sizes, skeleton, call.orders, shortcut
             self._seen_calls = with_entry(self._seen_calls, key, seen)
-        executable, sizes, skeleton, self._latest = seen
-        return executable(arrays, sizes), skeleton
+        executable, sizes, skeleton, orders, self._latest = seen
+        return executable(_in_orders(arrays, orders) if orders else arrays, sizes), skeleton
 
     def _takes_changing_default(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """A key omits the defaults, so none may be an operand or hold one later."""

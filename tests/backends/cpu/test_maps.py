@@ -251,6 +251,37 @@ def test_joining_along_an_outer_axis_transposes_nothing():
     np.testing.assert_array_equal(tw.jit(lambda y: tw.roll(y, 2, 1))(y), np.roll(y, 2, 1))
 
 
+def test_joining_before_named_axes_is_one_copy_with_a_gradient(device):
+    def joined(xp, x, y):
+        return xp.concat([x, y[:, :0], y[:, ::-1] * 2, x[:, 1:]], 1), xp.stack([x, x + 1])
+
+    shapes = {"x": ("b", 3, "n"), "y": ("b", 2, "n")}
+    function = tw.jit(lambda x, y: joined(tw, x, y), shapes=shapes)
+    gradient = tw.jit(tw.grad(lambda x, y: tw.sum(joined(tw, x, y)[0] ** 2)), shapes=shapes)
+    for batch, width in (2, 1), (3, 1500), (0, 5), (2, 0):
+        x, y = whole(batch, 3, width), whole(batch, 2, width)
+        for actual, expected in zip(function(x, y), joined(np, x, y), strict=True):
+            np.testing.assert_array_equal(actual, expected)
+        np.testing.assert_array_equal(gradient(x, y), x * np.float32([[2], [4], [4]]))
+    rolled = tw.jit(lambda x: tw.roll(x, 1, 1), shapes={"x": shapes["x"]})
+    assert [kernel.template for kernel in rolled.plan(whole(2, 3, 4)).kernels] == ["join"]
+
+
+def test_long_lines_are_joined_by_all_threads():
+    x, y = normal(2, 40_001), normal(2, 30_000)
+    assert plan_of(lambda x, y: tw.concat([x, y], 1), x, y).kernels[0].template == "join"
+    np.testing.assert_array_equal(tw.concat([x, y[:, 1:]], 1), np.concat([x, y[:, 1:]], 1))
+
+
+@pytest.mark.parametrize("count", [2, 8, 9, 70, 101])
+def test_the_top_are_those_of_a_stable_sort(count, isa):
+    x = np.random.default_rng(0).choice([np.nan, np.inf, -np.inf, *range(9)], (40, 101)).astype("f")
+    x[0], x[1], x[2], x[3, :95] = np.arange(101), -np.arange(101), np.nan, np.nan
+    values, indices = tw.jit(lambda x: tw.top_k(x, count))(x)
+    np.testing.assert_array_equal(indices, np.argsort(-x, kind="stable")[:, :count])
+    np.testing.assert_array_equal(values, np.take_along_axis(x, indices, 1))
+
+
 @pytest.mark.parametrize("shapes", [{}, {"x": ("m", "n")}], ids=["fixed", "named"])
 def test_a_long_softmax_parks_its_weights_unless_the_result_replaces_its_input(shapes, isa):
     x = normal(3, 9001)

@@ -9,6 +9,7 @@ from tilewright.backends.cpu.attention_gradient import AttentionGradient
 from tilewright.backends.cpu.builder import Builder, Module
 from tilewright.backends.cpu.frame import Frame, Stage, Template, Tile, product
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.join import Join
 from tilewright.backends.cpu.kv_cache import WriteCache
 from tilewright.backends.cpu.map_kernel import MapKernel
 from tilewright.backends.cpu.packed_attention import PackedAttention
@@ -38,6 +39,7 @@ TEMPLATES: dict[str, Callable[[Kernel, Isa], Template]] = {
     "attention_gradient": AttentionGradient,
     "general_gemm": general_gemm.GeneralGemm,
     "cumsum": Scan,
+    "join": Join,
     "scatter_add": ScatterAdd,
     "scatter_along": ScatterAlong,
     **dict.fromkeys(COLLECTIVES, _OnTheHost),

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -169,10 +170,14 @@ def floor_divide(a: Value, b: Value) -> Value:
 def fmod(a: Value, b: Value) -> Value:
     """Exact, by long division in float64: 28 bits of the quotient at a time, over all 277."""
     a, b = a.align(b)
-    rest, size = abs(a).astype("float64"), abs(b).astype("float64")
-    for shift in range(252, -1, -28):
+    whole, size = abs(a).astype("float64"), abs(b).astype("float64")
+
+    def reduced(rest: Value, shift: int) -> Value:
         unit = size * 2.0**shift
-        rest -= (rest / unit + 1.5 * 2**52 - 1.5 * 2**52) * unit
+        return rest - (rest / unit + 1.5 * 2**52 - 1.5 * 2**52) * unit
+
+    is_large = abs(a) >= abs(b) * 2.0**27
+    rest = reduced(_mended(whole, is_large, lambda: reduce(reduced, range(252, 0, -28), whole)), 0)
     result = (rest < 0).select(rest + size, rest).astype(a.dtype).intrinsic("copysign", a)
     return (abs(a) < abs(b)).select(a, result)
 

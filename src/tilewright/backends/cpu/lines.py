@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 
+from tilewright.backends.cpu import ranking
 from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.elementwise import ELEMENTWISE, nan_maximum
 from tilewright.backends.cpu.frame import Frame
@@ -258,7 +259,7 @@ class Lines:
             "arange": self._arange,
             "hadamard": self._hadamard,
             **dict.fromkeys(REDUCTIONS, self._reduce),
-            **dict.fromkeys(("top_values", "top_indices"), self._top),
+            "top_indices": self._top,
         }
         return emit[node.op](node, index, width)
 
@@ -380,10 +381,9 @@ class Lines:
     def _top(self, node: Node, index: Index, width: Int) -> Line:
         source, count = self.line(node.operands[0], index), node.attributes["count"]
         if count == 1:
-            values, indices = _largest(self.k, source, "is_nan_first" in node.attributes)
-        else:
-            values, indices = _top(self.k, source, count)
-        return values if node.op == "top_values" else indices
+            place = ranking.largest(self.k, source, "is_nan_first" in node.attributes)
+            return Line(1, lambda at: place)
+        return memory_line(ranking.top(self.k, source, count), count)
 
     def _hadamard(self, node: Node, index: Index, width: Int) -> Line:
         k, source = self.k, self.line(node.operands[0], index)
@@ -394,58 +394,3 @@ class Lines:
         Line(width - source.width, lambda at: zero).store(buffer + source.width)
         rotate_line(buffer, buffer, width)
         return replace(memory_line(buffer, width), dense=buffer)
-
-
-def _outranks(new: Value, old: Value) -> Value:
-    """Any number outranks NaN."""
-    return ~(new <= old) & new.equals(new)
-
-
-def _outranks_but_nan(new: Value, old: Value) -> Value:
-    return ~(new <= old) & old.equals(old)
-
-
-def _largest(k: Builder, source: Line, is_nan_first: bool) -> tuple[Line, Line]:
-    """The first of the largest and its index, with no branch. Each lane finds its own first."""
-    outranks, lowest = (_outranks_but_nan, -math.inf) if is_nan_first else (_outranks, math.nan)
-    lanes = k.vector(range(k.wide), "int32")
-    best, places = k.variable(k.value(lowest, "float32").splat(k.wide)), k.variable(lanes)
-
-    def compare(at: Column, vector: Value) -> None:
-        wins = outranks(vector, best.value)
-        if at.count is not None:
-            wins &= k.mask(k.wide, at.count)
-        best.value = wins.select(vector, best.value)
-        places.value = wins.select(lanes + k.value(at.position).astype("int32"), places.value)
-
-    source.sweep(k, compare)
-    peak = best.value.across(lambda a, b: outranks(b, a).select(b, a))
-    place = outranks(peak.splat(k.wide), best.value).select(2**31 - 1, places.value).across(minimum)
-    return Line(1, lambda at: peak), Line(1, lambda at: place)
-
-
-def _top(k: Builder, source: Line, count: int) -> tuple[Line, Line]:
-    """An insertion sort that keeps only the best. Most vectors have nothing to insert."""
-    values, indices = k.stack("float32", count + 1), k.stack("int32", count + 1)
-    lanes = k.stack("float32", k.wide)
-
-    def insert(at: Column, vector: Value) -> None:
-        lanes.store(vector)
-        enters = _outranks(vector, values[count - 1]).cast("sext", "int32").across(operator.or_) < 0
-        with (
-            k.when(enters | (k.value(at.position) < count)),
-            k.loop(0, k.wide if at.count is None else at.count) as lane,
-        ):
-            new, place = lanes[lane], k.variable(minimum(at.position + lane, count))
-            with k.repeat() as leave_if:
-                leave_if(place.value.equals(0))
-                above = values[place.value - 1]
-                leave_if(~_outranks(new, above))
-                values[place.value], indices[place.value] = above, indices[place.value - 1]
-                place.value -= 1
-            values[place.value] = new
-            indices[place.value] = (at.position + lane).astype("int32")
-
-    values[count - 1] = 0.0  # it is compared before it counts
-    source.sweep(k, insert)
-    return memory_line(values, count), memory_line(indices, count)

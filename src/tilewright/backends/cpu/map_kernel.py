@@ -43,7 +43,7 @@ class MapKernel(Template):
         for node in self.kernel.nodes:
             if node.op in REDUCTIONS:
                 work = work + frame.shape(node.operands[0])[-1]
-            elif node.op in ("top_values", "top_indices"):
+            elif node.op == "top_indices":
                 work = work + 8 * frame.shape(node.operands[0])[-1]
         if any(node.kind is Kind.LINE and node.op not in GATHERS for node in self.kernel.nodes):
             chunks = 1

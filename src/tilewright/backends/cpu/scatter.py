@@ -6,6 +6,8 @@ from tilewright.backends.cpu.values import Int, Value, ceil_div, maximum, minimu
 from tilewright.backends.faults import BAD_INDEX
 from tilewright.compiler.strides import unravel
 
+SHORT_ROW = 4
+
 
 class ScatterAdd(Template):
     def stages(self) -> list[Stage]:
@@ -14,7 +16,9 @@ class ScatterAdd(Template):
     def _count(self, frame: Frame) -> Int:
         root = self.kernel.root
         work = product(frame.shape(root)) + product(frame.shape(root.operands[1]))
-        count: Int = minimum(ceil_div(work, TILE_ELEMENTS), frame.threads)
+        # Each tile reads every index, and guesses wrongly whose it is: more than a short row costs.
+        is_short = frame.k.value(product(frame.shape(root)[1:])) < SHORT_ROW
+        count: Int = minimum(ceil_div(work, TILE_ELEMENTS), is_short.select(1, frame.threads))
         return count
 
     def _emit(self, frame: Frame, tile: Tile) -> None:
@@ -31,7 +35,10 @@ class ScatterAdd(Template):
 
                 def add(at: Column, value: Value) -> None:
                     place = out + at.position
-                    place.store(place.load(k.wide, at.count) + value, at.count)
+                    if width == 1:
+                        place.store(place.load() + value.lane(0))
+                    else:
+                        place.store(place.load(k.wide, at.count) + value, at.count)
 
                 Lines(frame).line(rows, (*index, *unravel(line, inner))).sweep(k, add)
 

@@ -197,6 +197,11 @@ class Value:
     def any(self) -> Value:
         return self.k.call(f"llvm.vector.reduce.or.v{self.lanes}i1", self, returns=("bool", 1))
 
+    def bits(self) -> Value:
+        """Of a mask, as an int64 whose lowest bit is the first lane."""
+        raw = self.k.llvm.bitcast(self.raw, ir.IntType(self.lanes))
+        return Value(self.k, self.k.llvm.zext(raw, llvm_type("int64")), "int64")
+
     def lane(self, index: int) -> Value:
         raw = self.k.llvm.extract_element(self.raw, ir.IntType(32)(index))
         return Value(self.k, raw, self.dtype)

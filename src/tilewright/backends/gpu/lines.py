@@ -170,12 +170,13 @@ class Lines:
             return self._elementwise(node, index, width)
         emit = {
             "concat": self._concat,
+            "join": self._join,
             "take": self._take,
             "take_along": self._take_along,
             "arange": self._arange,
             "hadamard": self._hadamard,
             **dict.fromkeys(REDUCTIONS, self._reduce),
-            **dict.fromkeys(("top_values", "top_indices"), self._top),
+            "top_indices": self._top,
         }
         return emit[node.op](node, index, width)
 
@@ -264,6 +265,23 @@ class Lines:
 
         return lines[0] if len(lines) == 1 else Line(width, read)
 
+    def _join(self, node: Node, index: Index, width: Int) -> Line:
+        let, axis, start, pieces = self.source.let, node.attributes["axis"], 0, []
+        for part in node.operands:
+            (length,), at = known(part.type.shape[axis]), let(f"{index[axis] + -start} + row * 0")
+            is_own = let(f"({at} >= 0) & ({at} < {length})", "inside")
+            own = (*index[:axis], at, *index[axis + 1 :])
+            pieces.append((is_own, self._memory(part, own, width, is_own)))
+            start += length
+
+        def read(at: Columns) -> Expr:
+            value = pieces[0][1].read(at)
+            for is_own, line in pieces[1:]:
+                value = let(f"tl.where({is_own}, {line.read(at)}, {value})")
+            return value
+
+        return Line(width, lru_cache(maxsize=1)(read))
+
     def _take(self, node: Node, index: Index, width: Int) -> Line:
         table, indices = node.operands
         rank = len(indices.type.shape)
@@ -327,8 +345,6 @@ class Lines:
             source.do(f"{found} = tl.where(tl.arange(0, {places}) == {place}, {best}, {found})")
 
         def decode(key: Expr) -> Expr:
-            if node.op == "top_values":
-                return source.let(f"numbers.from_key(({key} >> 32).to(tl.int32))")
             return source.let(f"0x7FFFFFFF - {key}.to(tl.int32)")
 
         def read(at: Columns) -> Expr:

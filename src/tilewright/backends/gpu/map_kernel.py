@@ -19,7 +19,7 @@ TILE_ELEMENTS = 2048
 WIDEST_TILE = 8192  # for a line that is read more than once
 PROGRAMS_EACH = 8  # for each unit, to keep it busy
 MOST_PARTS = 1024
-_WHOLE_LINES = (*REDUCTIONS, "top_values", "top_indices")
+_WHOLE_LINES = (*REDUCTIONS, "top_indices")
 
 
 class Rows(NamedTuple):

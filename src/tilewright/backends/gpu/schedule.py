@@ -41,6 +41,7 @@ TEMPLATES: dict[str, Callable[[Frame], list[Launch]]] = {
     "attention_gradient": packed_attention.launches,
     "general_gemm": general_gemm.launches,
     "cumsum": scan.launches,
+    "join": map_kernel.launches,
     **dict.fromkeys(SCATTERS, scatter.launches),
     "write_cache": kv_cache.launches,
     **dict.fromkeys(COLLECTIVES, host_steps.launches),
