@@ -88,6 +88,8 @@ CASES = {
     "cross entropy": (lambda x: [tw.cross_entropy(x, LABELS), tw.cross_entropy(x, LABELS, "none", label_smoothing=0.1)], lambda x: [F.cross_entropy(x.mT, torch.tensor(LABELS), **o) for o in ({}, {"reduction": "none", "label_smoothing": 0.1})], (2, 3, 7)),
     "conv": convolution((2, 6, 5, 9), (3, 2, 9, 17), padding=(1, 2)),
     "strided conv": convolution((1, 9, 8, 3), (3, 3, 3, 5), stride=2, padding=1),
+    "patches": convolution((2, 9, 6, 3), (4, 3, 3, 5), stride=(4, 3)),
+    "shared left operand": (*both(lambda xp, a, b: a @ b), (7, 9), (2, 3, 9, 5)),
     "sparse conv": convolution((2, 17, 8), (3, 8, 4), stride=4, dilation=2),
     "grouped conv": convolution((2, 7, 16), (2, 8, 6), groups=2, dilation=3, padding="same"),
     "depthwise conv": convolution((1, 5, 4, 6), (2, 2, 1, 6), groups=6, stride=(1, 2)),

@@ -14,13 +14,15 @@ from tilewright.lang.eager import eager
 from tilewright.lang.functions import maximum, real, where
 from tilewright.lang.products import contract, factor, like_factors
 from tilewright.lang.rules import with_gradient
-from tilewright.lang.shapes import moveaxis, permute_dims, reshape
+from tilewright.lang.shapes import moveaxis, pad, permute_dims, reshape
 from tilewright.lang.tensor import Operand, Tensor, sliced
 from tilewright.lang.windows import (
+    Window,
     Windows,
     each_tap,
     has_many_taps,
     parse,
+    space,
     spread_back,
     unfolded,
     with_padding,
@@ -112,9 +114,23 @@ def _convolve(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tenso
                 node = sliced(node, axis, chosen)
             return _convolve(g, Tensor(node), over, groups)
 
+        if groups == 1 and all(each == Window(each.taps, each.taps) for each in windows):
+            return [_side_by_side(g, weight, x), weight_gradient(g)]
         return [spread_back(x, windows, gather), weight_gradient(g)]
 
     return with_gradient(result, [x, weight], backward)
+
+
+def _side_by_side(g: Tensor, weight: Tensor, x: Tensor) -> Tensor:
+    """The gradient of `x` under windows that abut, as a ViT's do. Each tap would be a phase."""
+    (*taps, channels, outputs), rank = weight.shape, x.ndim - 2
+    flat = contract(g, reshape(weight, (math.prod(taps) * channels, outputs)).mT)
+    pairs = [axis + more for axis in range(1, rank + 1) for more in (0, rank)]
+    tiled = permute_dims(reshape(flat, (*g.shape[:-1], *taps, channels)), [0, *pairs, -1])
+    covered = list(map(operator.mul, space(g), taps, strict=True))
+    rest = [(0, size - own) for size, own in zip(space(x), covered, strict=True)]
+    whole = reshape(tiled, (x.shape[0], *covered, channels))
+    return pad(whole, [(0, 0), *rest, (0, 0)]) if any(map(any, rest)) else whole
 
 
 def _pool_windows(name: str, x: Tensor, size: Any, stride: Any, padding: Any) -> Windows:

@@ -105,7 +105,10 @@ def _matmul(g: Tensor, y: Tensor, a: Tensor, b: Tensor, *choices: Tensor, **axes
         return _routed(g, a, b, *choices)
     g, batch, depth = like_factors(g, a, b), axes.get("batch", 0), axes.get("depth", 1)
     outer, rows, inner = range(batch), range(batch, a.ndim - depth), range(a.ndim - depth, a.ndim)
-    if depth == 1:
+    if batch and a.ndim == batch + 2 and set(a.node.type.shape[:batch]) == {1}:
+        # All the batch shares it, so the batch joins the sum, and is never stored.
+        d_a = contract(tw.moveaxis(g, -2, 0), b.mT, 0, batch + 1)[(None,) * batch]
+    elif depth == 1:
         d_a = contract(g, b.mT, batch)
     elif len(rows) == 1:
         d_a = tw.moveaxis(contract(b, g.mT, batch), -1, batch)
