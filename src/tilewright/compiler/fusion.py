@@ -15,6 +15,7 @@ MAX_DEPTH = 64
 # Each concatenation multiplies a kernel's code, and each rotation takes a line of its stack.
 BULKY, MAX_BULKY = ("concat", "hadamard"), 2
 COSTLY = [name for name, row in ELEMENTWISE.items() if row.flops]  # dozens of instructions each
+LONG_CHAIN = 8  # cheap operations that are together as costly, such as a depthwise convolution
 # A line of this length is worth sharing among threads, unless there are that many lines anyway.
 LONG_REDUCTION, MOST_PARTS = 1 << 15, 64
 
@@ -61,11 +62,18 @@ class Kernel:
     def reread(self) -> set[Node]:
         """Costly values that several passes over a line need, as a softmax does its weights."""
         passes: dict[Node, set[Node | None]] = defaultdict(set, {n: {None} for n in self.writes})
+        steps: Counter[Node] = Counter()  # along the longest chain that leads to each
+        for node in self.nodes:
+            if node.kind is Kind.ELEMENTWISE and node.type.shape[-1:] not in ((), (1,)):
+                steps[node] = 1 + max(steps[operand] for operand in node.operands)
+        kept = set()
         for node in reversed(self.nodes):
-            is_own_pass = node.op in REDUCTIONS or (node.op in COSTLY and len(passes[node]) > 1)
+            is_long = steps[node] >= LONG_CHAIN and node.type.dtype == "float32"
+            if (is_long or node.op in COSTLY) and len(passes[node]) > 1:
+                kept.add(node)
             for operand in node.operands:
-                passes[operand] |= {node} if is_own_pass else passes[node]
-        return {node for node in self.nodes if node.op in COSTLY and len(passes[node]) > 1}
+                passes[operand] |= {node} if node in kept or node.op in REDUCTIONS else passes[node]
+        return kept
 
     def collect(self, stored: set[Node]) -> None:
         """Fill `nodes` and `reads`, in an order that depends only on the kernel's structure."""

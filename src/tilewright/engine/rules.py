@@ -118,13 +118,13 @@ def option(values: Values) -> Callable[[Ban], Ban]:
 
 @option(TOKEN_IDS)
 def suppress_tokens(history: History, tokens: Collection[int]) -> Collection[int]:
-    return set(tokens)
+    return tokens
 
 
 def _banned(history: History) -> Iterator[Collection[int]]:
     yield from (rule(history) for rule in BANS)
-    named = history.sampling.bans.items()
-    yield {token for name, value in named for token in NAMED_BANS[name][1](history, value)}
+    for name, value in history.sampling.bans.items():
+        yield NAMED_BANS[name][1](history, value)
 
 
 ADJUSTMENTS = (add_bias, penalize)
@@ -152,13 +152,13 @@ def adjust(scores: Floats, history: History) -> None:
 
 def changes(history: History) -> list[Change]:
     """What `adjust` and then `ban` do, for a device to do in their place. Not for a grammar."""
-    bans = (Change(list(tokens), -np.inf) for tokens in _banned(history))
-    return [*filter(None, (rule(history) for rule in ADJUSTMENTS)), *bans]
+    bans = Change(list(set[int]().union(*_banned(history))), -np.inf)
+    return [*filter(None, (rule(history) for rule in ADJUSTMENTS)), bans]
 
 
 def ban(scores: Floats, history: History) -> None:
     if history.grammar:
         np.putmask(scores, ~history.grammar.allowed(), -np.inf)
     for tokens in _banned(history):
-        for token in tokens:
-            scores[token] = -np.inf
+        if tokens:
+            scores[np.fromiter(tokens, np.intp, len(tokens))] = -np.inf

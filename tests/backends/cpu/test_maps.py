@@ -267,6 +267,15 @@ def test_joining_before_named_axes_is_one_copy_with_a_gradient(device):
     assert [kernel.template for kernel in rolled.plan(whole(2, 3, 4)).kernels] == ["join"]
 
 
+def test_a_long_chain_under_a_norm_is_computed_once():
+    x, w, ones = normal(1, 6, 6, 40), normal(3, 3, 1, 40), np.ones(40, "f")
+    function = tw.jit(lambda x: tw.layer_norm(tw.conv(x, w, groups=40), ones, ones))
+    (kernel,) = function.plan(x).kernels
+    assert len(kernel.reread) == 1
+    apart = tw.layer_norm(tw.conv(x, w, groups=40), ones, ones)
+    np.testing.assert_allclose(function(x), apart, atol=1e-6)
+
+
 def test_long_lines_are_joined_by_all_threads():
     x, y = normal(2, 40_001), normal(2, 30_000)
     assert plan_of(lambda x, y: tw.concat([x, y], 1), x, y).kernels[0].template == "join"
