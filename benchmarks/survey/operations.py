@@ -36,6 +36,7 @@ class Operation(Job):
     operands: tuple[tuple[int, ...] | Indices, ...]
     flops: float = 0  # of its products
     gathers: bool = False  # it reads only as much as it writes
+    view: Callable[[np.ndarray], np.ndarray] = np.asarray  # of each operand, before the call
 
     @property
     def title(self) -> str:
@@ -45,7 +46,7 @@ class Operation(Job):
         return [
             np.random.default_rng(seed).integers(each.below, size=each.shape)
             if isinstance(each, Indices)
-            else normal(*each, seed=seed)
+            else self.view(normal(*each, seed=seed))
             for seed, each in enumerate(self.operands)
         ]
 

@@ -111,6 +111,12 @@ def along(name: str, axis: int, *shape: int) -> Row:
     return operation(f"{name} on axis {axis}", lambda xp, x: getattr(xp, name)(x, axis=axis), shape)
 
 
+def viewed(name: str, view: Function, peers: tuple[str, ...]) -> Row:
+    """Only some peers keep a NumPy array's strides."""
+    job = Operation(name, lambda xp, x: xp.sum(x, axis=0), (MATRIX,), view=view)
+    return Row(job, ("numpy", *peers))
+
+
 def bridged(name: str, rows: int, width: int) -> Iterator[tuple[str, Row]]:
     """One dense layer, through each bridge, beside the framework's own ways to run it."""
     shapes, flops = ((rows, width), (width, width), (width,)), 2 * rows * width**2
@@ -200,6 +206,8 @@ OPERATIONS = {
     "sum-all": operation("sum", lambda xp, x: xp.sum(x), MATRIX),
     "sum-0": along("sum", 0, *MATRIX),
     "sum-1": along("sum", 1, *MATRIX),
+    "sum-transposed": viewed("sum of a transposed argument", lambda x: x.T, TORCH),
+    "sum-gaps": viewed("sum of an argument with gaps", lambda x: x[:, :997], ()),
     "sum-narrow-0": along("sum", 0, *NARROW),
     "sum-narrow-1": along("sum", 1, *NARROW),
     "max-middle": along("max", 1, 67, 131, 197),
@@ -217,6 +225,9 @@ OPERATIONS = {
     "softmax-1": along("softmax", 1, *LOGITS),
     "softmax-narrow": along("softmax", 1, *NARROW),
     "top-k": operation("top 40", lambda xp, x: xp.top_k(x, 40)[0], LOGITS),
+    "top-300": operation("top 300", lambda xp, x: xp.top_k(x, 300)[0], (97, 1129)),
+    "remainder": operation("remainder", lambda xp, x, y: x % y, MATRIX, MATRIX),
+    "stack": operation("stack", lambda xp, x, y: xp.stack([x, y]), MATRIX, MATRIX),
     "layer-norm": operation("layer norm", lambda xp, x, w: xp.layer_norm(x, w, w), (8192, 331), (331,)),
     "transpose": operation("transpose", lambda xp, x: x.T, MATRIX),
     "permute": operation("channels last", lambda xp, x: xp.permute_dims(x, (0, 2, 3, 1)), (7, 37, 67, 71)),
@@ -227,6 +238,7 @@ OPERATIONS = {
     "scatter": operation("scatter rows", lambda xp, x, i, v: xp.scatter_add(x, i, v), (1531, 97), Indices((8192,), 1531), (8192, 97)),
     "batched": operation("batched product", lambda xp, a, b: a @ b, (773, 11, 13), (773, 13, 7), flops=2 * 773 * 11 * 13 * 7),
     "attention": operation("attention", lambda xp, q, k, v: xp.attention(q, k, v), *[(3, 5, 331, 40)] * 3, flops=4 * 15 * 331**2 * 40),
+    "attention-one": operation("attention of one query", lambda xp, q, k, v: xp.attention(q, k, v), (3, 5, 1, 40), *[(3, 5, 3331, 40)] * 2, flops=4 * 15 * 3331 * 40),
 }
 NETWORKS = {
     "train-gpt": Row(Example("GPT training", "gpt_training", 1), TORCH),

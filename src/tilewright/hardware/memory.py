@@ -1,5 +1,6 @@
 """Memory that costs nothing until it is touched."""
 
+import ctypes
 import mmap
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 HUGE_PAGE = 2 << 20
+_LIBC = ctypes.CDLL(None)
 
 
 def aligned_zeros(nbytes: int) -> np.ndarray:
@@ -31,6 +33,14 @@ def lazy_zeros(nbytes: int, huge_pages: bool = True) -> np.ndarray:
     whole = np.frombuffer(mapping, np.uint8)
     start = -whole.__array_interface__["data"][0] % alignment
     return whole[start : start + nbytes]
+
+
+def ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """For another library's new memory. Faulting it in by small pages can outlast its kernel."""
+    if sys.platform == "linux" and nbytes >= 2 * HUGE_PAGE:
+        start = address + -address % mmap.PAGESIZE
+        length = ctypes.c_size_t(address + nbytes - start)
+        _LIBC.madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
 
 
 def hollow(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:

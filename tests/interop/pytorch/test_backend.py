@@ -18,6 +18,18 @@ def compiled(function, **options):
     return torch.compile(function, backend="tilewright", fullgraph=True, **options)
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_repeated_keys_and_values_are_not_copied(rows):
+    def attend(q, k, v):
+        k, v = (x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v)
+
+    heads = torch.randn(2, 6, rows, 8), torch.randn(2, 2, 40, 8), torch.randn(2, 2, 40, 8)
+    with tw.profile() as run:
+        assert_close(compiled(attend, dynamic=False)(*heads), attend(*heads))
+    assert not any("broadcast" in row.name for row in run.report().kernels)
+
+
 def test_weights_changed_in_place_are_never_stale():
     model, x = nn.Linear(16, 8).eval(), torch.randn(3, 16)
     fast = compiled(model)

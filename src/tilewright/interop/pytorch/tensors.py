@@ -10,6 +10,7 @@ import torch
 from tilewright.backends.cpu.executable import Executable
 from tilewright.backends.cpu.pool import Pool, other_pool, shared_pool
 from tilewright.errors import InputError
+from tilewright.hardware.memory import ask_for_huge_pages
 from tilewright.ir.types import ITEM_BYTES
 
 DTYPES = {name: getattr(torch, name) for name in ITEM_BYTES}
@@ -86,5 +87,8 @@ def run(
             torch.empty_permuted(shape, order, dtype=DTYPES[dtype], device=CPU)
             for (shape, dtype), order in zip(results, orders, strict=True)
         ]
-    executable.run_at(addresses + [x.data_ptr() for x in made], sizes, _pool())
+    for x in made:
+        addresses.append(x.data_ptr())
+        ask_for_huge_pages(addresses[-1], x.nbytes)
+    executable.run_at(addresses, sizes, _pool())
     return made

@@ -209,6 +209,15 @@ def _by_rows(x: Arranged) -> Tensor:
     return tw.swapaxes(real(x.permuted([0, 2, 1, 3]).plain()), 1, 2)
 
 
+def _unrepeated(x: Arranged) -> Arranged:
+    """transformers copies each KV head for all its queries' heads, which the kernel needs not."""
+    node, heads = x.tensor.node, x.axes[1]
+    if node.op != "broadcast" or len(heads) != 2:
+        return x
+    shared = tuple(1 if axis == heads[1] else size for axis, size in enumerate(node.type.shape))
+    return x.holding(Tensor(node.operands[0])) if node.operands[0].type.shape == shared else x
+
+
 def _attender(is_causal: bool, mask: Arranged | None, scale: float | None) -> Callable[..., Tensor]:
     added = None if mask is None else mask.plain()
     return lambda q, k, v: tw.attention(q, k, v, mask=added, causal=is_causal, scale=scale)
@@ -219,7 +228,8 @@ def attention(
 ) -> list[Tensor]:
     if dropout:
         raise Unsupported("dropout")
-    heads = list(map(_by_rows, (q, k, v)))
+    keys, values = _unrepeated(k), _unrepeated(v)
+    heads = list(map(_by_rows, (q, keys, values) if keys.dims == values.dims else (q, k, v)))
     # PyTorch's gradient would read the scores' log-sum. Ours does not, so it is seldom computed.
     return [_attender(*options)(*heads), _log_sums(heads[0], heads[1], *options)]
 
