@@ -31,6 +31,7 @@ _SAME_NAME = """
     any.dim any.dims arange.start_step bmm.default cat.default cumsum.default full.default
     gather.default index_select.default mean.default mean.dim mm.default round.default select.int
     slice.Tensor sum.dim_IntList var.correction var_mean.correction view.default where.self
+    prod.default prod.dim_int
 """
 _LAYERS = "avg_pool2d elu embedding gelu hardtanh leaky_relu relu silu"
 # For each row of the table, an OpInfo whose samples reach it.

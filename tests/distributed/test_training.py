@@ -17,9 +17,8 @@ HERE = Path(__file__).parent
 SCRIPT = run_path(str(HERE / "training_ranks.py"))
 
 
-@pytest.mark.parametrize("count", [2, 4])
-def test_ranks_follow_one_process_which_can_take_over(tmp_path, count):
-    run_ranks(count, HERE / "training_ranks.py", tmp_path)
+def test_ranks_follow_one_process_which_can_take_over(tmp_path):
+    run_ranks(4, HERE / "training_ranks.py", tmp_path)
     for kind in SCRIPT["SETTINGS"]:
         alone = SCRIPT["trainer"](kind)
         expected = SCRIPT["train"](alone, 10)

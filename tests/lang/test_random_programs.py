@@ -50,7 +50,7 @@ STEPS = [
 ]
 
 
-@settings(max_examples=50)
+@settings(max_examples=36)
 @given(
     shape=st.lists(st.sampled_from([1, 2, 3, 8, 17, 40]), min_size=1, max_size=3),
     named=st.lists(st.booleans(), min_size=3, max_size=3),

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.compiler.reductions import TINY_LINE
-from tilewright.ir.types import Shape, Size, known
+from tilewright.ir.types import Shape, Size
 from tilewright.lang.orders import FEWEST_ELEMENTS
 from tilewright.lang.tensor import constants
-from tilewright.lang.tracing import Jitted
+from tilewright.lang.tracing import Call, Jitted
 
 
 class SelfNaming(Jitted):
@@ -20,13 +20,10 @@ class SelfNaming(Jitted):
 
     def _match(self, parameter: str, shape: Shape, sizes: dict[str, Any]) -> Shape:
         names: dict[Size, str] = {size: name for name, size in sizes.items()}
-        # Many short lines have kernels of their own, which need to know their length.
-        is_large = math.prod(known(*shape)) >= FEWEST_ELEMENTS
-        fixed = [size for size in known(*shape) if is_large and size <= TINY_LINE]
-        varying = [size for size in shape if self.varies(parameter, size) and size not in fixed]
-        for size in varying:
-            sizes[names.setdefault(size, f"size{len(names)}")] = size
-        return tuple(names[size] if size in varying else size for size in shape)
+        for size in shape:
+            if self.varies(parameter, size):
+                sizes[names.setdefault(size, f"size{len(names)}")] = size
+        return tuple(names[size] if self.varies(parameter, size) else size for size in shape)
 
     def _trace(self, bound: Any) -> Any:
         return self._function(*bound.args, **bound.kwargs)
@@ -36,6 +33,13 @@ class _OneOperation(SelfNaming):
     """A Python float is an option, such as an exponent or a rate."""
 
     _takes_floats = False
+
+    def _split(self, arguments: dict[str, Any], fixed: frozenset[str]) -> Call:
+        """Many short lines have kernels of their own, which need to know their length."""
+        call = super()._split(arguments, fixed)
+        tiny = {name for name, size in call.sizes.items() if size <= TINY_LINE}
+        is_large = any(math.prod(array.shape) >= FEWEST_ELEMENTS for array in call.arrays)
+        return super()._split(arguments, fixed | tiny) if tiny and is_large else call
 
 
 class eager[**Parameters, Result]:

@@ -276,6 +276,22 @@ def test_a_long_chain_under_a_norm_is_computed_once():
     np.testing.assert_allclose(function(x), apart, atol=1e-6)
 
 
+def test_a_joined_value_may_replace_its_own_part():
+    def shifted(x, y):
+        return tw.reuse_tensor(x, tw.concat([x[1:], y]))
+
+    x, y = whole(4, 9000), whole(1, 9000) + 1
+    expected = np.concat([x[1:], y])
+    tw.jit(shifted, donate="x", shapes={"x": (4, "n"), "y": (1, "n")})(x, y)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_short_lines_outside_jit_leave_other_sizes_named():
+    tw.fmod(normal(30_000, 3), normal(3))
+    programs = [tw.fmod._compiled.executable(normal(7, n), normal(n)) for n in (5, 6)]
+    assert programs[0] is programs[1]
+
+
 def test_long_lines_are_joined_by_all_threads():
     x, y = normal(2, 40_001), normal(2, 30_000)
     assert plan_of(lambda x, y: tw.concat([x, y], 1), x, y).kernels[0].template == "join"

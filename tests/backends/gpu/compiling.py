@@ -174,7 +174,9 @@ CASES = {
         arithmetic, 1 << 16, ("float32", "rows", 70), ("float32", 9000, 70), ("int64", "rows")
     ),
     "along lines": lambda: planned(along_lines, 1, ("float32", 9000, 70), ("int64", 9000, 5)),
-    "short named lines": lambda: planned(lambda x: [tw.softmax(x)], 1, ("float32", 9000, "rows")),
+    "short named lines": lambda: planned(
+        lambda x: [tw.softmax(x), tw.prod(tw.stack([x, x]), -1)], 1, ("float32", 9000, "rows")
+    ),
     "bfloat16 product": lambda: product("bfloat16", bias=BIAS, activation=traced("gelu")),
     "float32 product": lambda: product("float32", alpha=2.0, beta=0.5),
     "float64 product": lambda: product("float64", activation=traced("tanh")),
