@@ -21,6 +21,7 @@ from tilewright.ir.types import HALF_TYPES, Type, resolve
 from tilewright.lang import Tensor, trees
 from tilewright.lang.backward import backward, fresh
 from tilewright.lang.functions import real
+from tilewright.lang.orders import inverse
 from tilewright.lang.tensor import dtype_name
 from tilewright.lang.tracing import Jitted, Program, signature_of, with_entry
 
@@ -77,7 +78,7 @@ class Operation:
         """For operands that are dense once their axes are put in these orders."""
 
         def function(*operands: Tensor) -> Any:
-            inverses = (np.argsort(order).tolist() for order in orders)
+            inverses = map(inverse, orders)
             return self.function(*map(tw.permute_dims, operands, inverses, strict=True))
 
         types = [

@@ -9,8 +9,6 @@ from functools import partial, reduce
 from itertools import accumulate
 from typing import Any, cast
 
-import numpy as np
-
 from tilewright import lang as tw
 from tilewright.errors import InputError
 from tilewright.ir.elementwise import ELEMENTWISE
@@ -19,6 +17,7 @@ from tilewright.ir.types import known
 from tilewright.lang.attending import spelled_out
 from tilewright.lang.backward import pull_back
 from tilewright.lang.indexing import scattered, scattered_along, taken_along
+from tilewright.lang.orders import inverse
 from tilewright.lang.products import contract, like_factors
 from tilewright.lang.rules import Gradients, remembered
 from tilewright.lang.tensor import Tensor, padded, sliced, take_rows
@@ -152,7 +151,7 @@ _RULES: dict[str, Callable[..., Gradients]] = {
         tw.where(condition, 0, g),
     ],
     "reshape": lambda g, y, x, shape: [tw.reshape(g, x.shape)],
-    "permute": lambda g, y, x, axes: [tw.permute_dims(g, np.argsort(axes).tolist())],
+    "permute": lambda g, y, x, axes: [tw.permute_dims(g, inverse(axes))],
     "slice": _slice,
     "pad": _pad,
     "window": _window,

@@ -4,6 +4,7 @@ A program takes such an array as it lies, and permutes it for itself. NumPy's co
 up to forty times as long as a kernel that reads it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,5 +22,6 @@ def stored_order(array: Any) -> Order | None:
     return order if array.transpose(order).flags.c_contiguous else None
 
 
-def inverse(order: Order) -> Order:
+def inverse(order: Sequence[int]) -> Order:
+    """The permutation that undoes this one."""
     return tuple(map(order.index, range(len(order))))

@@ -8,6 +8,7 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from tilewright.interop.pytorch.lowering.table import row_name
+from tilewright.lang.orders import inverse
 
 aten = torch.ops.aten
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
@@ -76,7 +77,7 @@ def _dropout(x: torch.Tensor, rate: float, is_training: bool | None) -> Any:
         return NotImplemented
     order = list(x.dim_order())  # eager mode draws in the order of memory
     drawn = aten.bernoulli.p(x.new_empty([x.shape[a] for a in order], dtype=torch.bool), 1 - rate)
-    mask = drawn.permute([order.index(axis) for axis in range(x.ndim)])
+    mask = drawn.permute(inverse(order))
     return x * mask * (1 / (1 - rate)), mask
 
 

@@ -23,6 +23,7 @@ from tilewright.interop.pytorch.translation import Translation, row_of
 from tilewright.interop.reports import open_reports
 from tilewright.ir.types import Type, resolve
 from tilewright.lang import Tensor, trees
+from tilewright.lang.orders import Order
 from tilewright.lang.tracing import with_entry
 
 
@@ -112,7 +113,7 @@ class Segment:
                 weakref.finalize(snapshot, _forget, weakref.ref(self), variant)
         return self._operations[variant]
 
-    def _by_factor(self, node: fx.Node, order: tensors.Order | None) -> list[int]:
+    def _by_factor(self, node: fx.Node, order: Order | None) -> list[int]:
         starts = [*accumulate(map(len, dims := self._dims[node]), initial=0)]
         return [axis for dim in order or range(len(dims)) for axis in range(*starts[dim : dim + 2])]
 

@@ -12,13 +12,12 @@ from tilewright.backends.cpu.pool import Pool, other_pool, shared_pool
 from tilewright.errors import InputError
 from tilewright.hardware.memory import ask_for_huge_pages
 from tilewright.ir.types import ITEM_BYTES
+from tilewright.lang.orders import Order, inverse
 
 DTYPES = {name: getattr(torch, name) for name in ITEM_BYTES}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 PLAIN = {torch.Tensor, torch.nn.Parameter}
 CPU = torch.device("cpu")
-
-Order = tuple[int, ...]
 
 _PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 _TEAM, _PROCESS = ctypes.cast(_PARALLEL or 0, ctypes.c_void_p).value, os.getpid()
@@ -55,7 +54,7 @@ def dense(tensor: torch.Tensor, order: Order | None) -> torch.Tensor:
 
 def _from_memory(tensor: torch.Tensor, shape: Sequence[int], order: Sequence[int]) -> torch.Tensor:
     stored = tensor.view([shape[axis] for axis in order])
-    return stored.permute([order.index(axis) for axis in range(len(shape))]).detach()
+    return stored.permute(inverse(order)).detach()
 
 
 def run(

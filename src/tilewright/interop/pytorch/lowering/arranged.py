@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tilewright.errors import InputError
 from tilewright.ir.graph import Node
 from tilewright.ir.types import Shape, Size, known, volume
+from tilewright.lang.orders import inverse
 from tilewright.lang.tensor import Tensor, permuted, reshaped
 
 Dims = Sequence[Shape]
@@ -41,10 +42,6 @@ def flat[T](groups: Iterable[Iterable[T]]) -> tuple[T, ...]:
 
 def merged(dim: Shape) -> Size:
     return dim[0] if len(dim) == 1 else math.prod(known(*dim))
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +141,7 @@ class Arranged:
         tensor = self.permuted(order).spelled(flat(dims))
         ends = accumulate(map(len, dims), initial=0)
         groups = [tuple(range(*pair)) for pair in pairwise(ends)]
-        lined = Arranged(tensor, groups).permuted(_inverse(order))
+        lined = Arranged(tensor, groups).permuted(inverse(order))
         return lined, lined.groups[dim][0]
 
     def beside(self, leader: Arranged) -> Tensor:
@@ -155,4 +152,5 @@ class Arranged:
         split = self.reshaped([(shape[axis],) * (axis in own) for axis in axes])
         target = [size if axis in own else 1 for axis, size in enumerate(shape)]
         unneeded = max(min(min(own, default=len(shape)), len(shape) - self.tensor.ndim), 0)
-        return split.permuted(_inverse(axes)).spelled(target[unneeded:])
+        ascending = sorted(range(len(axes)), key=axes.__getitem__)  # `axes` may have gaps
+        return split.permuted(ascending).spelled(target[unneeded:])

@@ -11,6 +11,7 @@ from tilewright.ir.types import known, volume
 from tilewright.lang import Tensor
 from tilewright.lang.functions import real
 from tilewright.lang.indexing import scattered
+from tilewright.lang.orders import inverse
 from tilewright.lang.shapes import along
 from tilewright.lang.tensor import padded, sliced, take_rows
 
@@ -78,7 +79,7 @@ def concat(out: Spec, parts: Sequence[Arranged | None], dim: int) -> Arranged:
         order, outer, inner = [*order[:place], *order[place + 1 :], dim], outer + inner, ()
     lines = [x.permuted(order).spelled((*outer, merged(x.dims[dim] + inner))) for x in filled]
     joined = Arranged.of(tw.concat(lines, -1)).reshaped([out.dims[each] for each in order])
-    return joined.permuted(map(order.index, range(len(order))))
+    return joined.permuted(inverse(order))
 
 
 def pad(out: Spec, x: Arranged, widths: Sequence[int], value: Any) -> Arranged:
