@@ -298,10 +298,12 @@ def test_long_lines_are_joined_by_all_threads():
     np.testing.assert_array_equal(tw.concat([x, y[:, 1:]], 1), np.concat([x, y[:, 1:]], 1))
 
 
-@pytest.mark.parametrize("count", [2, 8, 9, 70, 101])
-def test_the_top_are_those_of_a_stable_sort(count, isa):
-    x = np.random.default_rng(0).choice([np.nan, np.inf, -np.inf, *range(9)], (40, 101)).astype("f")
-    x[0], x[1], x[2], x[3, :95] = np.arange(101), -np.arange(101), np.nan, np.nan
+@pytest.mark.parametrize(("count", "width"), [(2, 7), (8, 301), (9, 301), (70, 901), (101, 101)])
+def test_the_top_are_those_of_a_stable_sort(count, width, isa):
+    few = [np.nan, np.inf, -np.inf, -0.0, *range(9)]
+    x = np.random.default_rng(0).choice(few, (40, width)).astype("f")
+    x[0], x[1], x[2], x[3, :-6] = np.arange(width), -np.arange(width), np.nan, np.nan
+    x[4], x[5:9] = np.copysign(0, x[4]), normal(4, width)
     values, indices = tw.jit(lambda x: tw.top_k(x, count))(x)
     np.testing.assert_array_equal(indices, np.argsort(-x, kind="stable")[:, :count])
     np.testing.assert_array_equal(values, np.take_along_axis(x, indices, 1))

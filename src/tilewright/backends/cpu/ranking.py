@@ -1,10 +1,13 @@
 """Finds the indices of a line's largest values. Of equal ones, the earlier comes first."""
 
 import math
-from typing import TYPE_CHECKING
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.backends.cpu.builder import Builder
-from tilewright.backends.cpu.values import Pointer, Value, maximum, minimum
+from tilewright.backends.cpu.values import Int, Pointer, Value, minimum
 
 if TYPE_CHECKING:
     from tilewright.backends.cpu.lines import Column, Line
@@ -37,84 +40,133 @@ def largest(k: Builder, source: Line, is_nan_first: bool) -> Value:
     return outranks(peak.splat(k.wide), best.value).select(2**31 - 1, places.value).across(minimum)
 
 
-def top(k: Builder, source: Line, count: int) -> Pointer:
-    """Gathers the values that beat the worst so far, and sorts them when its room is full."""
-    assert isinstance(source.width, int)
-    wanted = min(count + count // 2 + 4, source.width)
-    size = max(1 << (wanted - 1).bit_length(), 2 * k.lanes_of("float64"))
-    keys, fresh = k.stack("int64", size), k.stack("int64", k.wide)
-    filled, worst = k.variable(0), k.variable(k.value(math.nan, "float32"))
-    is_open = k.variable(k.value(1, "bool"))  # even to NaN, until the first sorting
+class _Kept(NamedTuple):
+    """The candidates, in the line's order. A rank is an int32 that orders as the value does."""
 
-    def keep_the_best() -> None:
-        (keys + filled.value).clear(size - filled.value)
-        k.outline(_sort, keys.view("float64"), size)
-        filled.value, worst.value, is_open.value = count, _value_of(keys[count - 1]), 0
+    ranks: Pointer
+    places: Pointer
+    state: Pointer  # how many there are, and a rank that enough of them reach
+    block: int  # ranks that are compared at once
+
+
+_NO_RANK, _NAN_RANK, _HIGHEST = -(2**31), 1 - 2**31, 2**31 - 1
+
+
+def top(k: Builder, source: Line, count: int) -> Pointer:
+    """Gathers the values that beat the worst so far, and thins them out when its room is full."""
+    assert isinstance(source.width, int)
+    block = min(max(1 << (count - 1).bit_length(), 8), 32)
+    room = min(4 * count + 32, source.width)
+    size, lanes = room + k.wide + block, k.vector(range(k.wide), "int32")
+    kept = _Kept(k.stack("int32", size), k.stack("int32", size), k.stack("int64", 2), block)
+    fresh, filled = k.stack("int32", k.wide), k.variable(0)
+    worst = k.variable(k.value(math.nan, "float32"))
+
+    def thin_out() -> None:
+        kept.state[0] = filled.value
+        k.outline(_thin_out, kept, count)
+        filled.value = kept.state[0]
+        worst.value = _in_order(kept.state[1].astype("int32")).view("float32")
 
     def sift(at: Column, vector: Value) -> None:
-        enters = _outranks(vector, worst.value) | is_open.value
+        def ranks() -> Value:
+            return vector.equals(vector).select(_in_order((vector + 0.0).view("int32")), _NAN_RANK)
+
+        first = k.value(at.position).astype("int32")
+        enters = _outranks(vector, worst.value)
         enters = enters if at.count is None else enters & k.mask(k.wide, at.count)
-        waiting = k.variable(enters.bits())
-        with k.when(~waiting.value.equals(0)):
-            fresh.store(_key(vector, k.vector(range(k.wide), "int64") + at.position))
-            with k.repeat() as leave_if:
-                with k.when(filled.value.equals(size)):
-                    keep_the_best()
-                lane = k.call(
-                    "llvm.cttz.i64", waiting.value, k.value(1, "bool"), returns=("int64", 1)
-                )
-                keys[filled.value] = fresh[lane]
-                filled.value += 1
-                waiting.value &= waiting.value - 1
-                leave_if(waiting.value.equals(0))
+        with k.either(k.value(at.position) < room) as (is_early, is_late):
+            with is_early:
+                (kept.ranks + filled.value).store(ranks())
+                (kept.places + filled.value).store(lanes + first)
+                filled.value += k.wide if at.count is None else at.count
+            with is_late, k.when(enters.any()):
+                with k.when(filled.value >= room):
+                    thin_out()
+                fresh.store(ranks())
+                with _each_lane(enters) as lane:
+                    kept.ranks[filled.value] = fresh[lane]
+                    kept.places[filled.value] = first + lane.astype("int32")
+                    filled.value += 1
 
     source.sweep(k, sift)
-    keep_the_best()
-    indices = k.stack("int32", count)
-    with k.loop(0, count) as place:
-        indices[place] = (~keys[place] & _LAST_INDEX).astype("int32")
+    if source.width > block:
+        thin_out()
+    indices, kept.state[0] = k.stack("int32", size), filled.value
+    k.outline(_sort, kept, indices)
     return indices
-
-
-# A key is a value's rank above its index's complement. As a float64 it is positive and normal, so
-# two instructions order a pair, where AVX2's integers would take three.
-_LAST_INDEX, _OFFSET = 2**31 - 1, 2**62 + 2**52
-
-
-def _key(value: Value, index: Value) -> Value:
-    rank = value.equals(value).select(_in_order((value + 0.0).view("int32")), -(2**31))
-    return (rank.astype("int64") << 31) + (_LAST_INDEX - index) + _OFFSET
-
-
-def _value_of(key: Value) -> Value:
-    return _in_order((key - _OFFSET >> 31).astype("int32")).view("float32")
 
 
 def _in_order(bits: Value) -> Value:
     """Turns floats' bits into integers that order as they do, and back."""
-    return bits ^ (bits >> 31 & _LAST_INDEX)
+    return bits ^ (bits >> 31 & _HIGHEST)
 
 
-def _sort(k: Builder, keys: Pointer, size: int) -> None:
-    """Batcher's bitonic network, largest first. Each round merges runs that go opposite ways."""
-    width = k.lanes_of("float64")
-    lanes = k.vector(range(width), "int64")
-    for run in (1 << bit for bit in range(1, size.bit_length())):
-        distance = k.variable(run // 2)
-        with k.repeat() as leave_if:
-            leave_if((apart := distance.value) < width)
-            with k.loop(0, size // 2, width) as number:
-                first = number + (number & -apart)
-                high = keys + (first & run).equals(0).select(first, first + apart)
-                low = keys + (first & run).equals(0).select(first + apart, first)
-                a, b = high.load(width), low.load(width)
-                high.store(maximum(a, b))
-                low.store(minimum(a, b))
-            distance.value = apart // 2
-        with k.loop(0, size, width) as first:
-            own, falls = (keys + first).load(width), ((lanes + first) & run).equals(0)
-            for near in (1 << bit for bit in reversed(range(min(run, width).bit_length() - 1))):
-                other = own.shuffle([lane ^ near for lane in range(width)])
-                is_low = (lanes & near).equals(0) ^ falls
-                own = is_low.select(minimum(own, other), maximum(own, other))
-            (keys + first).store(own)
+@contextmanager
+def _each_lane(mask: Value) -> Iterator[Value]:
+    k = mask.k
+    waiting = k.variable(mask.bits())
+    with k.repeat() as leave_if:
+        leave_if(waiting.value.equals(0))
+        yield k.call("llvm.cttz.i64", waiting.value, k.value(1, "bool"), returns=("int64", 1))
+        waiting.value &= waiting.value - 1
+
+
+def _end_with_no_rank(kept: _Kept) -> Value:
+    """So that whole blocks can be read. Returns how many are kept."""
+    filled = kept.state[0]
+    (kept.ranks + filled).store(filled.k.value(_NO_RANK, "int32").splat(kept.block))
+    return filled
+
+
+def _thin_out(k: Builder, kept: _Kept, count: int) -> None:
+    """Keeps the best `count`, and a few more if that ends the bisection sooner."""
+    filled, most = _end_with_no_rank(kept), max(count + count // 16, kept.block)
+    low, reaching_low = k.variable(_NAN_RANK), k.variable(filled)
+    high, reaching_high = k.variable(_HIGHEST), k.variable(0)
+    with k.repeat() as leave_if:
+        leave_if((reaching_low.value <= most) | (high.value - low.value < 2))
+        middle = low.value + high.value >> 1
+        tally = k.variable(k.value(0, "int32").splat(kept.block))
+        with k.loop(0, filled, kept.block) as first:
+            is_above = (kept.ranks + first).load(kept.block) > (middle - 1).astype("int32")
+            tally.value -= is_above.cast("sext", "int32")
+        reaching = tally.value.across(operator.add).astype("int64")
+        is_enough = reaching >= count
+        for bound, other, new in (low, high, middle), (reaching_low, reaching_high, reaching):
+            bound.value = is_enough.select(new, bound.value)
+            other.value = is_enough.select(other.value, new)
+
+    least, taken = low.value.astype("int32"), k.variable(0)
+    spare = k.variable(most - reaching_high.value)  # for those that tie with the least
+    with (
+        k.loop(0, filled, kept.block) as first,
+        _each_lane((kept.ranks + first).load(kept.block) >= least) as lane,
+    ):
+        rank = kept.ranks[first + lane]
+        kept.ranks[taken.value], kept.places[taken.value] = rank, kept.places[first + lane]
+        spare.value -= rank.equals(least).select(1, 0)
+        taken.value += (rank.equals(least) & (spare.value < 0)).select(0, 1)
+    kept.state[0], kept.state[1] = taken.value, low.value
+
+
+def _sort(k: Builder, kept: _Kept, indices: Pointer) -> None:
+    """Each goes to the place that counts those before it. Counting needs no shuffle or store."""
+    filled, lanes = _end_with_no_rank(kept), k.vector(range(kept.block), "int32")
+    counts = k.stack("int32", kept.block)
+    with k.blocks(0, filled, kept.block) as (first, length):
+        own, ahead = (kept.ranks + first).load(kept.block), k.variable(lanes * 0)
+
+        def count(start: Int, stop: Int, wins_ties: Callable[[Value], Value | int]) -> None:
+            with k.loop(start, stop) as other:
+                ahead.value -= (own - wins_ties(other) < kept.ranks[other]).cast("sext", "int32")
+
+        def is_earlier(other: Value) -> Value:
+            return (lanes > (other - first).astype("int32")).cast("zext", "int32")
+
+        count(0, first, lambda other: 1)
+        count(first, first + length, is_earlier)
+        count(first + length, filled, lambda other: 0)
+        counts.store(ahead.value)
+        with k.loop(0, length) as lane:
+            indices[counts[lane].astype("int64")] = kept.places[first + lane]
