@@ -289,3 +289,31 @@ def test_argmax_and_argmin_do_not_hide_nan():
     x = np.float32([[1, np.inf, np.nan, -np.inf, np.nan], [3, 9, 1, 9, 1]])
     found = tw.jit(lambda x: (tw.argmax(x, 1), tw.argmin(x, 1)))(x)
     np.testing.assert_array_equal(found, (x.argmax(1), x.argmin(1)))
+
+
+CUTS = {
+    "columns": lambda x: x[..., 5:206],
+    "rows": lambda x: x[:, ::2],
+    "both, transposed": lambda x: x[1:, 3:, :201].transpose(2, 0, 1),
+    "one of many": lambda x: x.reshape(1, -1, 300)[:, :, 100:],
+    "overlapping": lambda x: np.lib.stride_tricks.sliding_window_view(
+        x[0, :9], 99, 1, writeable=True
+    ),
+}
+
+
+@pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+def test_a_large_argument_with_gaps_is_read_where_it_lies(cut):
+    whole = np.full((4, 160, 300), np.nan, "f")
+    x = cut(whole)
+    x[...] = normal(*x.shape)
+    w = normal(x.shape[-1], 3)
+    function = tw.jit(
+        lambda x: [x, tw.sum(x), tw.max(x, 1), tw.softmax(x), x @ w, tw.reshape(x, -1)]
+    )
+    assert [len(each.type.shape) for each in function.plan(x).graph.inputs] == [1]
+    for _ in range(2):
+        for actual, expected in zip(function(x), function(x.copy()), strict=True):
+            np.testing.assert_allclose(actual, expected, 1e-5, 1e-4, equal_nan=False)
+    named = tw.jit(lambda x: x * 2, shapes={"x": ("n", ...)})
+    np.testing.assert_array_equal(named(x), x * 2)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.backends.devices import is_tensor
-from tilewright.lang.orders import stored_order
+from tilewright.lang.orders import how_stored
 
 _SETTINGS = {bool, int, float, str, type(None)}
 _OTHER = object()  # stands for what only binding can describe
@@ -32,7 +32,7 @@ def _describe(values: Iterable[Any], takes_floats: bool, arrays: list[Any], key:
     for value in values:
         if (kind := type(value)) is np.ndarray:
             arrays.append(value)
-            key.append((value.shape, value.dtype, stored_order(value)))
+            key.append((value.shape, value.dtype, how_stored(value, with_gaps=True)))
         elif kind is float and takes_floats:
             arrays.append(np.asarray(value, np.float32))
             key.append(kind)

@@ -26,7 +26,7 @@ from tilewright.ir.types import (
     known,
     show,
 )
-from tilewright.lang.orders import inverse, stored_order
+from tilewright.lang.orders import Stored, how_stored, inverse
 
 constants: ContextVar[dict[int, Node]] = ContextVar("constants")
 """While a function is being traced: the arrays that it has captured, by identity."""
@@ -247,6 +247,12 @@ def permuted(node: Node, axes: tuple[int, ...]) -> Node:
     return node if axes == tuple(range(len(node.type.shape))) else view("permute", node, axes=axes)
 
 
+def as_given(memory: Node, how: Stored) -> Node:
+    for axis, (step, span) in enumerate(zip(how.steps, how.spans[1:], strict=False)):
+        memory = view("window", memory, axis=axis, taps=span, stride=step, dilation=1)
+    return permuted(memory, inverse(how.order))
+
+
 def broadcast_node(node: Node, shape: Shape) -> Node:
     if shape == node.type.shape:
         return node
@@ -301,10 +307,10 @@ def to_node(value: Operand | Packed, number_type: str = "float32") -> Node:
 
 
 def constant(value: Any) -> Node:
-    if order := stored_order(value):
-        stored = constant(value.transpose(order))
-        stored.attributes["given"] = value  # or another array could take its identity
-        return permuted(stored, inverse(order))
+    if how := how_stored(value):
+        memory = constant(how.memory(value))
+        memory.attributes["given"] = value  # or another array could take its identity
+        return as_given(memory, how)
     if isinstance(value, Packed):
         kind = Type(value.shape, value.layout.format.dtype, value.layout)
     elif isinstance(value, np.ndarray) or is_tensor(value):

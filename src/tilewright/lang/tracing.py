@@ -29,14 +29,14 @@ from tilewright.lang import trees
 from tilewright.lang.blame import blame
 from tilewright.lang.calls import describe_call
 from tilewright.lang.inspection import Inspection
-from tilewright.lang.orders import Order, inverse, stored_order
+from tilewright.lang.orders import Stored, how_stored
 from tilewright.lang.tensor import (
     Annotation,
     NamedSize,
     Tensor,
+    as_given,
     constants,
     dtype_name,
-    permuted,
     to_node,
 )
 
@@ -80,24 +80,27 @@ class Call(NamedTuple):
     arrays: list[Any]
     sizes: dict[str, int]
     gpu: Device | None
-    orders: tuple[Order | None, ...] = ()  # that the arrays and types have been put in
+    stored: tuple[Stored | None, ...] = ()  # where the arrays and types are those of the memory
 
     def as_stored(self, donated: Container[str]) -> Call:
-        """With each large, transposed array as it lies in memory."""
-        pairs = zip(self.parameters, self.arrays, strict=True)
-        orders = tuple(None if name in donated else stored_order(array) for name, array in pairs)
-        if not any(orders):
+        """With each large, transposed or sliced array as it lies in memory."""
+        # A GPU would be sent the gaps too, and they have no size to match a name.
+        stored = tuple(
+            None if name in donated else how_stored(x, not self.gpu and kind.shape == x.shape)
+            for name, x, kind in zip(self.parameters, self.arrays, self.types, strict=True)
+        )
+        if not any(stored):
             return self
         types = tuple(
-            kind._replace(shape=tuple(kind.shape[axis] for axis in order)) if order else kind
-            for kind, order in zip(self.types, orders, strict=True)
+            kind._replace(shape=how.shape(kind.shape)) if how else kind
+            for kind, how in zip(self.types, stored, strict=True)
         )
-        arrays, sizes = _in_orders(self.arrays, orders), _named(types, self.sizes)
-        return self._replace(arrays=arrays, types=types, sizes=sizes, orders=orders)
+        arrays, sizes = _memories(self.arrays, stored), _named(types, self.sizes)
+        return self._replace(arrays=arrays, types=types, sizes=sizes, stored=stored)
 
 
-def _in_orders(arrays: Sequence[Any], orders: Sequence[Order | None]) -> list[Any]:
-    return [x.transpose(order) if order else x for x, order in zip(arrays, orders, strict=True)]
+def _memories(arrays: Sequence[Any], stored: Sequence[Stored | None]) -> list[Any]:
+    return [how.memory(x) if how else x for x, how in zip(arrays, stored, strict=True)]
 
 
 def _named(types: Sequence[Type], sizes: Mapping[str, int]) -> dict[str, int]:
@@ -167,13 +170,13 @@ class Jitted:
             call, (executable, skeleton) = self._prepare(args, kwargs)
             if key is None or self._takes_changing_default(args, kwargs):
                 return executable(call.arrays, call.sizes), skeleton
-            is_plain = not (kwargs or call.gpu or call.orders)
+            is_plain = not (kwargs or call.gpu or call.stored)
             is_plain &= all(type(each) is np.ndarray for each in args)
             shortcut = (executable.shortcut(call.sizes), skeleton) if is_plain else _NO_SHORTCUT
-            seen = executable, call.sizes, skeleton, call.orders, shortcut
+            seen = executable, call.sizes, skeleton, call.stored, shortcut
             self._seen_calls = with_entry(self._seen_calls, key, seen)
-        executable, sizes, skeleton, orders, self._latest = seen
-        return executable(_in_orders(arrays, orders) if orders else arrays, sizes), skeleton
+        executable, sizes, skeleton, stored, self._latest = seen
+        return executable(_memories(arrays, stored) if stored else arrays, sizes), skeleton
 
     def _takes_changing_default(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """A key omits the defaults, so none may be an operand or hold one later."""
@@ -237,7 +240,7 @@ class Jitted:
         return self._fitted(args, kwargs, self._program)
 
     def _program(self, call: Call, bound: BoundArguments) -> tuple[Call, Program]:
-        key = call.skeleton, call.types, call.gpu, call.orders
+        key = call.skeleton, call.types, call.gpu, call.stored
         if not (program := self._programs.get(key)):
             program = self._compile(call, bound)
             self._programs = with_entry(self._programs, key, program)
@@ -342,8 +345,8 @@ class Jitted:
             for kind, name in zip(call.types, call.parameters, strict=True)
         ]
         tensors = (
-            Tensor(permuted(node, inverse(order)) if order else node)
-            for node, order in zip_longest(inputs, call.orders)
+            Tensor(as_given(node, how) if how else node)
+            for node, how in zip_longest(inputs, call.stored)
         )
         arguments = {
             name: trees.unflatten(skeleton, tensors)

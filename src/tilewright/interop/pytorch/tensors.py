@@ -12,7 +12,7 @@ from tilewright.backends.cpu.pool import Pool, other_pool, shared_pool
 from tilewright.errors import InputError
 from tilewright.hardware.memory import ask_for_huge_pages
 from tilewright.ir.types import ITEM_BYTES
-from tilewright.lang.orders import Order, inverse
+from tilewright.lang.orders import Order, by_stride, inverse
 
 DTYPES = {name: getattr(torch, name) for name in ITEM_BYTES}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -42,8 +42,7 @@ def memory_order(tensor: torch.Tensor) -> Order | None:
     """Its axes from the outermost in. None if that is their own order, or if it has gaps."""
     if tensor.is_contiguous():
         return None
-    strides = tensor.stride()
-    order = tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+    order = by_stride(tensor.stride())
     return order if tensor.permute(order).is_contiguous() else None
 
 
