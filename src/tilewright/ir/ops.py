@@ -296,7 +296,7 @@ def _multiply(
 
 
 def _top(x: Type, *, count: int, is_nan_first: bool = False) -> Type:
-    _require("top_k", x, "float32")
+    _require("top_k", x, "float32", *(INDEX_TYPES if is_nan_first else ()))
     if not x.shape or not 1 <= count <= min(known(x.shape[-1])[0], MAX_TOP):
         raise ShapeError(f"top_k: cannot take {count} from {show(x.shape)}; the most is {MAX_TOP}")
     return Type((*x.shape[:-1], count), "int32")

@@ -136,12 +136,7 @@ def argmax(x: Operand, axis: int | None = None) -> Tensor:
     lines = reshape(x, -1) if axis is None else moveaxis(x, axis_of("argmax", x, axis), -1)
     if lines.shape[-1] == 0:
         raise ShapeError("argmax: an empty axis has no largest value")
-    keys = real(lines)
-    for _ in range(lines.dtype.itemsize // 4 * (lines.dtype.kind == "i")):
-        # Integers that round to the largest float are told apart by what rounding left.
-        peak = max(keys, -1, True)
-        lines = lines - astype(peak, lines.dtype)
-        keys = where(keys == peak, real(lines), -math.inf)
+    keys = lines if lines.node.type.dtype in INDEX_TYPES else real(lines)
     return squeeze(Tensor(apply("top_indices", keys.node, count=1, is_nan_first=True)), -1)
 
 

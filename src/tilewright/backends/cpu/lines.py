@@ -381,7 +381,8 @@ class Lines:
     def _top(self, node: Node, index: Index, width: Int) -> Line:
         source, count = self.line(node.operands[0], index), node.attributes["count"]
         if count == 1:
-            place = ranking.largest(self.k, source, "is_nan_first" in node.attributes)
+            dtype = node.operands[0].type.dtype
+            place = ranking.largest(self.k, source, dtype, "is_nan_first" in node.attributes)
             return Line(1, lambda at: place)
         return memory_line(ranking.top(self.k, source, count), count)
 

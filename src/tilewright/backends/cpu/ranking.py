@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.values import Int, Pointer, Value, minimum
 
@@ -22,11 +24,12 @@ def _outranks_but_nan(new: Value, old: Value) -> Value:
     return ~(new <= old) & old.equals(old)
 
 
-def largest(k: Builder, source: Line, is_nan_first: bool) -> Value:
+def largest(k: Builder, source: Line, dtype: str, is_nan_first: bool) -> Value:
     """The index of the first of the largest, with no branch. Each lane finds its own first."""
     outranks, lowest = (_outranks_but_nan, -math.inf) if is_nan_first else (_outranks, math.nan)
+    lowest = lowest if dtype == "float32" else np.iinfo(dtype).min
     lanes = k.vector(range(k.wide), "int32")
-    best, places = k.variable(k.value(lowest, "float32").splat(k.wide)), k.variable(lanes)
+    best, places = k.variable(k.value(lowest, dtype).splat(k.wide)), k.variable(lanes)
 
     def compare(at: Column, vector: Value) -> None:
         wins = outranks(vector, best.value)

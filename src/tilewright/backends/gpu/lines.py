@@ -328,6 +328,8 @@ class Lines:
         """A pass for each place, over keys that hold a value above its column's complement."""
         source, count = self.source, node.attributes["count"]
         line = self.line(node.operands[0], index)
+        if node.operands[0].type.dtype != "float32":
+            return self._first_of_largest(line)
         places = power_of_two(count)
         found = source.let(f"tl.zeros(({self.rows}, {places}), tl.int64)", "found")
         last = source.let(f"tl.full(({self.rows}, 1), {_HIGHEST_KEY}, tl.int64)", "last")
@@ -353,6 +355,20 @@ class Lines:
             return decode(source.let(f"tl.gather({found}, {places}, 1)"))
 
         return _single(decode(last)) if count == 1 else Line(width, read)
+
+    def _first_of_largest(self, line: Line) -> Line:
+        """Integers leave no room for a column in their keys."""
+        source = self.source
+        best = source.let(f"tl.full(({self.rows}, 1), {_LOWEST_KEY} - 1, tl.int64)", "best")
+        place = source.let(f"tl.zeros(({self.rows}, 1), tl.int64)", "place")
+        with self._sweep(line.width) as at:
+            value = source.let(f"tl.where({at.inside}, {line.read(at)}, {best})")
+            peak = source.let(f"tl.max({value}, 1, keep_dims=True)")
+            places = source.let(f"tl.where({value} == {peak}, {at.position}, {_HIGHEST_KEY})")
+            first = f"tl.min({places}, 1, keep_dims=True)"
+            source.do(f"{place} = tl.where({peak} > {best}, {first}, {place})")
+            source.do(f"{best} = tl.maximum({best}, {peak})")
+        return _single(source.let(f"{place}.to(tl.int32)"))
 
     def _hadamard(self, node: Node, index: Index, width: Int) -> Line:
         """Its columns come in whole blocks, since fusion keeps it out of concatenations."""
