@@ -22,6 +22,8 @@ from tilewright.lang.functions import asarray, clip, exp, maximum, real, stop_gr
 from tilewright.lang.shapes import along, arange, broadcast_to, permute_dims, reshape
 from tilewright.lang.tensor import Operand, Tensor, broadcast_node, to_node, widened
 
+FEW_QUERIES, MANY_KEYS = 8, 64  # for each head of keys
+
 
 def _options(
     queries: Tensor, scale: float | None, causal: bool, window: int | None
@@ -66,25 +68,44 @@ def attention(
     operands = [permute_dims(x[added], (0, 2, 1, 3)).node for x in heads]
     options = _options(heads[0], scale, causal, window)
     result = Tensor(apply("packed_attention", *operands, **options))
-    if result.node.type.shape[1] == 1 and not causal:
-        result = _of_one_query(*map(Tensor, operands), **options)
+    if not causal and _has_few_queries(*operands[:2]):
+        result = _of_few_queries(*map(Tensor, operands), **options)
     return permute_dims(result, (0, 2, 1, 3)) if rank == 4 else reshape(result, heads[0].shape)
 
 
-def _of_one_query(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor, **options: Any) -> Tensor:
+def _has_few_queries(q: Node, k: Node) -> bool:
+    (_, queries, heads, _), (_, keys, shared, _) = q.type.shape, k.type.shape
+    if isinstance(queries, str) or queries < 2:
+        return queries == 1
+    heads, shared = known(heads, shared)
+    return queries * heads <= FEW_QUERIES * shared and (isinstance(keys, str) or keys >= MANY_KEYS)
+
+
+def _of_few_queries(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor, **options: Any) -> Tensor:
     """Laying the keys out for the tiled kernel would take several times as long as two products.
 
-    The heads that share their keys become rows.
+    The queries of all the heads that share their keys become rows.
     """
 
+    (_, queries, heads, _), shared = q.shape, k.shape[2]
+    each = heads // shared
+
+    def regrouped(x: Tensor, *sizes: int, shape: Any) -> Tensor:
+        return reshape(
+            permute_dims(reshape(x, (x.shape[0], *sizes, x.shape[3])), (0, 1, 3, 2, 4)), shape
+        )
+
     def as_rows(x: Tensor) -> Tensor:
-        batch, _, heads, size = x.shape
-        shared = k.shape[2] if heads > 1 else 1
-        return permute_dims(reshape(x, (batch, shared, heads // shared, size)), (0, 2, 1, 3))
+        if x.shape[1:3] == (1, 1):
+            return x
+        x = broadcast_to(x, (x.shape[0], queries, heads, x.shape[3]))
+        return regrouped(
+            x, queries, shared, each, shape=(x.shape[0], queries * each, shared, x.shape[3])
+        )
 
     with tw.mixed_precision(None):
         result = spelled_out(as_rows(q), k, v, *map(as_rows, mask), **options)
-    return reshape(permute_dims(result, (0, 2, 1, 3)), q.shape)
+    return regrouped(result, queries, each, shared, shape=q.shape)
 
 
 def recognized(weights: Tensor, values: Tensor) -> list[Tensor]:

@@ -28,6 +28,8 @@ from tilewright.lang.windows import (
     with_padding,
 )
 
+MANY_GROUPS, NARROW_GROUP = 8, 4  # so many groups of so few channels are no products
+SHORT_RUN = 16  # channels of a group
 FEW_CHANNELS = 8  # with fewer, padding is stored, so that a row of taps can be read as one run
 
 
@@ -61,10 +63,25 @@ def conv(
 def patches(x: Tensor, windows: Windows, stores_padding: bool = False) -> Tensor:
     """A view: [batch, *windows, *taps, channels]."""
     is_stored = stores_padding or x.shape[-1] < FEW_CHANNELS
-    view, rank = with_padding(x, windows, 0, is_stored), len(windows)
+    return _unfolded(with_padding(x, windows, 0, is_stored), windows)
+
+
+def _unfolded(x: Tensor, windows: Windows) -> Tensor:
+    """Space is padded already, and comes just before the channels."""
+    first = x.ndim - 1 - len(windows)
     for number, window in enumerate(windows):
-        view = unfolded(view, 2 * number + 1, window)
-    return permute_dims(view, [0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1])
+        x = unfolded(x, first + 2 * number, window)
+    places, taps = (range(start, x.ndim - 1, 2) for start in (first, first + 1))
+    return permute_dims(x, [*range(first), *places, *taps, -1])
+
+
+def _grouped_patches(x: Tensor, windows: Windows, groups: int) -> Tensor:
+    """A narrow group is stored by itself, so that a row of its taps is one run."""
+    if groups == 1 or x.shape[-1] > SHORT_RUN * groups:
+        return _grouped(patches(x, windows), groups)
+    return _unfolded(
+        Tensor(apply("copy", _grouped(with_padding(x, windows), groups).node)), windows
+    )
 
 
 def _grouped(x: Tensor, groups: int) -> Tensor:
@@ -85,10 +102,12 @@ def _convolve(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tenso
         result = reduce(
             operator.add, (seen * weight[(*tap, 0)] for tap, seen in each_tap(x, windows))
         )
+    elif groups >= MANY_GROUPS and weight.shape[-2] <= NARROW_GROUP:
+        result = _across_groups(x, weight, windows, groups)
     elif groups == 1:
         result = contract(patches(x, windows), weight, 0, rank + 1)
     else:
-        left, right = _grouped(patches(x, windows), groups), _grouped(weight, groups)
+        left, right = _grouped_patches(x, windows, groups), _grouped(weight, groups)
         result = _joined(contract(left, right, 1, rank + 1))
 
     def weight_gradient(g: Tensor) -> Tensor:
@@ -98,7 +117,7 @@ def _convolve(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tenso
             seen = patches(x, windows, has_many_taps(windows))
             sums = reductions.sum(seen * g[(..., *[None] * rank, slice(None))], range(rank + 1))
             return reshape(sums, weight.shape)
-        view = _grouped(patches(x, windows), groups)
+        view = _grouped_patches(x, windows, groups)
         order = [0, *range(rank + 2, view.ndim), *range(1, rank + 2)]
         if groups == 1:
             return contract(permute_dims(view, order)[0], g, 0, rank + 1)
@@ -119,6 +138,26 @@ def _convolve(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tenso
         return [spread_back(x, windows, gather), weight_gradient(g)]
 
     return with_gradient(result, [x, weight], backward)
+
+
+def _across_groups(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tensor:
+    """With the groups as the last axis, since a product's columns would fill no vector."""
+
+    def swapped(x: Tensor, outer: int) -> Tensor:
+        return Tensor(
+            apply("copy", reshape(x, (*x.shape[:-1], outer, x.shape[-1] // outer)).mT.node)
+        )
+
+    x, weight = with_padding(swapped(x, groups), windows, 0, True), swapped(weight, groups)
+    bare = [window._replace(before=0, after=0) for window in windows]
+    shape = (*x.shape[:-2], x.shape[-2] * groups)
+    terms = (
+        seen[..., None, channel * groups : (channel + 1) * groups] * weight[(*tap, channel)]
+        for tap, seen in each_tap(reshape(x, shape), bare)
+        for channel in range(x.shape[-2])
+    )
+    total = reduce(operator.add, terms)
+    return reshape(total.mT, (*total.shape[:-2], total.shape[-2] * groups))
 
 
 def _side_by_side(g: Tensor, weight: Tensor, x: Tensor) -> Tensor:
