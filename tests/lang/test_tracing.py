@@ -291,6 +291,15 @@ def test_argmax_and_argmin_do_not_hide_nan():
     np.testing.assert_array_equal(found, (x.argmax(1), x.argmin(1)))
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_argmax_tells_all_integers_apart(device, dtype):
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.random.default_rng(0).choice([least, least + 1, most - 1, most], (9, 77)).astype(dtype)
+    x[0], x[1, :-1] = least, most - 1
+    found = tw.jit(lambda x: (tw.argmax(x, 1), tw.argmin(x, 1)))(x)
+    np.testing.assert_array_equal(found, (x.argmax(1), x.argmin(1)))
+
+
 CUTS = {
     "columns": lambda x: x[..., 5:206],
     "rows": lambda x: x[:, ::2],
