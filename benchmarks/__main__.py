@@ -16,6 +16,7 @@ from .gpu import command as gpu
 from .gpu import results as gpu_results
 from .gpu import tables as gpu_tables
 from .growth import command as growth
+from .growth import threads
 from .home import CHECKOUT, LARGE, MODELS, RANDOM, TITLES, TRAINED
 from .parallel import command as parallel
 from .parallel import tables as parallel_tables
@@ -36,6 +37,7 @@ ROW_SUITES = {
     "parallel": parallel,
     "tools": tools,
     "growth": growth,
+    "threads": threads,
 }
 CHECKED_SUITES = {"gpu": gpu, "survey": survey}
 
@@ -61,6 +63,7 @@ def parse() -> argparse.Namespace:
     tools.add_options(explaining)
     growing = commands.add_parser("growth", help="measure jobs at ten times their usual size")
     growth.add_options(growing)
+    threads.add_options(commands.add_parser("threads", help="measure on more and more threads"))
     survey.add_options(commands.add_parser("survey", help="time every feature, and sort by gap"))
     commands.add_parser("report", help="rewrite the tables and the chart in the docs")
     writing = commands.add_parser("random", help="write a checkpoint with random weights")
@@ -142,6 +145,7 @@ def rewrite_page(args: argparse.Namespace) -> None:
     parts |= parallel_tables.render(read_rows(parallel.FILE))
     parts |= tools.render(read_rows(tools.FILE))
     parts |= growth.render(read_rows(growth.FILE))
+    parts |= threads.render(read_rows(threads.FILE))
     parts |= survey.render(read_rows(survey.FILE))
     parts["traffic"] = traffic.render()
     for page in filter(Path.exists, (args.page, args.page.with_name("migrating.md"))):

@@ -122,9 +122,9 @@ def _profiled(title: str, make: Callable[[], Callable[[], object]], rounds: int)
     }
 
 
-def _step(precision: str | None, tokens: int) -> Callable[[], object]:
+def model_step(precision: str | None, tokens: int, name: str = SMALL) -> Callable[[], object]:
     """One step of the model itself: a prompt, or one token after 256."""
-    runner = tw.load(SMALL, precision).engine.forward
+    runner = tw.load(name, precision).engine.forward
     rows = np.arange(256 if tokens == 1 else 0, 256 + (tokens == 1))
     table, last = np.arange(5)[None], [len(rows) - 1]
     batch = [np.array(each, np.int32) for each in (rows, rows, 0 * rows, table, last)]
@@ -161,9 +161,9 @@ _PROFILES = {
     "gather": ("built for latency: a gather", _gather),
     "tiny": ("built for latency: 64 values", _call(lambda x: x + 1, (64,))),
     "norm": ("a small layer norm", partial(ours.norm, 512, 1024)),
-    "prompt": ("SmolLM2-135M, int8, a prompt", partial(_step, "int8", 256)),
-    "decode": ("SmolLM2-135M, int8, decoding", partial(_step, "int8", 1)),
-    "lossless": ("SmolLM2-135M, lossless, decoding", partial(_step, None, 1)),
+    "prompt": ("SmolLM2-135M, int8, a prompt", partial(model_step, "int8", 256)),
+    "decode": ("SmolLM2-135M, int8, decoding", partial(model_step, "int8", 1)),
+    "lossless": ("SmolLM2-135M, lossless, decoding", partial(model_step, None, 1)),
     "training": ("a GPT's step of training", ours.gpt_training),
 }
 _PLANS = [
