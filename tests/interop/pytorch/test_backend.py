@@ -249,3 +249,21 @@ def test_random_chains_of_views_agree_with_eager_mode(chain, order, is_dynamic):
     weights = torch.randn_like(results[0])
     gradients = [torch.autograd.grad(y, x, weights) for y in results]
     assert_close(*zip(results, gradients, strict=True), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("axes", [(1,), (2, 3), (0, 2), (0, 1, 2, 3)], ids=str)
+def test_values_are_added_along_any_axes(axes):
+    def function(x, values, *given):
+        indices = [given[axes.index(n)] if n in axes else None for n in range(max(axes) + 1)]
+        return torch.ops.aten.index_put(x, indices, values, True)
+
+    x = torch.randn(3, 4, 5, 6)
+    given = [torch.randint(-3, 3, (7, 1) if n % 2 else (9,)) for n in axes]
+    shape = x[tuple(given[axes.index(n)] if n in axes else slice(None) for n in range(4))].shape
+    fast, values = compiled(function, dynamic=False), torch.randn(shape[1:])
+    with tw.interop.report() as report:
+        assert_close(fast(x, values, *given), function(x, values, *given))
+    assert not report.fallbacks
+    given[-1][0] = x.shape[axes[-1]]  # which is still inside the table as a whole
+    with pytest.raises(IndexError):
+        fast(x, values, *given)
