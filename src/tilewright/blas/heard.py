@@ -64,4 +64,4 @@ def stand_in(a: Type, b: Type, c: Type, kind: str, **more: Any) -> Plan:
 def tell(plan: Plan, start: int, end: int) -> None:
     """Of a product on the CPU."""
     if hearing := listener.get():
-        hearing.on_cpu(Call.of(plan, {}, {}), [0], np.array([[[start, end, 1]]]), start, end)
+        hearing.on_cpu(Call.of(plan, {}, {}), [0], stamps.of_one_step(start, end), start, end)

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 Pattern = Sequence[int | str | EllipsisType]
 KEPT_PROGRAMS = 128  # per function
 _RESULT = "the result"
-_NO_SHORTCUT: tuple[Shortcut, Hashable] = decline, None
+_NO_SHORTCUT: tuple[Shortcut, Shortcut, Hashable] = decline, decline, None
 _TREES = tuple, list, dict, trees.Structure
 _SETTINGS = (bool, np.bool_, int, str, type(None), np.dtype)
 
@@ -135,7 +135,7 @@ class Jitted:
         self._fixed: frozenset[str] = frozenset()  # named sizes whose values the function needs
         self._programs: dict[Hashable, Program] = {}
         self._seen_calls: dict[Hashable, tuple[Any, ...]] = {}
-        self._latest = _NO_SHORTCUT  # that of the last call, with the skeleton of its results
+        self._latest = _NO_SHORTCUT  # those of the last call, with the skeleton of its results
 
     def __get__(self, instance: object, owner: type) -> Any:
         if instance is None:
@@ -156,8 +156,8 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if constants.get(None) is not None:
             return self._trace(self._signature.bind(*args, **kwargs))
-        direct, skeleton = self._latest
-        may_skip = not (kwargs or direct is decline or listener.get())
+        plain, heard, skeleton = self._latest
+        direct, may_skip = heard if listener.get() else plain, not (kwargs or plain is decline)
         if not (may_skip and (results := direct(shared_pool().address, *args))):
             results, skeleton = self._run(args, kwargs)
         return results[0] if skeleton is trees.LEAF else trees.unflatten(skeleton, iter(results))
@@ -172,7 +172,7 @@ class Jitted:
                 return executable(call.arrays, call.sizes), skeleton
             is_plain = not (kwargs or call.gpu or call.stored)
             is_plain &= all(type(each) is np.ndarray for each in args)
-            shortcut = (executable.shortcut(call.sizes), skeleton) if is_plain else _NO_SHORTCUT
+            shortcut = (*executable.shortcuts(call.sizes), skeleton) if is_plain else _NO_SHORTCUT
             seen = executable, call.sizes, skeleton, call.stored, shortcut
             self._seen_calls = with_entry(self._seen_calls, key, seen)
         executable, sizes, skeleton, stored, self._latest = seen

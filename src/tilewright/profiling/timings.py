@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from tilewright.backends.cpu.stamps import END, START, TILES
+from tilewright.backends.cpu.stamps import END, START, TILES, entries
 from tilewright.backends.listening import Call
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class CpuCall(NamedTuple):
     gpu: None = None
 
     def timing(self) -> Timing:
-        log, count = self.log, len(self.call.plan.kernels)
+        log, count = entries(self.log), len(self.call.plan.kernels)
         firsts = np.where(log[..., TILES] > 0, log[..., START], self.end).min(0)
         owners = np.array(self.kernels, int)
         starts, ends = np.full(count, self.end), np.zeros(count, np.int64)
@@ -60,6 +60,7 @@ class CpuCall(NamedTuple):
 
     def spans(self) -> Iterator[Span]:
         yield Span("calls", "call", self.start, self.end, dict(self.call.sizes))
-        for thread, step in np.argwhere(self.log[..., TILES]).tolist():
-            start, end, tiles = self.log[thread, step, [START, END, TILES]].tolist()
+        log = entries(self.log)
+        for thread, step in np.argwhere(log[..., TILES]).tolist():
+            start, end, tiles = log[thread, step, [START, END, TILES]].tolist()
             yield Span(f"thread {thread}", self.kernels[step], start, end, {"tiles": tiles})

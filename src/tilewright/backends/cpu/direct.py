@@ -13,7 +13,7 @@ from tilewright.backends.cpu.isa import PORTABLE
 from tilewright.backends.cpu.native import Library
 from tilewright.backends.cpu.pool import address, shared_pool
 from tilewright.backends.cpu.record import Record
-from tilewright.backends.cpu.values import Pointer, Value
+from tilewright.backends.cpu.values import Int, Pointer, Value
 
 FRAME_WORDS = 1024  # the most, since the frame lies on the stack
 _DECLINED = -1
@@ -44,10 +44,10 @@ class Run(Record):
         frame.k.call("memcpy", frame, self.frame, 8 * self.frame_words, returns=WORD)
         return frame, frame + self.arena_slot + 1
 
-    def walk(self, pool: Pointer, frame: Pointer) -> Value:
+    def walk(self, pool: Pointer, frame: Pointer, log: Int = 0) -> Value:
         """Whether there was no memory for it."""
         plan = self.steps, self.step_count, frame, self.arena_slot, self.arena_bytes
-        return frame.k.call(walker.RUN, pool, *plan, walker.FLUSH_DENORMALS, returns=WORD) > 0
+        return frame.k.call(walker.RUN, pool, *plan, log | walker.FLUSH_DENORMALS, returns=WORD) > 0
 
 
 class _Kind(Record):
@@ -86,6 +86,11 @@ class Direct:
         return self._builtin(_on_arrays)
 
     @cached_property
+    def logged(self) -> Shortcut:
+        """The same, with a profiler's log before the inputs."""
+        return self._builtin(_logged)
+
+    @cached_property
     def at(self) -> Shortcut:
         """On the addresses of the inputs and then of the results, which it takes on trust."""
         return self._builtin(_at)
@@ -116,9 +121,9 @@ def _entry(
     return results.equals(_DECLINED).select(objects.none, results)
 
 
-def _has_failed(run: Run, pool: Pointer, frame: Pointer) -> Value:
+def _has_failed(run: Run, pool: Pointer, frame: Pointer, log: Int = 0) -> Value:
     state = frame.k.call("PyEval_SaveThread", returns=WORD)
-    lacks_memory = run.walk(pool, frame)
+    lacks_memory = run.walk(pool, frame, log)
     frame.k.call("PyEval_RestoreThread", state)
     return lacks_memory | (frame[STATUS] > 0)
 
@@ -133,7 +138,13 @@ def _at(k: Builder, words: Pointer, pool: Pointer, addresses: Pointer, count: Va
     return k.call("PyList_New", 0, returns=WORD)
 
 
-def _on_arrays(k: Builder, words: Pointer, pool: Pointer, arrays: Pointer, count: Value) -> Value:
+def _logged(k: Builder, words: Pointer, pool: Pointer, arrays: Pointer, count: Value) -> Value:
+    return _on_arrays(k, words, pool, arrays + 1, count - 1, Array(k, arrays[0]).data)
+
+
+def _on_arrays(
+    k: Builder, words: Pointer, pool: Pointer, arrays: Pointer, count: Value, log: Int = 0
+) -> Value:
     objects, run = Objects(words), Run(words + Objects.size())
     frame, slots = run.new_frame()
 
@@ -162,5 +173,5 @@ def _on_arrays(k: Builder, words: Pointer, pool: Pointer, arrays: Pointer, count
         abandon_if(made.equals(0), 0)
         k.call("PyList_SetItem", results, number, made, returns=("int32", 1))
         slots[count + number] = Array(k, made).data
-    abandon_if(_has_failed(run, pool, frame), _DECLINED)
+    abandon_if(_has_failed(run, pool, frame, log), _DECLINED)
     return results

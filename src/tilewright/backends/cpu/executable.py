@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -44,6 +45,7 @@ class Schedule(NamedTuple):
     buffers: np.ndarray  # which the steps point into
     pauses: list[Pause]
     kernels: list[int]  # of each step, by its place in the plan
+    blank_log: np.ndarray
 
 
 class Launch(NamedTuple):
@@ -59,6 +61,17 @@ class Launch(NamedTuple):
 
 def _kind(node: Node, sizes: dict[str, int]) -> Kind:
     return resolve(node.type.shape, sizes), np.dtype(node.type.dtype)
+
+
+def _heard(plan: Plan, launch: Launch, pool: int, *inputs: Any) -> list[np.ndarray] | None:
+    """A shortcut that tells the profiler."""
+    schedule, hearing = launch.schedule, listener.get()
+    assert launch.direct and hearing
+    log, start = schedule.blank_log.copy(), stamps.now()
+    if results := launch.direct.logged(pool, log, *inputs):
+        end, indices = stamps.now(), {n: inputs[at].tobytes() for n, at in plan.steering.items()}
+        hearing.on_cpu(Call.of(plan, launch.sizes, indices), schedule.kernels, log, start, end)
+    return results
 
 
 class Executable:
@@ -135,7 +148,8 @@ class Executable:
             pairs += [locate(kernel), *map(locate, (kernel.root, *kernel.reads, *kernel.extras))]
         steps, buffers = np.array(rows, np.int64).reshape(-1, STEP_WORDS), np.array(pairs, np.int64)
         steps[:, BUFFERS] += address(buffers)
-        return Schedule(placement, steps, address(steps), buffers, pauses, owners)
+        log = stamps.new_log(threads, len(steps), address(steps))
+        return Schedule(placement, steps, address(steps), buffers, pauses, owners, log)
 
     def _make_launch(self, sizes: dict[str, int], threads: int) -> Launch:
         # Placing takes as long as a decoding step, so small sizes all share one placement.
@@ -173,8 +187,11 @@ class Executable:
         """For the shared pool. No profiler hears of its calls."""
         return self._launch(sizes, shared_pool().threads).direct
 
-    def shortcut(self, sizes: dict[str, int]) -> Shortcut:
-        return direct.on_arrays if (direct := self.direct(sizes)) else decline
+    def shortcuts(self, sizes: dict[str, int]) -> tuple[Shortcut, Shortcut]:
+        """For the shared pool: the usual one, and one for when a profiler listens."""
+        if not (launch := self._launch(sizes, shared_pool().threads)).direct:
+            return decline, decline
+        return launch.direct.on_arrays, partial(_heard, self.plan, launch)
 
     def _launch(self, sizes: dict[str, int], threads: int) -> Launch:
         if (launch := self._launches.get(key := (threads, *sizes.values()))) is None:
@@ -191,9 +208,12 @@ class Executable:
             self._check_donations(inputs)
         pool = pool or shared_pool()
         launch = self._launch(sizes, pool.threads)
-        direct = None if listener.get() else launch.direct
-        if direct and (results := direct.on_arrays(pool.address, *inputs)):
-            return results
+        if launch.direct:
+            direct = (
+                partial(_heard, self.plan, launch) if listener.get() else launch.direct.on_arrays
+            )
+            if results := direct(pool.address, *inputs):
+                return results
         arrays = [np.asarray(array, order="C") for array in inputs]
         arrays += [np.empty(*kind) for kind in launch.allocated]
         self._run(launch, [*map(address, arrays)], pool)
@@ -218,11 +238,10 @@ class Executable:
             node: ctypes.string_at(addresses[place], node.type.byte_count(sizes))
             for node, place in self.plan.steering.items()
         }
-        log, entries = stamps.new_log(pool.threads, len(schedule.steps), schedule.steps_address)
-        start = stamps.now()
+        log, start = schedule.blank_log.copy(), stamps.now()
         self._walk(launch, addresses, pool, address(log))
         end, call = stamps.now(), Call.of(self.plan, sizes, indices)
-        return hearing.on_cpu(call, schedule.kernels, entries, start, end)
+        return hearing.on_cpu(call, schedule.kernels, log, start, end)
 
     def _walk(self, launch: Launch, addresses: list[int], pool: Pool, log: int = 0) -> None:
         schedule, frame, first = launch.schedule, launch.frame.copy(), self._arena_slot + 1

@@ -15,11 +15,21 @@ _SPARE = 6  # entries before each thread's, which keep cache lines apart and hol
 now = partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
 
 
-def new_log(threads: int, steps: int, first_step: int) -> tuple[np.ndarray, np.ndarray]:
-    """For the table of steps at an address: the whole log, and its entries."""
+def new_log(threads: int, steps: int, first_step: int) -> np.ndarray:
+    """For the table of steps at an address."""
     log = np.zeros((threads, _SPARE + steps, ENTRY_WORDS), np.int64)
     log[0, 0, _FIRST_STEP], log[0, 0, _THREAD_WORDS] = first_step, (_SPARE + steps) * ENTRY_WORDS
-    return log, log[:, _SPARE:]
+    return log
+
+
+def of_one_step(start: int, end: int) -> np.ndarray:
+    log = np.empty((1, _SPARE + 1, ENTRY_WORDS), np.int64)
+    log[0, _SPARE] = start, end, 1
+    return log
+
+
+def entries(log: np.ndarray) -> np.ndarray:
+    return log[:, _SPARE:]
 
 
 def stamp(log: Value, step: Value, step_bytes: int, thread: Int, tiles: Value | None) -> None:
