@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tilewright.compiler.costs import KernelCost
+from tilewright.compiler.fusion import Kernel
 from tilewright.hardware.description import Hardware
 
 
@@ -23,6 +24,7 @@ class Shares(NamedTuple):
 # Set on Zen 3, from SmolLM2-135M alone.
 PRODUCTS, ATTENTION, OTHERS = Shares(0.96, 0.87), Shares(0.72, 0.5), Shares(0.5, 0.8)
 INTEGERS = 0.87  # of that again, since rows are quantised first and sums converted afterwards
+UNPACKED = 0.87  # likewise, where both operands are gathered first, as in training
 ELEMENTWISE = 0.3  # of the float32 peak: few of these operations are fused multiply-adds
 STAGES = 2  # in a typical kernel, each of which costs what an empty kernel does
 OVERLAP = 2.5  # the norm that joins the two times: 1 would add them, and infinity take the longer
@@ -42,9 +44,10 @@ def memory_floors(cost: KernelCost, hardware: Hardware) -> tuple[float, float]:
     return reading, writing
 
 
-def likely_times(cost: KernelCost, template: str, hardware: Hardware) -> Times:
-    shares = ATTENTION if "attention" in template else PRODUCTS if cost.core.ops else OTHERS
+def likely_times(cost: KernelCost, kernel: Kernel, hardware: Hardware) -> Times:
+    shares = ATTENTION if "attention" in kernel.template else PRODUCTS if cost.core.ops else OTHERS
     products = cost.core.arithmetic_seconds(hardware) / shares.compute
+    products /= UNPACKED if any(not each.operands[1].type.layout for each in kernel.products) else 1
     products /= INTEGERS if any(kind.startswith("int") for kind in cost.core.products) else 1
     others = cost.other_flops / hardware.rate("float32") / ELEMENTWISE
     return Times(products + others, floors(cost, hardware).memory / shares.memory)

@@ -13,6 +13,7 @@ from tilewright.api.outlines import Outline
 from tilewright.api.parallel.arrangement import UNSHARDED_PRECISIONS, Arrangement
 from tilewright.compiler import arena, estimates
 from tilewright.compiler.costs import KernelCost
+from tilewright.compiler.fusion import Kernel
 from tilewright.compiler.plan import Plan
 from tilewright.distributed.scaling import Link
 from tilewright.hardware.catalog import NETWORK, Product
@@ -51,22 +52,22 @@ class Work:
         self.steps, self._on_gpu = steps, on_gpu
 
     @cached_property
-    def kernels(self) -> list[tuple[KernelCost, str, float]]:
+    def kernels(self) -> list[tuple[KernelCost, Kernel, float]]:
         """Layers are alike, so there are few."""
         distinct, runs = {}, Counter[object]()
         for step, times in self.steps:
             costs = step.counting(self._on_gpu).kernels()
             for kernel, cost in zip(step.plan.kernels, costs, strict=True):
                 if cost.bytes:
-                    distinct[key := (kernel.template, id(cost.core), cost.accesses)] = cost
+                    distinct[key := (kernel.template, id(cost.core), cost.accesses)] = cost, kernel
                     runs[key] += times  # type: ignore[assignment]
-        return [(cost, key[0], runs[key]) for key, cost in distinct.items()]
+        return [(*pair, runs[key]) for key, pair in distinct.items()]
 
     def seconds(self, hardware: Hardware, split: int = 1) -> Seconds:
         """With every kernel shared out among `split` devices."""
         compute = bandwidth = latency = 0.0
-        for cost, template, runs in self.kernels:
-            times = estimates.likely_times(cost, template, hardware)
+        for cost, kernel, runs in self.kernels:
+            times = estimates.likely_times(cost, kernel, hardware)
             seconds = runs * estimates.joined(times) / split
             compute += seconds * (times.compute > times.memory)
             bandwidth += seconds * (times.compute <= times.memory)

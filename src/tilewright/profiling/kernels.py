@@ -84,7 +84,7 @@ class KernelProfile:
     @property
     def bound(self) -> str:
         likely = sum(
-            np.multiply(estimates.likely_times(s.cost, s.kernel.template, self.hardware), s.runs)
+            np.multiply(estimates.likely_times(s.cost, s.kernel, self.hardware), s.runs)
             for s in self.samples
         )
         times = estimates.Times(*np.ravel(likely))
