@@ -34,7 +34,8 @@ class Uncompilable(InputError):
 class Launch(NamedTuple):
     executable: Any
     sizes: dict[str, int]
-    operands: list[tuple[tuple[int, ...], torch.dtype]]
+    given_orders: tuple[Order | None, ...]  # none, if the operands' memory serves as it is
+    sizing: list[torch.Tensor]  # an empty operand, whose shape has the named sizes
     results: list[tuple[tuple[int, ...], str]]  # in the order of memory
     orders: list[tuple[int, ...]]
 
@@ -46,6 +47,7 @@ class Segment:
         self.part, self._sizes, self._device, self._freezer = part, sizes, device, freezer
         self._types = list(map(Translation(sizes, device, {}).type_of, part.inputs))
         self._dims = {node: self._dims_of(node) for node in (*part.inputs, *part.outputs)}
+        self._numbers = [n for n, x in enumerate(part.inputs) if not torch.is_tensor(example(x))]
         self._weights = weights_of(part) if freezer else {}
         self._names = Counter(str(node.target) for node in part.nodes if row_of(node))
         self._operations: dict[Hashable, Operation] = {}
@@ -56,31 +58,20 @@ class Segment:
 
     def __call__(self, values: dict[fx.Node, Any], sizes: dict[str, int]) -> None:
         """Adds its outputs to `values`."""
-        operands = [
-            x if isinstance(x := values[node], torch.Tensor) else self._number(x, kind)
-            for node, kind in zip(self.part.inputs, self._types, strict=True)
-        ]
-        orders = tuple(map(tensors.memory_order, operands))
+        operands = [values[node] for node in self.part.inputs]
+        for place in self._numbers:
+            operands[place] = self._number(operands[place], self._types[place])
         snapshots = self._freezer.snapshots(self._weights, values) if self._freezer else {}
-        variant = orders, *map(id, snapshots.values())
-        if (launch := self._launches.get(key := (variant, *sizes.values()))) is None:
-            launch = self._launch(self._operation(variant, snapshots), sizes)
+        layouts = [(x.shape, x.stride(), x.dtype, x.is_neg()) for x in operands]
+        key = *layouts, *sizes.values(), *map(id, snapshots.values())
+        if (launch := self._launches.get(key)) is None:
+            launch = self._launch(operands, sizes, snapshots)
             self._launches = with_entry(self._launches, key, launch)
-        if (kinds := [(x.shape, x.dtype) for x in operands]) != launch.operands:
-            node, kind, traced = next(
-                each
-                for each in zip(self.part.inputs, kinds, launch.operands, strict=True)
-                if each[1] != each[2]
-            )
-            raise InputError(f"{node.target} gave {kind}, but in tracing it promised {traced}")
-        operands = list(map(tensors.dense, operands, orders, strict=True))
-        if sizes:
-            operands.append(
-                torch.empty((*sizes.values(), 0), dtype=torch.int8, device=self._device)
-            )
+        if launch.given_orders:
+            operands = list(map(tensors.dense, operands, launch.given_orders, strict=True))
         start = perf_counter()
         results = tensors.run(
-            launch.executable, launch.sizes, operands, launch.results, launch.orders
+            launch.executable, launch.sizes, operands + launch.sizing, launch.results, launch.orders
         )
         for report in open_reports:
             report.kernel_seconds += perf_counter() - start
@@ -134,21 +125,35 @@ class Segment:
             results.append(value.permuted(order).spelled(flat(value.dims[dim] for dim in order)))
         return results, orders
 
-    def _launch(self, operation: Operation, sizes: dict[str, int]) -> Launch:
+    def _launch(
+        self, operands: list[Any], sizes: dict[str, int], snapshots: Mapping[fx.Node, Snapshot]
+    ) -> Launch:
         def shape(node: fx.Node) -> tuple[int, ...]:
             return tuple([math.prod(resolve(dim, sizes)) for dim in self._dims[node]])
 
+        given = tuple(map(tensors.memory_order, operands))
+        operation = self._operation((given, *map(id, snapshots.values())), snapshots)
         try:
             executable, skeleton = operation.program(sizes)
         except InputError as error:
             raise Uncompilable(str(error).split(": ", 1)[-1]) from error
         graph = executable.plan.graph
         _, orders = trees.unflatten(skeleton, iter(graph.outputs))
-        operands = zip(self.part.inputs, self._types, strict=True)
+        is_ready = self._device == tensors.CPU
+        for node, kind, x, order in zip(
+            self.part.inputs, self._types, operands, given, strict=True
+        ):
+            if (seen := (x.shape, x.dtype)) != (
+                traced := (shape(node), tensors.DTYPES[kind.dtype])
+            ):
+                raise InputError(f"{node.target} gave {seen}, but in tracing it promised {traced}")
+            is_ready &= (order is not None or x.is_contiguous()) and not x.is_neg()
         return Launch(
             executable,
             {name: sizes[name] for name in graph.sizes},
-            [(shape(node), tensors.DTYPES[kind.dtype]) for node, kind in operands],
+            () if is_ready else given,
+            [torch.empty((*sizes.values(), 0), dtype=torch.int8, device=self._device)]
+            * bool(sizes),
             [(shape(node), tensors.NAMES[example(node).dtype]) for node in self.part.outputs],
             orders,
         )

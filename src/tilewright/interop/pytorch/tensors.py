@@ -1,8 +1,10 @@
 """Runs a compiled program on the memory of PyTorch's tensors."""
 
 import ctypes
+import math
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -20,7 +22,8 @@ PLAIN = {torch.Tensor, torch.nn.Parameter}
 CPU = torch.device("cpu")
 
 _PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-_TEAM, _PROCESS = ctypes.cast(_PARALLEL or 0, ctypes.c_void_p).value, os.getpid()
+_team = [ctypes.cast(_PARALLEL, ctypes.c_void_p).value] if _PARALLEL else []
+os.register_at_fork(after_in_child=_team.clear)
 
 
 def _pool() -> Pool:
@@ -29,8 +32,8 @@ def _pool() -> Pool:
     OpenMP would rebuild its team for another count, and has lost it after a fork.
     """
     own = shared_pool()
-    can_borrow = _TEAM and torch.get_num_threads() == own.threads and os.getpid() == _PROCESS
-    return other_pool(own.threads, _TEAM) if can_borrow else own
+    can_borrow = _team and torch.get_num_threads() == own.threads
+    return other_pool(own.threads, _team[0]) if can_borrow else own
 
 
 def device_name(device: torch.device) -> str | None:
@@ -56,11 +59,18 @@ def _from_memory(tensor: torch.Tensor, shape: Sequence[int], order: Sequence[int
     return stored.permute(inverse(order)).detach()
 
 
+@lru_cache(4096)
+def _layout(shape: tuple[int, ...], order: Order | None, dtype: str) -> tuple[tuple[int, ...], int]:
+    """A result's strides, and its bytes."""
+    model = torch.empty_permuted(shape, order or tuple(range(len(shape))), device="meta")
+    return model.stride(), math.prod(shape) * ITEM_BYTES[dtype]
+
+
 def run(
     executable: Any,
     sizes: dict[str, int],
     operands: Sequence[torch.Tensor],
-    results: Sequence[tuple[Sequence[int], str]],
+    results: Sequence[tuple[tuple[int, ...], str]],
     orders: Sequence[Order] | None = None,
 ) -> list[torch.Tensor]:
     """On dense tensors of the program's types. The results are no views, and lie in `orders`."""
@@ -78,15 +88,11 @@ def run(
         raise InputError(
             "a tensor has no memory: its storage was freed, or it is only a placeholder"
         )
-    if orders is None:
-        made = [torch.empty(shape, dtype=DTYPES[dtype], device=CPU) for shape, dtype in results]
-    else:
-        made = [
-            torch.empty_permuted(shape, order, dtype=DTYPES[dtype], device=CPU)
-            for (shape, dtype), order in zip(results, orders, strict=True)
-        ]
-    for x in made:
-        addresses.append(x.data_ptr())
-        ask_for_huge_pages(addresses[-1], x.nbytes)
+    made = []
+    for number, (shape, dtype) in enumerate(results):
+        strides, size = _layout(shape, orders[number] if orders else None, dtype)
+        made.append(torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=CPU))
+        addresses.append(made[-1].data_ptr())
+        ask_for_huge_pages(addresses[-1], size)
     executable.run_at(addresses, sizes, _pool())
     return made
