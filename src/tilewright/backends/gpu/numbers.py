@@ -82,6 +82,8 @@ def from_float8(x, dtype: tl.constexpr):
         code = x.to(tl.uint8, bitcast=True).to(tl.uint16)
         half = ((code & 0x80) << 8 | (code & 0x7F) << 7).to(tl.float16, bitcast=True)
         return convert(half * (128.0 if x.dtype == tl.float8e4b8 else 256.0), dtype)
+    elif dtype == tl.bfloat16:  # Triton's own way takes F2F, the slowest conversion, for each value
+        return x.to(tl.float16).to(tl.float32).to(dtype)
     else:
         return x.to(dtype)
 
