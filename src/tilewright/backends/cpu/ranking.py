@@ -29,18 +29,19 @@ def largest(k: Builder, source: Line, dtype: str, is_nan_first: bool) -> Value:
     outranks, lowest = (_outranks_but_nan, -math.inf) if is_nan_first else (_outranks, math.nan)
     lowest = lowest if dtype == "float32" else np.iinfo(dtype).min
     lanes = k.vector(range(k.wide), "int32")
-    best, places = k.variable(k.value(lowest, dtype).splat(k.wide)), k.variable(lanes)
+    best, places = k.variable(k.value(lowest, dtype).splat(k.wide)), k.variable(lanes * 0)
 
     def compare(at: Column, vector: Value) -> None:
         wins = outranks(vector, best.value)
         if at.count is not None:
             wins &= k.mask(k.wide, at.count)
         best.value = wins.select(vector, best.value)
-        places.value = wins.select(lanes + k.value(at.position).astype("int32"), places.value)
+        places.value = wins.select(k.value(at.position).astype("int32"), places.value)
 
     source.sweep(k, compare)
     peak = best.value.across(lambda a, b: outranks(b, a).select(b, a))
-    return outranks(peak.splat(k.wide), best.value).select(2**31 - 1, places.value).across(minimum)
+    is_beaten = outranks(peak.splat(k.wide), best.value)
+    return is_beaten.select(_HIGHEST, places.value + lanes).across(minimum)
 
 
 class _Kept(NamedTuple):
