@@ -17,8 +17,9 @@ from tilewright.lang.tensor import Tensor
 from tilewright.lang.windows import Window, Windows, space, unfolded, with_padding
 
 TILE = 4
-# What transforming one value costs, in products.
-INPUT_COST, WEIGHT_COST = 32, 30
+# What transforming one value costs, in products, and gathering one for a plain convolution.
+INPUT_COST, WEIGHT_COST, GATHER_COST = 32, 30, 8
+CACHED_VALUES = 4 << 20  # more transformed ones than this cost twice as much
 _POINTS = 0, 1, -1, 2, -2  # at which the polynomials are evaluated, and then at infinity
 
 
@@ -44,9 +45,10 @@ def wins(x: Tensor, weight: Tensor, windows: Windows) -> bool:
     images, (channels, outputs) = volume(x.node.type.shape[:1])[0], weight.shape[-2:]
     counts = _counts(x, windows)
     tiles = images * math.prod(-(-count // TILE) for count in counts)
-    cost = tiles * (channels * outputs + INPUT_COST * (channels + outputs))
-    cost += WEIGHT_COST * channels * outputs
-    return bool(36 * cost < 0.75 * 9 * images * math.prod(counts) * channels * outputs)
+    transformed = 36 * tiles * (channels + outputs)
+    cost = 36 * (tiles + WEIGHT_COST) * channels * outputs
+    cost += transformed * INPUT_COST * (1 + (transformed > CACHED_VALUES))
+    return bool(cost < 0.75 * 9 * images * math.prod(counts) * channels * (outputs + GATHER_COST))
 
 
 def _mixed(x: Tensor, axis: int, matrix: np.ndarray) -> Tensor:
