@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from tilewright.profiling.profiles import Profile
 
 MOST_CALLS, MOST_BYTES = 1000, 128 << 20  # that are kept
-# Recording a call takes from 5 to 100 us, so after the first calls of a function, short ones are
+# Recording a call takes from 3 to 100 us, so after the first calls of a function, short ones are
 # recorded only about so often.
 UNSAMPLED, SAMPLE_NANOSECONDS = 100, 5e6
 
