@@ -9,6 +9,7 @@ from support import normal
 
 import tilewright as tw
 from tilewright.backends.cpu import executable
+from tilewright.lang import tracing
 
 
 @pytest.fixture
@@ -298,6 +299,20 @@ def test_argmax_tells_all_integers_apart(device, dtype):
     x[0], x[1, :-1] = least, most - 1
     found = tw.jit(lambda x: (tw.argmax(x, 1), tw.argmin(x, 1)))(x)
     np.testing.assert_array_equal(found, (x.argmax(1), x.argmin(1)))
+
+
+def test_crops_of_many_widths_do_not_each_compile(compilations):
+    function = tw.jit(lambda x: x + 1)
+    for width in range(300, 310):
+        x = normal(256, width)[:, :256]
+        np.testing.assert_array_equal(function(x), x + 1)
+    assert len(compilations) == tracing.MOST_GAPPED + 1
+
+
+def test_narrow_groups_are_unrolled_only_for_a_few_terms():
+    x, function = normal(1, 9, 9, 32), tw.jit(lambda x, w: tw.conv(x, w, groups=8))
+    assert len(function.plan(x, normal(7, 7, 4, 32)).kernels) <= 3
+    assert not function(x[..., :0], normal(3, 3, 0, 8)).any()
 
 
 CUTS = {

@@ -191,7 +191,10 @@ def overwritten(old: Operand, new: Operand, may_stage: bool) -> Tensor:
     while target.op == "alias":
         (target,) = target.operands
     if target.kind in (Kind.VIEW, Kind.LITERAL):
-        raise InputError("reuse_tensor: a view or a number has no memory of its own to reuse")
+        raise InputError(
+            "reuse_tensor: a view or a number has no memory of its own to reuse; "
+            "an argument must be contiguous, and named in tw.jit(donate=...)"
+        )
     if not same_shape(target.type.shape, node.type.shape) or target.type.dtype != node.type.dtype:
         raise ShapeError(f"reuse_tensor: {node.type} does not fit in the place of {target.type}")
     node.reuses = target

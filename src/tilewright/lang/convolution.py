@@ -29,6 +29,7 @@ from tilewright.lang.windows import (
 )
 
 MANY_GROUPS, NARROW_GROUP = 8, 4  # so many groups of so few channels are no products
+MOST_TERMS = 40  # of such a sum, which is unrolled
 SHORT_RUN = 16  # channels of a group
 FEW_CHANNELS = 8  # with fewer, padding is stored, so that a row of taps can be read as one run
 
@@ -102,7 +103,7 @@ def _convolve(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tenso
         result = reduce(
             operator.add, (seen * weight[(*tap, 0)] for tap, seen in each_tap(x, windows))
         )
-    elif groups >= MANY_GROUPS and weight.shape[-2] <= NARROW_GROUP:
+    elif _has_narrow_groups(weight, groups):
         result = _across_groups(x, weight, windows, groups)
     elif groups == 1:
         result = contract(patches(x, windows), weight, 0, rank + 1)
@@ -140,15 +141,20 @@ def _convolve(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tenso
     return with_gradient(result, [x, weight], backward)
 
 
+def _has_narrow_groups(weight: Tensor, groups: int) -> bool:
+    terms = math.prod(weight.shape[:-1])
+    return groups >= MANY_GROUPS and weight.shape[-2] <= NARROW_GROUP and 0 < terms <= MOST_TERMS
+
+
 def _across_groups(x: Tensor, weight: Tensor, windows: Windows, groups: int) -> Tensor:
     """With the groups as the last axis, since a product's columns would fill no vector."""
 
-    def swapped(x: Tensor, outer: int) -> Tensor:
+    def groups_last(x: Tensor) -> Tensor:
         return Tensor(
-            apply("copy", reshape(x, (*x.shape[:-1], outer, x.shape[-1] // outer)).mT.node)
+            apply("copy", reshape(x, (*x.shape[:-1], groups, x.shape[-1] // groups)).mT.node)
         )
 
-    x, weight = with_padding(swapped(x, groups), windows, 0, True), swapped(weight, groups)
+    x, weight = with_padding(groups_last(x), windows, 0, True), groups_last(weight)
     bare = [window._replace(before=0, after=0) for window in windows]
     shape = (*x.shape[:-2], x.shape[-2] * groups)
     terms = (

@@ -23,12 +23,17 @@ class Stored(NamedTuple):
     steps: tuple[int, ...] = ()
     spans: tuple[int, ...] = ()
 
+    @property
+    def has_gaps(self) -> bool:
+        return bool(self.spans)
+
     def shape(self, given: Shape) -> Shape:
-        return self.spans[:1] or tuple(given[axis] for axis in self.order)
+        """Of its `memory`."""
+        return self.spans[:1] if self.has_gaps else tuple(given[axis] for axis in self.order)
 
     def memory(self, array: np.ndarray) -> np.ndarray:
-        """As a dense array, which includes any gaps."""
-        if self.spans:
+        """As a dense array, which with gaps is one line from its first element to its last."""
+        if self.has_gaps:
             return as_strided(array, self.spans[:1], (array.itemsize,))
         return array.transpose(self.order)
 

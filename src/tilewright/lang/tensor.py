@@ -248,6 +248,7 @@ def permuted(node: Node, axes: tuple[int, ...]) -> Node:
 
 
 def as_given(memory: Node, how: Stored) -> Node:
+    """With gaps, each axis in turn is a row of windows, which span the axes inside it."""
     for axis, (step, span) in enumerate(zip(how.steps, how.spans[1:], strict=False)):
         memory = view("window", memory, axis=axis, taps=span, stride=step, dilation=1)
     return permuted(memory, inverse(how.order))

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from tilewright.backends.gpu.device import Device
 
 Pattern = Sequence[int | str | EllipsisType]
-KEPT_PROGRAMS = 128  # per function
+KEPT_PROGRAMS, MOST_GAPPED = 128, 4  # per function
 _RESULT = "the result"
 _NO_SHORTCUT: tuple[Shortcut, Shortcut, Hashable] = decline, decline, None
 _TREES = tuple, list, dict, trees.Structure
@@ -82,13 +82,22 @@ class Call(NamedTuple):
     gpu: Device | None
     stored: tuple[Stored | None, ...] = ()  # where the arrays and types are those of the memory
 
-    def as_stored(self, donated: Container[str]) -> Call:
-        """With each large, transposed or sliced array as it lies in memory."""
-        # A GPU would be sent the gaps too, and they have no size to match a name.
-        stored = tuple(
-            None if name in donated else how_stored(x, not self.gpu and kind.shape == x.shape)
-            for name, x, kind in zip(self.parameters, self.arrays, self.types, strict=True)
-        )
+    def as_stored(self, donated: Container[str], gapped: set[Stored]) -> Call:
+        """With each large, transposed or sliced array as it lies in memory.
+
+        Each layout with gaps compiles, so only a few are taken: `gapped` has those so far.
+        """
+
+        def choose(name: str, array: Any, kind: Type) -> Stored | None:
+            # A GPU would be sent the gaps too, and they have no size to match a name.
+            how = how_stored(array, with_gaps=not self.gpu and kind.shape == array.shape)
+            if name in donated or not how:
+                return None
+            if how.has_gaps and len(gapped) < MOST_GAPPED:
+                gapped.add(how)
+            return how if how in gapped or not how.has_gaps else None
+
+        stored = tuple(map(choose, self.parameters, self.arrays, self.types, strict=True))
         if not any(stored):
             return self
         types = tuple(
@@ -133,6 +142,7 @@ class Jitted:
             raise InputError(f"{self._name} has no parameter {', '.join(sorted(unknown))}")
         self._patterns = _annotations(function, self._signature) | dict(shapes)
         self._fixed: frozenset[str] = frozenset()  # named sizes whose values the function needs
+        self._gapped: set[Stored] = set()
         self._programs: dict[Hashable, Program] = {}
         self._seen_calls: dict[Hashable, tuple[Any, ...]] = {}
         self._latest = _NO_SHORTCUT  # those of the last call, with the skeleton of its results
@@ -254,7 +264,7 @@ class Jitted:
         bound.apply_defaults()
         fixed = self._fixed
         while True:
-            call = self._split(bound.arguments, fixed).as_stored(self._donate)
+            call = self._split(bound.arguments, fixed).as_stored(self._donate, self._gapped)
             try:
                 made = make(call, bound)
             except (InputError, AttributeError, TypeError) as error:

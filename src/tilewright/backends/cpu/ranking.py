@@ -41,7 +41,7 @@ def largest(k: Builder, source: Line, dtype: str, is_nan_first: bool) -> Value:
     source.sweep(k, compare)
     peak = best.value.across(lambda a, b: outranks(b, a).select(b, a))
     is_beaten = outranks(peak.splat(k.wide), best.value)
-    return is_beaten.select(_HIGHEST, places.value + lanes).across(minimum)
+    return is_beaten.select(_INT32_MAX, places.value + lanes).across(minimum)
 
 
 class _Kept(NamedTuple):
@@ -49,11 +49,13 @@ class _Kept(NamedTuple):
 
     ranks: Pointer
     places: Pointer
-    state: Pointer  # how many there are, and a rank that enough of them reach
+    filled: Pointer  # how many there are
+    least: Pointer  # a rank that enough of them reach
     block: int  # ranks that are compared at once
 
 
-_NO_RANK, _NAN_RANK, _HIGHEST = -(2**31), 1 - 2**31, 2**31 - 1
+_NO_RANK, _NAN_RANK = -(2**31), 1 - 2**31  # padding, and then NaN, are below minus infinity
+_INT32_MAX = 2**31 - 1
 
 
 def top(k: Builder, source: Line, count: int) -> Pointer:
@@ -61,19 +63,21 @@ def top(k: Builder, source: Line, count: int) -> Pointer:
     assert isinstance(source.width, int)
     block = min(max(1 << (count - 1).bit_length(), 8), 32)
     room = min(4 * count + 32, source.width)
-    size, lanes = room + k.wide + block, k.vector(range(k.wide), "int32")
-    kept = _Kept(k.stack("int32", size), k.stack("int32", size), k.stack("int64", 2), block)
+    size = room + k.wide + block  # the last vector may overrun the room, and a block follows it
+    lanes = k.vector(range(k.wide), "int32")
+    ranks, places, indices = (k.stack("int32", size) for _ in range(3))
+    kept = _Kept(ranks, places, k.stack("int64", 1), k.stack("int64", 1), block)
     fresh, filled = k.stack("int32", k.wide), k.variable(0)
     worst = k.variable(k.value(math.nan, "float32"))
 
     def thin_out() -> None:
-        kept.state[0] = filled.value
+        kept.filled[0] = filled.value
         k.outline(_thin_out, kept, count)
-        filled.value = kept.state[0]
-        worst.value = _in_order(kept.state[1].astype("int32")).view("float32")
+        filled.value = kept.filled[0]
+        worst.value = _in_order(kept.least[0].astype("int32")).view("float32")
 
     def sift(at: Column, vector: Value) -> None:
-        def ranks() -> Value:
+        def ranked() -> Value:
             return vector.equals(vector).select(_in_order((vector + 0.0).view("int32")), _NAN_RANK)
 
         first = k.value(at.position).astype("int32")
@@ -81,13 +85,13 @@ def top(k: Builder, source: Line, count: int) -> Pointer:
         enters = enters if at.count is None else enters & k.mask(k.wide, at.count)
         with k.either(k.value(at.position) < room) as (is_early, is_late):
             with is_early:
-                (kept.ranks + filled.value).store(ranks())
+                (kept.ranks + filled.value).store(ranked())
                 (kept.places + filled.value).store(lanes + first)
                 filled.value += k.wide if at.count is None else at.count
             with is_late, k.when(enters.any()):
                 with k.when(filled.value >= room):
                     thin_out()
-                fresh.store(ranks())
+                fresh.store(ranked())
                 with _each_lane(enters) as lane:
                     kept.ranks[filled.value] = fresh[lane]
                     kept.places[filled.value] = first + lane.astype("int32")
@@ -96,14 +100,14 @@ def top(k: Builder, source: Line, count: int) -> Pointer:
     source.sweep(k, sift)
     if source.width > block:
         thin_out()
-    indices, kept.state[0] = k.stack("int32", size), filled.value
+    kept.filled[0] = filled.value
     k.outline(_sort, kept, indices)
     return indices
 
 
 def _in_order(bits: Value) -> Value:
     """Turns floats' bits into integers that order as they do, and back."""
-    return bits ^ (bits >> 31 & _HIGHEST)
+    return bits ^ (bits >> 31 & _INT32_MAX)
 
 
 @contextmanager
@@ -118,7 +122,7 @@ def _each_lane(mask: Value) -> Iterator[Value]:
 
 def _end_with_no_rank(kept: _Kept) -> Value:
     """So that whole blocks can be read. Returns how many are kept."""
-    filled = kept.state[0]
+    filled = kept.filled[0]
     (kept.ranks + filled).store(filled.k.value(_NO_RANK, "int32").splat(kept.block))
     return filled
 
@@ -127,7 +131,7 @@ def _thin_out(k: Builder, kept: _Kept, count: int) -> None:
     """Keeps the best `count`, and a few more if that ends the bisection sooner."""
     filled, most = _end_with_no_rank(kept), max(count + count // 16, kept.block)
     low, reaching_low = k.variable(_NAN_RANK), k.variable(filled)
-    high, reaching_high = k.variable(_HIGHEST), k.variable(0)
+    high, reaching_high = k.variable(_INT32_MAX), k.variable(0)
     with k.repeat() as leave_if:
         leave_if((reaching_low.value <= most) | (high.value - low.value < 2))
         middle = low.value + high.value >> 1
@@ -137,9 +141,10 @@ def _thin_out(k: Builder, kept: _Kept, count: int) -> None:
             tally.value -= is_above.cast("sext", "int32")
         reaching = tally.value.across(operator.add).astype("int64")
         is_enough = reaching >= count
-        for bound, other, new in (low, high, middle), (reaching_low, reaching_high, reaching):
-            bound.value = is_enough.select(new, bound.value)
-            other.value = is_enough.select(other.value, new)
+        low.value = is_enough.select(middle, low.value)
+        high.value = is_enough.select(high.value, middle)
+        reaching_low.value = is_enough.select(reaching, reaching_low.value)
+        reaching_high.value = is_enough.select(reaching_high.value, reaching)
 
     least, taken = low.value.astype("int32"), k.variable(0)
     spare = k.variable(most - reaching_high.value)  # for those that tie with the least
@@ -151,7 +156,7 @@ def _thin_out(k: Builder, kept: _Kept, count: int) -> None:
         kept.ranks[taken.value], kept.places[taken.value] = rank, kept.places[first + lane]
         spare.value -= rank.equals(least).select(1, 0)
         taken.value += (rank.equals(least) & (spare.value < 0)).select(0, 1)
-    kept.state[0], kept.state[1] = taken.value, low.value
+    kept.filled[0], kept.least[0] = taken.value, low.value
 
 
 def _sort(k: Builder, kept: _Kept, indices: Pointer) -> None:

@@ -34,7 +34,7 @@ class Uncompilable(InputError):
 class Launch(NamedTuple):
     executable: Any
     sizes: dict[str, int]
-    given_orders: tuple[Order | None, ...]  # none, if the operands' memory serves as it is
+    given_orders: tuple[Order | None, ...]  # empty if the operands' memory serves as it is
     sizing: list[torch.Tensor]  # an empty operand, whose shape has the named sizes
     results: list[tuple[tuple[int, ...], str]]  # in the order of memory
     orders: list[tuple[int, ...]]
@@ -148,12 +148,12 @@ class Segment:
             ):
                 raise InputError(f"{node.target} gave {seen}, but in tracing it promised {traced}")
             is_ready &= (order is not None or x.is_contiguous()) and not x.is_neg()
+        sizing = torch.empty((*sizes.values(), 0), dtype=torch.int8, device=self._device)
         return Launch(
             executable,
             {name: sizes[name] for name in graph.sizes},
             () if is_ready else given,
-            [torch.empty((*sizes.values(), 0), dtype=torch.int8, device=self._device)]
-            * bool(sizes),
+            [sizing] if sizes else [],
             [(shape(node), tensors.NAMES[example(node).dtype]) for node in self.part.outputs],
             orders,
         )

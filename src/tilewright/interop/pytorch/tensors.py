@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 
 _PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 _team = [ctypes.cast(_PARALLEL, ctypes.c_void_p).value] if _PARALLEL else []
-os.register_at_fork(after_in_child=_team.clear)
+os.register_at_fork(after_in_child=_team.clear)  # comparing process ids would take 3 us a call
 
 
 def _pool() -> Pool:
