@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
@@ -223,8 +224,9 @@ def grouped_matmul(
     def compute(target: np.ndarray, _: None) -> None:
         if target.dtype == np.int64:
             raise InputError(f"{name}: out has the type int64, but must be int32")
-        grouping, bounds = options(), np.concat([[0], sizes.cumsum()])
-        grouping["job"]["groups"], grouping["job"]["m"] = address(bounds), sizes.max(initial=0)
+        counts, job = sizes.tolist(), (grouping := options())["job"]
+        bounds = np.array([0, *accumulate(counts)], np.int64)
+        job["groups"], job["m"] = address(bounds), max(counts, default=0)
         # Every group sees all of the result, and writes only its own rows.
         repeated = (groups, *target.shape), (0, *target.strides)
         own_bias = None if bias is None else bias.copy()  # it may overlap `out`

@@ -50,7 +50,7 @@ class Feature(str):
 
 def supports(wanted: Iterable[str]) -> bool:
     """Whether the processor has all these extensions, and the operating system enables them."""
-    return all(name in features() or _has_capability(name) for name in wanted)
+    return all(map(_has_capability, set(wanted) - features()))
 
 
 @cache
