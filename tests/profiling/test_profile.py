@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import scipy.sparse
-from support import normal
+from support import normal, run_python
 
 import tilewright as tw
 from tilewright.profiling import recording
@@ -215,3 +215,15 @@ def test_a_sparse_product_counts_only_what_is_stored():
     assert [row.name for row in rows] == names
     assert [row.flops for row in rows] == pytest.approx([2 * n * left.nnz for n in (96, 7)])
     assert rows[0].bytes == X.nbytes + packed.nbytes + 4 * 96 * 300
+
+
+def test_the_first_profile_of_a_warm_function_compiles_nothing():
+    script = """
+        import numpy as np, tilewright as tw
+        function, x = tw.jit(tw.exp), np.ones(64, "f")
+        function(x)
+        with tw.profile() as run:
+            function(x)
+        assert not run.latest()[0][0].has_compiled
+    """
+    run_python(script)

@@ -34,6 +34,7 @@ class Run(Record):
     arena_bytes: Value
     inputs: Value
     results: Value
+    takes_log: Value  # whether a profiler's log comes before the arrays
 
     def kind(self, number: Value) -> _Kind:
         return _Kind(self.words + self.size() + number * _Kind.size())
@@ -74,7 +75,7 @@ class Direct:
         """`arena` is its slot and its bytes. `owner` holds what the steps and frame point to."""
         kinds = [(np.array(shape, np.int64), dtype) for shape, dtype in (*inputs, *results)]
         words = [address(steps), len(steps), address(frame), len(frame), *arena]
-        words += len(inputs), len(results)
+        words += len(inputs), len(results), 0
         for shape, dtype in kinds:
             words += id(dtype), len(shape), address(shape)
         self.words = np.array(words, np.int64)  # a `Run`
@@ -83,20 +84,22 @@ class Direct:
     @cached_property
     def on_arrays(self) -> Shortcut:
         """From inputs to new results. It takes only plain, contiguous arrays of their kinds."""
-        return self._builtin(_on_arrays)
+        return self._builtin(_on_arrays, self.words)
 
     @cached_property
     def logged(self) -> Shortcut:
         """The same, with a profiler's log before the inputs."""
-        return self._builtin(_logged)
+        words = self.words.copy()
+        words[Run.index("takes_log")] = 1
+        return self._builtin(_on_arrays, words)
 
     @cached_property
     def at(self) -> Shortcut:
         """On the addresses of the inputs and then of the results, which it takes on trust."""
-        return self._builtin(_at)
+        return self._builtin(_at, self.words)
 
-    def _builtin(self, body: Callable[..., Value]) -> Shortcut:
-        made: Shortcut = cpython.builtin(_library(body), self.words.tolist(), self._owned)
+    def _builtin(self, body: Callable[..., Value], words: np.ndarray) -> Shortcut:
+        made: Shortcut = cpython.builtin(_library(body), words.tolist(), self._owned)
         return made
 
 
@@ -138,14 +141,11 @@ def _at(k: Builder, words: Pointer, pool: Pointer, addresses: Pointer, count: Va
     return k.call("PyList_New", 0, returns=WORD)
 
 
-def _logged(k: Builder, words: Pointer, pool: Pointer, arrays: Pointer, count: Value) -> Value:
-    return _on_arrays(k, words, pool, arrays + 1, count - 1, Array(k, arrays[0]).data)
-
-
-def _on_arrays(
-    k: Builder, words: Pointer, pool: Pointer, arrays: Pointer, count: Value, log: Int = 0
-) -> Value:
-    objects, run = Objects(words), Run(words + Objects.size())
+def _on_arrays(k: Builder, words: Pointer, pool: Pointer, arrays: Pointer, count: Value) -> Value:
+    objects, run, log = Objects(words), Run(words + Objects.size()), k.variable(0)
+    with k.when(run.takes_log > 0):
+        log.value = Array(k, arrays[0]).data
+    arrays, count = arrays + run.takes_log, count - run.takes_log
     frame, slots = run.new_frame()
 
     def require(condition: Value) -> None:
@@ -173,5 +173,5 @@ def _on_arrays(
         abandon_if(made.equals(0), 0)
         k.call("PyList_SetItem", results, number, made, returns=("int32", 1))
         slots[count + number] = Array(k, made).data
-    abandon_if(_has_failed(run, pool, frame, log), _DECLINED)
+    abandon_if(_has_failed(run, pool, frame, log.value), _DECLINED)
     return results

@@ -67,8 +67,9 @@ def _heard(plan: Plan, launch: Launch, pool: int, *inputs: Any) -> list[np.ndarr
     """A shortcut that tells the profiler."""
     schedule, hearing = launch.schedule, listener.get()
     assert launch.direct and hearing
+    logged = launch.direct.logged  # which may compile, so it comes before the clock is read
     log, start = schedule.blank_log.copy(), stamps.now()
-    if results := launch.direct.logged(pool, log, *inputs):
+    if results := logged(pool, log, *inputs):
         end, indices = stamps.now(), {n: inputs[at].tobytes() for n, at in plan.steering.items()}
         hearing.on_cpu(Call.of(plan, launch.sizes, indices), schedule.kernels, log, start, end)
     return results
