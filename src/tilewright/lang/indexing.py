@@ -87,18 +87,28 @@ def _gathered(x: Tensor, arrays: dict[int, Operand], destination: int) -> Tensor
     table = permute_dims(x, [*arrays, *(axis for axis in range(x.ndim) if axis not in arrays)])
     rows = indices[0]
     if len(indices) > 1:
-        pairs = list(zip(indices, known(*table.node.type.shape[: len(indices)]), strict=True))
-        inside = reduce(operator.and_, [(i >= 0) & (i < size) for i, size in pairs])
-        rows = astype(rows, "int64")
-        for each, size in pairs[1:]:
-            rows = rows * size + each
-        count = reduce(operator.mul, [size for _, size in pairs])
-        rows, table = where(inside, rows, -1), reshape(table, (count, *table.shape[len(pairs) :]))
+        rows, table = as_one_axis(table, indices, 0)
     result, rank = take_rows(table, rows), rows.ndim
     if result.ndim == rank and loops.is_turn(rows) and not loops.is_turn(x):
         return loops.element(result, *indices)
     rest = range(rank, result.ndim)
     return permute_dims(result, [*rest[:destination], *range(rank), *rest[destination:]])
+
+
+def as_one_axis(table: Tensor, indices: list[Tensor], first: int) -> tuple[Tensor, Tensor]:
+    """The indices of neighbouring axes as one index, and the table with those axes merged.
+
+    Where any of them is outside its own axis, that index is -1.
+    """
+    stop = first + len(indices)
+    pairs = list(zip(indices, known(*table.node.type.shape[first:stop]), strict=True))
+    inside = reduce(operator.and_, [(i >= 0) & (i < size) for i, size in pairs])
+    rows = astype(indices[0], "int64")
+    for each, size in pairs[1:]:
+        rows = rows * size + each
+    count = reduce(operator.mul, [size for _, size in pairs])
+    merged = reshape(table, (*table.shape[:first], count, *table.shape[stop:]))
+    return where(inside, rows, -1), merged
 
 
 def _are_columns(x: Tensor, axes: list[int], indices: Tensor) -> bool:

@@ -210,10 +210,11 @@ class Executable:
         pool = pool or shared_pool()
         launch = self._launch(sizes, pool.threads)
         if launch.direct:
-            direct = (
-                partial(_heard, self.plan, launch) if listener.get() else launch.direct.on_arrays
-            )
-            if results := direct(pool.address, *inputs):
+            if listener.get():
+                results = _heard(self.plan, launch, pool.address, *inputs)
+            else:
+                results = launch.direct.on_arrays(pool.address, *inputs)
+            if results:
                 return results
         arrays = [np.asarray(array, order="C") for array in inputs]
         arrays += [np.empty(*kind) for kind in launch.allocated]

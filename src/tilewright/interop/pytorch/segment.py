@@ -140,12 +140,10 @@ class Segment:
         graph = executable.plan.graph
         _, orders = trees.unflatten(skeleton, iter(graph.outputs))
         is_ready = self._device == tensors.CPU
-        for node, kind, x, order in zip(
-            self.part.inputs, self._types, operands, given, strict=True
-        ):
-            if (seen := (x.shape, x.dtype)) != (
-                traced := (shape(node), tensors.DTYPES[kind.dtype])
-            ):
+        inputs = zip(self.part.inputs, self._types, operands, given, strict=True)
+        for node, kind, x, order in inputs:
+            seen, traced = (x.shape, x.dtype), (shape(node), tensors.DTYPES[kind.dtype])
+            if seen != traced:
                 raise InputError(f"{node.target} gave {seen}, but in tracing it promised {traced}")
             is_ready &= (order is not None or x.is_contiguous()) and not x.is_neg()
         sizing = torch.empty((*sizes.values(), 0), dtype=torch.int8, device=self._device)

@@ -1,6 +1,5 @@
 """Views, concatenation, padding, gathers and scatters."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +10,10 @@ from tilewright.ir.graph import apply
 from tilewright.ir.types import known, volume
 from tilewright.lang import Tensor
 from tilewright.lang.functions import real
-from tilewright.lang.indexing import scattered
+from tilewright.lang.indexing import as_one_axis, scattered
 from tilewright.lang.orders import inverse
 from tilewright.lang.shapes import along
-from tilewright.lang.tensor import broadcast_node, padded, sliced, take_rows
+from tilewright.lang.tensor import padded, sliced, take_rows
 
 ALL = 2**62  # PyTorch ends an open slice beyond this
 
@@ -204,47 +203,29 @@ def embedding_gradient(
     return _added_rows(out, ids, g)
 
 
-def _added_along_several(out: Spec, indices: Sequence[Arranged | None], values: Tensor) -> Tensor:
-    """Zeros, with the values added. The indexed axes become one, and the others its rows."""
-    shape = [merged(each) for each in out.dims]
+def _added_along_several(x: Arranged, indices: Sequence[Arranged | None], values: Tensor) -> Tensor:
     given = {
-        n: _from_the_end(each, shape[n]).plain()
-        for n, each in enumerate(indices)
+        dim: _from_the_end(each, merged(x.dims[dim])).plain()
+        for dim, each in enumerate(indices)
         if each is not None
     }
-    sizes, others = (
-        known(*(shape[n] for n in given)),
-        [n for n in range(len(shape)) if n not in given],
-    )
-    ids: Any = 0
-    is_inside: Any = True
-    for size, each in zip(sizes, given.values(), strict=True):
-        ids, is_inside = (
-            ids * size + tw.astype(each, "int64"),
-            is_inside & (each >= 0) & (each < size),
-        )
     # As in NumPy, the indices' axes stay in place only if the indexed ones are neighbours.
     first = min(given) if max(given) - min(given) < len(given) else 0
-    rest = [shape[n] for n in others]
-    rows = Tensor(
-        broadcast_node(real(values).node, (*rest[:first], *ids.node.type.shape, *rest[first:]))
-    )
-    own = range(first, first + ids.ndim)
-    rows = tw.permute_dims(rows, [*own, *range(first), *range(own.stop, rows.ndim)])
-    table = scattered(tw.where(is_inside, ids, -1), rows, math.prod(sizes), is_checked=False)
-    return tw.permute_dims(
-        tw.reshape(table, (*sizes, *table.shape[1:])), inverse([*given, *others])
-    )
+    others = [dim for dim in range(x.ndim) if dim not in given]
+    order = [*others[:first], *given, *others[first:]]
+    table = tw.permute_dims(x.plain(), order)
+    ids, rows = as_one_axis(table, [*given.values()], first)
+    added = tw.reshape(tw.scatter_add(rows, ids, values, first), table.shape)
+    return tw.permute_dims(added, inverse(order))
 
 
 def index_put(
     out: Spec, x: Arranged, indices: Sequence[Arranged | None], values: Arranged, adds: bool
-) -> Arranged:
+) -> Tensor | Arranged:
     if not adds or "float" not in x.dtype:
         raise Unsupported("other than adding floats")
     if len(indices) != 1 or indices[0] is None:
-        table = _added_along_several(out, indices, values.plain())
-        return mapped(out, tw.add, x, Arranged.of(table, [(merged(each),) for each in out.dims]))
+        return _added_along_several(x, indices, values.plain())
     ids = _from_the_end(indices[0], merged(x.dims[0]))
     rows = expand(Spec([*ids.dims, *out.dims[1:]], values.dtype), values)
     return mapped(out, tw.add, x, _added_rows(out, ids, rows))
