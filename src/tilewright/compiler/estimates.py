@@ -14,20 +14,31 @@ class Times(NamedTuple):
     memory: float
 
 
+class Likely(NamedTuple):
+    """The same two times at the rates that kernels reach, and the time for both together."""
+
+    compute: float
+    memory: float
+    seconds: float
+
+
 class Shares(NamedTuple):
     """What a kind of kernel reaches of the peak and of the bandwidth."""
 
     compute: float
     memory: float
+    overlap: float = (
+        2.5  # the norm that joins the two times: 1 adds them, infinity takes the longer
+    )
 
 
 # Set on Zen 3, from SmolLM2-135M alone.
-PRODUCTS, ATTENTION, OTHERS = Shares(0.96, 0.87), Shares(0.72, 0.5), Shares(0.5, 0.8)
+PRODUCTS, OTHERS = Shares(0.96, 0.87), Shares(0.5, 0.8)
+ATTENTION = Shares(0.72, 0.87, overlap=1)  # nothing is fetched during its softmax
 INTEGERS = 0.87  # of that again, since rows are quantised first and sums converted afterwards
 UNPACKED = 0.87  # likewise, where both operands are gathered first, as in training
 ELEMENTWISE = 0.3  # of the float32 peak: few of these operations are fused multiply-adds
 STAGES = 2  # in a typical kernel, each of which costs what an empty kernel does
-OVERLAP = 2.5  # the norm that joins the two times: 1 would add them, and infinity take the longer
 
 
 def floors(cost: KernelCost, hardware: Hardware) -> Times:
@@ -44,14 +55,11 @@ def memory_floors(cost: KernelCost, hardware: Hardware) -> tuple[float, float]:
     return reading, writing
 
 
-def likely_times(cost: KernelCost, kernel: Kernel, hardware: Hardware) -> Times:
+def likely_times(cost: KernelCost, kernel: Kernel, hardware: Hardware) -> Likely:
     shares = ATTENTION if "attention" in kernel.template else PRODUCTS if cost.core.ops else OTHERS
     products = cost.core.arithmetic_seconds(hardware) / shares.compute
     products /= UNPACKED if any(not each.operands[1].type.layout for each in kernel.products) else 1
     products /= INTEGERS if any(kind.startswith("int") for kind in cost.core.products) else 1
     others = cost.other_flops / hardware.rate("float32") / ELEMENTWISE
-    return Times(products + others, floors(cost, hardware).memory / shares.memory)
-
-
-def joined(times: Times) -> float:
-    return float((times.compute**OVERLAP + times.memory**OVERLAP) ** (1 / OVERLAP))
+    times = products + others, floors(cost, hardware).memory / shares.memory
+    return Likely(*times, sum(each**shares.overlap for each in times) ** (1 / shares.overlap))

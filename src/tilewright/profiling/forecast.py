@@ -68,7 +68,7 @@ class Work:
         compute = bandwidth = latency = 0.0
         for cost, kernel, runs in self.kernels:
             times = estimates.likely_times(cost, kernel, hardware)
-            seconds = runs * estimates.joined(times) / split
+            seconds = runs * times.seconds / split
             compute += seconds * (times.compute > times.memory)
             bandwidth += seconds * (times.compute <= times.memory)
             latency += runs * hardware.kernel_seconds * estimates.STAGES

@@ -87,8 +87,8 @@ class KernelProfile:
             np.multiply(estimates.likely_times(s.cost, s.kernel, self.hardware), s.runs)
             for s in self.samples
         )
-        times = estimates.Times(*np.ravel(likely))
-        if self.seconds > STALLED * estimates.joined(times):
+        times = estimates.Likely(*np.ravel(likely))
+        if self.seconds > STALLED * times.seconds:
             return "latency"
         return "compute" if times.compute > times.memory else "bandwidth"
 
