@@ -1,6 +1,7 @@
 import functools
 import sys
 import weakref
+from itertools import permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -313,6 +314,15 @@ def test_narrow_groups_are_unrolled_only_for_a_few_terms():
     x, function = normal(1, 9, 9, 32), tw.jit(lambda x, w: tw.conv(x, w, groups=8))
     assert len(function.plan(x, normal(7, 7, 4, 32)).kernels) <= 3
     assert not function(x[..., :0], normal(3, 3, 0, 8)).any()
+
+
+def test_a_repeated_call_tells_views_of_one_shape_apart():
+    whole, double = normal(600, 600), tw.jit(lambda x: x * 2)
+    square = whole[:300, :300]
+    views = square, square.T, square.copy(), square.copy().T, whole[::2, 7:307], square[::-1]
+    for first, second in permutations(views, 2):
+        for x in (first, first, second):
+            np.testing.assert_array_equal(double(x), x * 2)
 
 
 CUTS = {

@@ -180,9 +180,11 @@ class Jitted:
             call, (executable, skeleton) = self._prepare(args, kwargs)
             if key is None or self._takes_changing_default(args, kwargs):
                 return executable(call.arrays, call.sizes), skeleton
-            is_plain = not (kwargs or call.gpu or call.stored)
-            is_plain &= all(type(each) is np.ndarray for each in args)
-            shortcut = (*executable.shortcuts(call.sizes), skeleton) if is_plain else _NO_SHORTCUT
+            shortcut = _NO_SHORTCUT
+            if not (kwargs or call.gpu) and all(type(each) is np.ndarray for each in args):
+                views = [x if how else None for x, how in zip(args, call.stored, strict=False)]
+                plain, heard = executable.shortcuts(call.sizes, views)
+                shortcut = plain, heard, skeleton
             seen = executable, call.sizes, skeleton, call.stored, shortcut
             self._seen_calls = with_entry(self._seen_calls, key, seen)
         executable, sizes, skeleton, stored, self._latest = seen

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,12 @@ _DECLINED = -1
 
 Shortcut = Callable[..., list[np.ndarray] | None]
 """Takes a pool's address first. After a fault it gives None, and the usual way explains that."""
-Kind = tuple[tuple[int, ...], np.dtype]
+
+
+class Kind(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    strides: tuple[int, ...] = ()  # unless it is contiguous
 
 
 class Run(Record):
@@ -55,11 +61,19 @@ class _Kind(Record):
     item_type: Value
     rank: Value
     shape: Value
+    strides: Value  # or 0 for a contiguous array
 
     def require_shape(self, rank: Value, sizes: Pointer, require: Callable[[Value], None]) -> None:
         require(rank.equals(self.rank))
         with rank.k.loop(0, rank) as axis:
             require(sizes[axis].equals(rank.k.pointer(self.shape, "int64")[axis]))
+
+    def require_array(self, array: Array, require: Callable[[Value], None]) -> None:
+        k, is_strided = array.k, self.strides > 0
+        require(array.dtype.equals(self.item_type) & (array.is_contiguous | is_strided))
+        self.require_shape(array.rank, array.sizes, require)
+        with k.loop(0, is_strided.select(array.rank, 0)) as axis:
+            require(array.strides[axis].equals(k.pointer(self.strides, "int64")[axis]))
 
 
 class Direct:
@@ -73,17 +87,32 @@ class Direct:
         owner: object,
     ) -> None:
         """`arena` is its slot and its bytes. `owner` holds what the steps and frame point to."""
-        kinds = [(np.array(shape, np.int64), dtype) for shape, dtype in (*inputs, *results)]
+        self._arguments = steps, frame, arena, inputs, results, owner
+        self._owned = [*self._arguments]
         words = [address(steps), len(steps), address(frame), len(frame), *arena]
         words += len(inputs), len(results), 0
-        for shape, dtype in kinds:
-            words += id(dtype), len(shape), address(shape)
+        for shape, dtype, strides in (*inputs, *results):
+            self._owned.append(axes := np.array([*shape, *strides], np.int64))
+            words += (
+                id(dtype),
+                len(shape),
+                address(axes),
+                address(axes[len(shape) :]) * any(strides),
+            )
         self.words = np.array(words, np.int64)  # a `Run`
-        self._owned = steps, frame, kinds, owner
+
+    def taking(self, views: Sequence[np.ndarray | None]) -> Direct:
+        """In the place of some inputs, it takes views like these, which start where they do."""
+        steps, frame, arena, inputs, results, owner = self._arguments
+        kinds = [
+            kind if view is None else Kind(view.shape, kind.dtype, view.strides)
+            for kind, view in zip(inputs, views, strict=True)
+        ]
+        return Direct(steps, frame, arena, kinds, results, owner)
 
     @cached_property
     def on_arrays(self) -> Shortcut:
-        """From inputs to new results. It takes only plain, contiguous arrays of their kinds."""
+        """From inputs to new results. It takes only plain arrays of their kinds."""
         return self._builtin(_on_arrays, self.words)
 
     @cached_property
@@ -154,9 +183,7 @@ def _on_arrays(k: Builder, words: Pointer, pool: Pointer, arrays: Pointer, count
     require(count.equals(run.inputs) & pool[walker.THREAD_COUNT].equals(frame[THREADS]))
     with k.loop(0, count) as number:
         require(objects.is_array(arrays[number]))
-        array, kind = Array(k, arrays[number]), run.kind(number)
-        require(array.dtype.equals(kind.item_type) & array.is_contiguous)
-        kind.require_shape(array.rank, array.sizes, require)
+        run.kind(number).require_array(array := Array(k, arrays[number]), require)
         slots[number] = array.data
 
     results = k.call("PyList_New", run.results, returns=WORD)

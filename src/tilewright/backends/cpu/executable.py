@@ -60,7 +60,7 @@ class Launch(NamedTuple):
 
 
 def _kind(node: Node, sizes: dict[str, int]) -> Kind:
-    return resolve(node.type.shape, sizes), np.dtype(node.type.dtype)
+    return Kind(resolve(node.type.shape, sizes), np.dtype(node.type.dtype))
 
 
 def _heard(plan: Plan, launch: Launch, pool: int, *inputs: Any) -> list[np.ndarray] | None:
@@ -188,11 +188,18 @@ class Executable:
         """For the shared pool. No profiler hears of its calls."""
         return self._launch(sizes, shared_pool().threads).direct
 
-    def shortcuts(self, sizes: dict[str, int]) -> tuple[Shortcut, Shortcut]:
-        """For the shared pool: the usual one, and one for when a profiler listens."""
-        if not (launch := self._launch(sizes, shared_pool().threads)).direct:
+    def shortcuts(
+        self, sizes: dict[str, int], views: Sequence[np.ndarray | None]
+    ) -> tuple[Shortcut, Shortcut]:
+        """For the shared pool: the usual one, and one for when a profiler listens.
+
+        `views` are as for `Direct.taking`, or empty.
+        """
+        launch = self._launch(sizes, shared_pool().threads)
+        if not (direct := launch.direct):
             return decline, decline
-        return launch.direct.on_arrays, partial(_heard, self.plan, launch)
+        direct = direct.taking(views) if views else direct
+        return direct.on_arrays, partial(_heard, self.plan, launch._replace(direct=direct))
 
     def _launch(self, sizes: dict[str, int], threads: int) -> Launch:
         if (launch := self._launches.get(key := (threads, *sizes.values()))) is None:
@@ -217,7 +224,7 @@ class Executable:
             if results:
                 return results
         arrays = [np.asarray(array, order="C") for array in inputs]
-        arrays += [np.empty(*kind) for kind in launch.allocated]
+        arrays += [np.empty(kind.shape, kind.dtype) for kind in launch.allocated]
         self._run(launch, [*map(address, arrays)], pool)
         return [arrays[i] if to is None else arrays[i].reshape(to) for i, to in launch.outputs]
 
