@@ -40,7 +40,7 @@ class SplitDepth(Algorithm):
     SHORTEST, WIDEST = 1 << 18, 256
 
     def applies(self, a: np.ndarray, b: np.ndarray) -> bool:
-        is_large = a.nbytes + b.nbytes >= 16 << 20  # else choosing takes longer than it saves
+        is_large = a.nbytes + b.nbytes >= 8 << 20  # else choosing takes longer than it saves
         return len(b) >= self.SHORTEST and max(len(a), b.shape[1]) <= self.WIDEST and is_large
 
     def cycles(self, a: np.ndarray, b: np.ndarray) -> float:
