@@ -179,8 +179,7 @@ def test_running_sums_are_in_float64_throughout(shape, device):
     np.testing.assert_array_equal(tw.jit(lambda x: tw.cumsum(x, 0))(x), expected)
 
 
-@pytest.mark.parametrize("count", [1, 3])
-@pytest.mark.parametrize("width", [3, 101])
+@pytest.mark.parametrize(("count", "width"), [(1, 3), (3, 3), (1, 101), (3, 101), (650, 3001)])
 def test_the_largest_come_first_and_nan_last(count, width, isa):
     x = np.random.default_rng(0).choice([np.nan, -np.inf, -1, 0, 2], (60, width)).astype("f")
     x[0], x[1, :-1], x[1, -1], x[2] = np.nan, np.nan, -np.inf, np.arange(width)

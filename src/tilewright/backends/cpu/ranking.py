@@ -56,6 +56,7 @@ class _Kept(NamedTuple):
 
 _NO_RANK, _NAN_RANK = -(2**31), 1 - 2**31  # padding, and then NaN, are below minus infinity
 _INT32_MAX = 2**31 - 1
+RUN = 160  # values that are sorted by counting, whose cost grows with their square
 
 
 def top(k: Builder, source: Line, count: int) -> Pointer:
@@ -101,7 +102,7 @@ def top(k: Builder, source: Line, count: int) -> Pointer:
     if source.width > block:
         thin_out()
     kept.filled[0] = filled.value
-    k.outline(_sort, kept, indices)
+    k.outline(_sort, kept, indices, size if count > 2 * RUN else 0)
     return indices
 
 
@@ -159,11 +160,47 @@ def _thin_out(k: Builder, kept: _Kept, count: int) -> None:
     kept.filled[0], kept.least[0] = taken.value, low.value
 
 
-def _sort(k: Builder, kept: _Kept, indices: Pointer) -> None:
-    """Each goes to the place that counts those before it. Counting needs no shuffle or store."""
-    filled, lanes = _end_with_no_rank(kept), k.vector(range(kept.block), "int32")
-    counts = k.stack("int32", kept.block)
-    with k.blocks(0, filled, kept.block) as (first, length):
+def _sort(k: Builder, kept: _Kept, indices: Pointer, room: int) -> None:
+    """With `room` for them all, runs are sorted and then merged."""
+    filled = _end_with_no_rank(kept)
+    if not room:
+        with _placed(kept, k.value(0), filled) as (source, place):
+            indices[place] = kept.places[source]
+        return
+    # A key has the rank, and then the index inverted, so that no two are equal.
+    keys, spare = (k.variable(k.stack("int64", room).address) for _ in range(2))
+    with k.blocks(0, filled, RUN) as (top, length), _placed(kept, top, top + length) as (old, new):
+        rank, index = (each[old].astype("int64") for each in (kept.ranks, kept.places))
+        k.pointer(keys.value, "int64")[new] = rank << 32 | _INT32_MAX - index
+    width = k.variable(RUN)
+    with k.repeat() as leave_if:
+        runs, merged = (k.pointer(each.value, "int64") for each in (keys, spare))
+        leave_if(width.value >= filled)
+        with k.blocks(0, filled, 2 * width.value) as (top, length):
+            _merge(runs + top, minimum(width.value, length), length, merged + top)
+        keys.value, spare.value, width.value = merged.address, runs.address, 2 * width.value
+    with k.loop(0, filled) as place:
+        indices[place] = _INT32_MAX - k.pointer(keys.value, "int64")[place].astype("int32")
+
+
+def _merge(keys: Pointer, middle: Value, length: Value, out: Pointer) -> None:
+    """Two falling runs into one, with no branch. It may read one key past them."""
+    k = keys.k
+    left, right = k.variable(0), k.variable(middle)
+    with k.loop(0, length) as place:
+        a, b = keys[left.value], keys[right.value]
+        is_left = (left.value < middle) & ((right.value >= length) | (a > b))
+        out[place] = is_left.select(a, b)
+        left.value += is_left.astype("int64")
+        right.value += (~is_left).astype("int64")
+
+
+@contextmanager
+def _placed(kept: _Kept, top: Value, end: Value) -> Iterator[tuple[Value, Value]]:
+    """Each of a run, and its place in order: the count of those before it needs no shuffle."""
+    k = top.k
+    lanes, counts = k.vector(range(kept.block), "int32"), k.stack("int32", kept.block)
+    with k.blocks(top, end, kept.block) as (first, length):
         own, ahead = (kept.ranks + first).load(kept.block), k.variable(lanes * 0)
 
         def count(start: Int, stop: Int, wins_ties: Callable[[Value], Value | int]) -> None:
@@ -173,9 +210,9 @@ def _sort(k: Builder, kept: _Kept, indices: Pointer) -> None:
         def is_earlier(other: Value) -> Value:
             return (lanes > (other - first).astype("int32")).cast("zext", "int32")
 
-        count(0, first, lambda other: 1)
+        count(top, first, lambda other: 1)
         count(first, first + length, is_earlier)
-        count(first + length, filled, lambda other: 0)
+        count(first + length, end, lambda other: 0)
         counts.store(ahead.value)
         with k.loop(0, length) as lane:
-            indices[counts[lane].astype("int64")] = kept.places[first + lane]
+            yield first + lane, top + counts[lane].astype("int64")
