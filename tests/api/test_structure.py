@@ -1,6 +1,8 @@
 """Grammars, on fake models that write noise or recite. jsonschema judges what comes out."""
 
+import calendar
 import json
+import re
 
 import jsonschema
 import pytest
@@ -8,6 +10,7 @@ import toolboxes
 from fake_model import SMOL_END, scrambled, smol_model, smol_tokenizer
 from toolboxes import TOOLS, WEATHER
 
+from tilewright.api.schemas import enforceable
 from tilewright.api.tools import ToolCall
 from tilewright.errors import InputError
 
@@ -73,6 +76,35 @@ def test_bounds_that_float64_cannot_hold_are_kept(noisy, bounds):
         jsonschema.validate(json.loads(text), schema)
 
 
+@pytest.mark.parametrize(("format", "time"), [("date", ""), ("date-time", "T10:00:00Z")])
+@pytest.mark.parametrize("day", ["2023-02-28", "2023-02-29", "2024-02-29"])
+def test_only_leap_years_have_a_leap_day(noisy, format, time, day):
+    schema = {"type": "string", "format": format, "pattern": f"^{day[:9]}"}
+    chat = noisy.chat_transcript(ASK, {"response_format": schema_format(schema)})
+    grammar, is_allowed = chat.request.sampling.grammar.fork(), True
+    for token in smol_tokenizer().encode(json.dumps(day + time)).ids:
+        if is_allowed := is_allowed and grammar.allowed()[token]:
+            grammar.push(token)
+    assert is_allowed == (day != "2023-02-29")
+
+
+def test_leap_days_follow_the_calendar():
+    ((pattern,),) = map(dict.values, enforceable({"format": "date"}, True)["allOf"])
+    for year in range(1, 10_000):
+        assert bool(re.match(pattern, f"{year:04}-02-29")) == calendar.isleap(year)
+    assert all(re.match(pattern, f"2023-{month:02}-28") for month in range(1, 13))
+
+
+def test_names_and_values_are_not_taken_for_keywords(noisy):
+    properties = {
+        "enum": {"type": "integer", "minimum": 2**60, "maximum": 2**60 + 9999},
+        "format": {"const": {"format": "date", "minProperties": 2}},
+    }
+    schema = {**SCHEMA, "properties": properties, "required": [*properties]}
+    text = noisy.chat(ASK, response_format=schema_format(schema)).text
+    jsonschema.validate(json.loads(text), schema)
+
+
 def test_a_grammar_binds_only_its_own_request(noisy):
     free = noisy.generate("a", max_new_tokens=9)
     first, second = noisy.generate(["a", "b"], response_format=schema_format(WEATHER))
@@ -100,6 +132,7 @@ def test_a_grammar_binds_only_its_own_request(noisy):
         ({"response_format": schema_format({"enum": [2**53 + 1]})}, "write it as a string"),
         ({"response_format": schema_format({"type": "integer", "minimum": 2**64})}, "64 bits"),
         ({"response_format": schema_format({"pattern": "(?=a)"})}, "look-around"),
+        ({"response_format": schema_format({"minProperties": 2})}, "minProperties"),
         ({"tools": [tool_taking({"type": "array"})]}, "schema of an object"),
         ({"tools": TOOLS}, "tools are not supported"),
         ({"tools": TOOLS * 2}, "two functions named weather"),
@@ -238,7 +271,9 @@ def test_a_call_cut_before_its_name_is_no_text(caller):
 
 def test_a_lax_tool_may_have_keywords_that_cannot_be_enforced(caller):
     properties = {"pattern": {"type": "string", "pattern": "^(?!a)"}, "b": {"uniqueItems": True}}
-    tools = [tool_taking({"properties": properties})]
+    properties |= {each: {"pattern": each} for each in (r"\bfoo", r"(a)\1", "[^]")}
+    properties["float"] = {"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}
+    tools = [tool_taking({"properties": properties, "minProperties": 2})]
     assert caller.model.chat_transcript(ASK, {"tools": tools}).request.sampling.grammar
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.api.grammar_trial import try_grammar
+from tilewright.api.schemas import enforceable
 from tilewright.api.text import Tokenizer
 from tilewright.errors import InputError, require_extra
 from tilewright.sizes import format_size
@@ -19,8 +20,6 @@ MAX_SCHEMA_BYTES = 256 << 10  # of a response format, or of all tools together
 
 # Given a choice of whitespace, a small model can write nothing else until its tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
-_LOOKAROUND = re.compile(r"\(\?<?[=!]")
 # Forced text is tokenised whole, which would turn a string that spells a special token into one.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
@@ -37,38 +36,8 @@ def check_size(value: object, subject: str) -> None:
 
 def json_rule(schema: Mapping[str, Any], is_strict: bool = True) -> str:
     """Unless it is strict, keywords that cannot be enforced are passed over, not refused."""
-
-    def vet(part: dict[str, Any]) -> dict[str, Any]:
-        if "const" in part or "enum" in part:
-            json.loads(json.dumps([part.get("const"), part.get("enum")]), parse_int=_check_exact)
-        pattern = part.get("pattern")
-        if not is_strict and isinstance(pattern, str) and _LOOKAROUND.search(pattern):
-            del part["pattern"]
-        return part
-
-    schema = json.loads(json.dumps(schema), object_hook=vet)
-    schema = json.loads(json.dumps(schema), object_hook=_with_safe_bounds)
     options = {**_LAYOUT, "lenient": not is_strict, "coerce_one_of": not is_strict}
-    return "%json " + json.dumps({**schema, "x-guidance": options})
-
-
-def _with_safe_bounds(part: dict[str, Any]) -> dict[str, Any]:
-    """llguidance rounds a bound to float64, and then to int64, which may take it outward."""
-    for name, inward in _BOUNDS.items():
-        bound = part.get(name)
-        if type(bound) is int and abs(bound) > 2**53:
-            part[name] = bound = bound + inward * (abs(bound) >> 50)
-        is_integer = "integer" in str(part.get("type"))
-        if is_integer and isinstance(bound, int | float) and bound * inward >= 2**63:
-            raise InputError(f"a schema's {name} leaves no integer of 64 bits: use a string")
-    return part
-
-
-def _check_exact(digits: str) -> None:
-    if abs(int(digits)) > 2**53:  # llguidance would round it
-        raise InputError(
-            f"a schema's const or enum cannot hold {digits[:30]}: write it as a string"
-        )
+    return "%json " + json.dumps({**enforceable(schema, is_strict), "x-guidance": options})
 
 
 def answer_rule(response_format: object) -> str | None:

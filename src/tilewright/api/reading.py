@@ -57,7 +57,8 @@ class Reader:
         if (inner := frame.inner(ids)) is None:  # another tokenizer's would give a wrong vector
             raise TextError(
                 index,
-                f"its ids are not this model's, which lie within {frame.ids([[]])}: send the text",
+                f"its ids are not this model's, which start and end with {frame.ids([[]])}: "
+                "send the text",
             )
         return [Excerpt(inner, True)]
 
