@@ -1,6 +1,5 @@
 """Inner products: for a few rows against columns that are dense along K, as in `x @ w.T`."""
 
-import operator
 from dataclasses import dataclass
 
 from tilewright.backends.cpu.builder import Builder
@@ -8,7 +7,7 @@ from tilewright.backends.cpu.dots import outer_product
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.packing import even_blocks
 from tilewright.backends.cpu.microkernel import Rows
-from tilewright.backends.cpu.values import Int, Pointer, Value, joined, minimum
+from tilewright.backends.cpu.values import Int, Value, joined, minimum
 
 WIDTH = 4  # columns in a register tile
 STRIP = 24  # rows that pass each tile's columns while those are in L1
@@ -36,15 +35,11 @@ class InnerProducts:
         accumulate: Value,
     ) -> None:
         each = even_blocks(count, height(self.isa), 1)
-        tiled = width - (width % WIDTH).equals(1).astype("int64")
-        with k.blocks(0, tiled, WIDTH) as (left, valid), k.blocks(0, count, each) as (top, now):
+        with k.blocks(0, width, WIDTH) as (left, valid), k.blocks(0, count, each) as (top, now):
             for tall in range(1, height(self.isa) + 1):
                 with k.when(now.equals(tall)):
                     sums = self._tile(k, rows.moved(top), tall, columns.moved(left), valid, depth)
                     _store(sums, out.moved(top, left), valid, accumulate)
-        with k.when(tiled < width), k.loop(0, count) as row:
-            total = _dot(rows.at(row), columns.at(tiled), depth).splat(WIDTH)
-            _store([total], out.moved(row, tiled), k.value(1), accumulate)
 
     def _tile(
         self, k: Builder, rows: Rows, count: int, columns: Rows, valid: Value, depth: Value
@@ -65,19 +60,6 @@ class InnerProducts:
 
         k.sweep(0, depth, lanes, step)
         return [_fold([total.value for total in row]) for row in sums]
-
-
-def _dot(left: Pointer, right: Pointer, depth: Value) -> Value:
-    """For a lone column. A tile's width goes along K, since one vector would wait for itself."""
-    k, lanes = left.k, WIDTH * left.k.lanes_of(left.dtype)
-    total = k.variable(k.value(0, left.dtype).splat(lanes))
-
-    def step(at: Int, mask: Int | None) -> None:
-        a, b = ((each + at).load(lanes, mask).astype(left.dtype) for each in (left, right))
-        total.value = a.fma(b, total.value)
-
-    k.sweep(0, depth, lanes, step)
-    return total.value.across(operator.add)
 
 
 def _store(sums: list[Value], out: Rows, valid: Value, accumulate: Value) -> None:
