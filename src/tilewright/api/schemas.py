@@ -25,7 +25,8 @@ def enforceable(schema: Mapping[str, Any], is_strict: bool) -> Schema:
     """A copy. What cannot be enforced is refused if it is strict, and otherwise left out."""
     mended: Schema = json.loads(json.dumps(schema))
     for part in _parts(mended):
-        json.loads(json.dumps([part.get("const"), part.get("enum")]), parse_int=_check_exact)
+        if "const" in part or "enum" in part:
+            json.loads(json.dumps([part.get("const"), part.get("enum")]), parse_int=_check_exact)
         _move_bounds_inward(part)
         _limit_min_properties(part, is_strict)
         if not is_strict and _UNSUPPORTED_PATTERN.search(str(part.get("pattern"))):

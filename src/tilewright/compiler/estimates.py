@@ -27,9 +27,7 @@ class Shares(NamedTuple):
 
     compute: float
     memory: float
-    overlap: float = (
-        2.5  # the norm that joins the two times: 1 adds them, infinity takes the longer
-    )
+    overlap: float = 2.5  # the norm that joins both times: 1 adds them, infinity takes the longer
 
 
 # Set on Zen 3, from SmolLM2-135M alone.

@@ -93,12 +93,8 @@ class Direct:
         words += len(inputs), len(results), 0
         for shape, dtype, strides in (*inputs, *results):
             self._owned.append(axes := np.array([*shape, *strides], np.int64))
-            words += (
-                id(dtype),
-                len(shape),
-                address(axes),
-                address(axes[len(shape) :]) * any(strides),
-            )
+            strides_address = address(axes[len(shape) :]) if strides else 0
+            words += id(dtype), len(shape), address(axes), strides_address
         self.words = np.array(words, np.int64)  # a `Run`
 
     def taking(self, views: Sequence[np.ndarray | None]) -> Direct:
