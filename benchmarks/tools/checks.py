@@ -38,18 +38,19 @@ def _planned(
     model = tw.load(name, precision, prefix_memory=0)
     writes = "generate" in model.abilities
     ids = random_ids(1000, batch, context)
+    read = partial(model.generate, **PLAIN | {"max_new_tokens": 1}) if writes else model.encoder
+    # Sequences start and end one after another, so further steps in between are timed, and the
+    # plan is asked for the context that they have by then.
+    lead = 1 + 2 * batch * context // 256 * (batch > 1)
+    contexts = [context, *[context + lead + STEPS // 2] * (batch > 1)]
 
     def rates() -> tuple[float, float | None]:
-        start = time.perf_counter()
+        read(ids[:1])  # on a virtual machine, the first run after the probes is often slow
+        prompt = batch * context / timeit(partial(read, ids), number=1)
         if not writes:
-            model.encoder(ids)
-            return batch * context / (time.perf_counter() - start), None
-        model.generate(ids, **PLAIN | {"max_new_tokens": 1})
-        reading = time.perf_counter() - start
-        # Sequences start and end one after another, so further steps in between are timed.
-        lead = 1 + 2 * batch * context // 256 * (batch > 1)
+            return prompt, None
         steps = after_prompts(lead + STEPS) - (after_prompts(lead) if batch > 1 else 0)
-        return batch * context / reading, batch * STEPS / steps
+        return prompt, batch * STEPS / steps
 
     def after_prompts(tokens: int) -> float:
         results = model.generate(ids, **PLAIN | {"max_new_tokens": tokens})
@@ -57,13 +58,9 @@ def _planned(
 
     rates()
     predicted, measured = ([], []), ([], [])
-    for _ in range(rounds):
-        (case,) = plan(name, [precision or "lossless"], [batch], [context], ["cpu"]).inference
-        # On a virtual machine, one run in the second or two after the probes is often slow.
-        seen_rates = [
-            each[0] and median(each) for each in zip(rates(), rates(), rates(), strict=True)
-        ]
-        pairs = zip((case.prompt_rate, case.decode_rate), seen_rates, strict=True)
+    for _ in range(2 * rounds + 1):  # short turns: a shared host's speed changes within seconds
+        cases = plan(name, [precision or "lossless"], [batch], contexts, ["cpu"]).inference
+        pairs = zip((cases[0].prompt_rate, cases[-1].decode_rate), rates(), strict=True)
         for kind, (said, seen) in enumerate(pairs):
             if said:
                 predicted[kind].append(round(said, 2))

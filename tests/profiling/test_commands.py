@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from berts import save_encoder
@@ -16,10 +17,12 @@ from tilewright.api.devices import CPU, AnyGpu
 from tilewright.api.limits import plans_of
 from tilewright.api.load import PRECISIONS
 from tilewright.cli.app import run
+from tilewright.hardware.description import only_memory
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.families import family_for
 from tilewright.profiling import models, probe
 from tilewright.profiling.planning import plan
+from tilewright.tuning import machine
 from tilewright.tuning.probes import system
 
 NAME = '<img src=x onerror="document.title=1">$a_{b$ &amp; \x1b[31m'
@@ -128,6 +131,16 @@ def test_the_config_alone_gives_the_loaded_models_plan(folders, tmp_path, precis
     assert products(outlined) == products(real)
     theirs = AutoModelForCausalLM.from_pretrained(folders / "mixture")
     assert outlines.parameter_count(family) == theirs.num_parameters()
+
+
+def test_a_plan_takes_the_usual_bandwidth_and_not_the_best(tmp_path, hardware, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": 1}))
+    rates = []
+    for best, usual in (1e9, 1e9), (2e9, 1e9), (2e9, 2e9):
+        shared = replace(hardware, stairs=only_memory(best), usual_bandwidth=usual)
+        monkeypatch.setattr(machine, "measure", lambda gpu, shared=shared: shared)
+        rates += [plan(tmp_path, ["int8"], [1], [64], ["cpu"]).inference[0].decode_rate]
+    assert rates == pytest.approx([rates[0], rates[0], 2 * rates[0]], rel=0.01)
 
 
 def test_loading_accepts_the_layout_that_is_planned(tmp_path, monkeypatch):

@@ -32,11 +32,13 @@ class Shares(NamedTuple):
 
 # Set on Zen 3, from SmolLM2-135M alone.
 PRODUCTS, OTHERS = Shares(0.96, 0.87), Shares(0.5, 0.8)
-ATTENTION = Shares(0.72, 0.87, overlap=1)  # nothing is fetched during its softmax
+ATTENTION = Shares(0.72, 0.58, overlap=1)  # nothing is fetched during its softmax
 INTEGERS = 0.87  # of that again, since rows are quantised first and sums converted afterwards
 UNPACKED = 0.87  # likewise, where both operands are gathered first, as in training
 ELEMENTWISE = 0.3  # of the float32 peak: few of these operations are fused multiply-adds
 STAGES = 2  # in a typical kernel, each of which costs what an empty kernel does
+# Memory could have sent this much while a kernel's first loads waited and its last tile ran alone.
+IDLE_BYTES = 128 << 10
 
 
 def floors(cost: KernelCost, hardware: Hardware) -> Times:
@@ -53,11 +55,17 @@ def memory_floors(cost: KernelCost, hardware: Hardware) -> tuple[float, float]:
     return reading, writing
 
 
+def fixed_seconds(cost: KernelCost, hardware: Hardware) -> float:
+    """What a kernel takes however small it is."""
+    idle = IDLE_BYTES / hardware.memory_bandwidth / hardware.usual_share if cost.core.ops else 0
+    return STAGES * hardware.kernel_seconds + idle
+
+
 def likely_times(cost: KernelCost, kernel: Kernel, hardware: Hardware) -> Likely:
     shares = ATTENTION if "attention" in kernel.template else PRODUCTS if cost.core.ops else OTHERS
     products = cost.core.arithmetic_seconds(hardware) / shares.compute
     products /= UNPACKED if any(not each.operands[1].type.layout for each in kernel.products) else 1
     products /= INTEGERS if any(kind.startswith("int") for kind in cost.core.products) else 1
     others = cost.other_flops / hardware.rate("float32") / ELEMENTWISE
-    times = products + others, floors(cost, hardware).memory / shares.memory
+    times = products + others, floors(cost, hardware).memory / shares.memory / hardware.usual_share
     return Likely(*times, sum(each**shares.overlap for each in times) ** (1 / shares.overlap))

@@ -32,10 +32,16 @@ class Hardware:
     kernel_seconds: float = 0  # what a kernel takes that does nothing
     is_gpu: bool = False
     was_busy: bool = False  # whether its threads had to share cores while it was measured
+    usual_bandwidth: float = 0  # of main memory, if it was measured; the stairs have the best
 
     @property
     def memory_bandwidth(self) -> float:
         return self.stairs[-1].read
+
+    @property
+    def usual_share(self) -> float:
+        """Of the best bandwidth, which is a roof, but a poor forecast where memory is shared."""
+        return self.usual_bandwidth / self.memory_bandwidth or 1
 
     def rate(self, kind: str) -> float:
         """A type with no instructions of its own is widened."""

@@ -22,7 +22,7 @@ from tilewright.ir.paged import PAGE
 from tilewright.models.base import Encoder, Family, Generator
 
 # The engine's own time, as on Zen 3: for a step, and for each logit that it looks through.
-STEP_SECONDS, LOGIT_SECONDS = 1.8e-4, 6e-10
+STEP_SECONDS, LOGIT_SECONDS = 3.2e-4, 9e-10
 LINK_SECONDS = 1e-5  # assumed, for one message between devices
 GATHERS = 4  # in each layer of a tensor-parallel model
 SAMPLED_STEPS = 4  # of a long prompt, whose cost grows evenly with the position
@@ -71,7 +71,7 @@ class Work:
             seconds = runs * times.seconds / split
             compute += seconds * (times.compute > times.memory)
             bandwidth += seconds * (times.compute <= times.memory)
-            latency += runs * hardware.kernel_seconds * estimates.STAGES
+            latency += runs * estimates.fixed_seconds(cost, hardware)
         return Seconds(compute, bandwidth, latency)
 
 

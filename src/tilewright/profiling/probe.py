@@ -168,6 +168,8 @@ def _peaks(hardware: Hardware) -> Iterator[list[str]]:
         read = hardware.stair(cache.total / 4).read
         yield [f"{cache.name} bandwidth", amount(read, "B/s"), "reading a quarter of it"]
     yield ["memory bandwidth", amount(memory, "B/s"), "reading"]
+    if usual := hardware.usual_bandwidth:
+        yield ["usual memory bandwidth", amount(usual, "B/s"), "median; `plan` works from this"]
     yield ["updating in place", amount(hardware.stairs[-1].update, "B/s"), "each byte counted once"]
     how = "in a graph" if hardware.is_gpu else "median; all threads meet once"
     yield ["an empty kernel", duration(hardware.kernel_seconds), how]

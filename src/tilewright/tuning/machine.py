@@ -48,14 +48,17 @@ def _processor(seconds: float) -> Hardware:
     threads, kinds = shared_pool().threads, arithmetic.kinds()
     rates = {kind: arithmetic.rate(kind, seconds / 4 / len(kinds)) for kind in kinds}
     each, was_busy = _empty_kernel(seconds)
+    stairs = bandwidth.staircase(memory := scratch_memory(), seconds * 3 / 4)
+    usual = min(bandwidth.usual_rate(memory, seconds / 3), stairs[-1].read)
     return Hardware(
         f"{processor.model_name()}, {choose_isa().name} x {threads}",
         threads,
         rates,
-        bandwidth.staircase(scratch_memory(), seconds * 3 / 4),
+        stairs,
         reported_caches(threads),
         each,
         was_busy=was_busy or is_busy(),
+        usual_bandwidth=usual,
     )
 
 

@@ -1,6 +1,8 @@
 """Bandwidth against the size of the working set."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from statistics import median
 
 import numpy as np
 
@@ -32,20 +34,32 @@ def staircase(memory: np.ndarray, seconds: float) -> tuple[Stair, ...]:
 def rate(
     memory: np.ndarray, budget: float, writes: bool = False, pool: Pool | None = None
 ) -> float:
-    """Bytes a second, by the best of the patterns."""
+    """Bytes a second, in the best run of any pattern."""
+    size, patterns = _patterns(memory, writes, pool)
+    return size / min(seconds(budget=budget / len(patterns)) for seconds in patterns)
+
+
+def usual_rate(memory: np.ndarray, budget: float) -> float:
+    """In the median run of the best pattern. Other machines on one host make it much the lower."""
+    size, patterns = _patterns(memory, False, None)
+    best = min(patterns, key=lambda seconds: seconds(budget=0))
+    return size / best(budget=budget, pick=median)
+
+
+def _patterns(
+    memory: np.ndarray, writes: bool, pool: Pool | None
+) -> tuple[int, list[Callable[..., float]]]:
+    """The bytes of one run, and a way to time each pattern."""
     threads, patterns = (pool or shared_pool()).threads, UPDATES if writes else READS
     span = min(len(memory) // threads // 512 * 512, TILE_BYTES)
     if is_private := span < TILE_BYTES:  # each thread keeps to its own part, in its own caches
         tiles, sweeps = 8 * threads, TILE_BYTES // span
     else:
         tiles, sweeps = len(memory) // span, 1
-    seconds = min(
-        _sweeping(choose_isa().name, *pattern, writes).seconds(
-            memory, tiles, span, sweeps, is_private, budget=budget / len(patterns), pool=pool
-        )
-        for pattern in patterns
-    )
-    return tiles * span * sweeps / seconds
+    loops = (_sweeping(choose_isa().name, *pattern, writes) for pattern in patterns)
+    return tiles * span * sweeps, [
+        partial(loop.seconds, memory, tiles, span, sweeps, is_private, pool=pool) for loop in loops
+    ]
 
 
 @cache
