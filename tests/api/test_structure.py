@@ -10,6 +10,9 @@ import toolboxes
 from fake_model import SMOL_END, scrambled, smol_model, smol_tokenizer
 from toolboxes import TOOLS, WEATHER
 
+from tilewright.api.bulk import generating as bulk
+from tilewright.api.bulk.rows import Input
+from tilewright.api.prompting import Prompting
 from tilewright.api.schemas import enforceable
 from tilewright.api.tools import ToolCall
 from tilewright.errors import InputError
@@ -209,6 +212,18 @@ def test_a_model_may_answer_or_call(caller):
     )
     assert (called.text, called.finish_reason) == (lead, "stop")
     assert called.tool_calls == [ToolCall("weather", '{"city": "Tromsø}", "days": 2}')]
+
+
+def test_a_files_rows_bring_their_own_tools(caller, tmp_path):
+    expected = caller.reply(caller.spell(("weather_now", {})))
+    rows = [{"messages": ASK, "tools": TOOLS}, {"prompt": [5], "tools": TOOLS}]
+    (path := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = bulk.generating(caller.model, Prompting(), {"max_new_tokens": 99})
+    with path.open("rb") as file:
+        blocks = task.results(Input(file, path.name, bulk.FIELDS).rows)
+        called, refused = (row.fields for block in blocks for row in block)
+    assert called["tool_calls"] == [{"name": "weather_now", "arguments": "{}"}]
+    assert called["token_ids"] == expected.token_ids and "tools need" in refused["error"]
 
 
 def test_several_calls(caller):

@@ -132,6 +132,11 @@ def test_generate_takes_texts_messages_and_ids(cli, models, flags, options):
         logprobs = [each["logprob"] for each in row.get("logprobs", [])]
         assert logprobs == [each.logprob for each in generation.logprobs or []]
 
+    parts = {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
+    command = f"generate writer --input in.jsonl --system S --max-new-tokens 3 {flags}"
+    good, bad = cli(command, {"messages": [parts]}, {"messages": [user, {"role": "user"}]}).rows
+    assert good == result.rows[0] and bad["error"].startswith("message 1 must")
+
     (row,) = cli(f"generate writer --input - --raw --max-new-tokens 3 {flags}", "Hi").rows
     assert row["text"] == model.generate("Hi", **options).text
 

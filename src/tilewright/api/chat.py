@@ -31,7 +31,7 @@ class ChatTemplate:
         """The conversation as text, ending where the assistant's answer begins."""
         from tilewright.api.sandbox import render  # late: plain generation needs no Jinja
 
-        messages = _checked(messages)
+        messages = checked_messages(messages)
         has_calls = any(message.get("tool_calls") for message in messages)
         source = self._tool_source if tools or has_calls else self._source
         if has_calls and "tool_calls" not in source:
@@ -90,15 +90,31 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     return {name: text for name, text in tokens.items() if isinstance(text, str)}
 
 
-def _checked(messages: object) -> list[Message]:
+def checked_messages(messages: object) -> list[Message]:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
     checked = []
     for index, message in enumerate(messages):
         if isinstance(message, Mapping) and message.get("tool_calls"):
             message = {**message, "content": message.get("content") or ""}
+        if isinstance(message, Mapping) and isinstance(parts := message.get("content"), list):
+            message = {**message, "content": joined_parts(parts, f"messages[{index}].content")}
         for key in ("role", "content"):
             if not isinstance(message, Mapping) or not isinstance(message.get(key), str):
                 raise InputError(f"message {index} must be a dict with a string under {key!r}")
         checked.append(message)
     return checked
+
+
+def joined_parts(parts: list[Any], name: str) -> str:
+    """Content as OpenAI's clients may give it."""
+    return "\n".join(_text(part, f"{name}[{number}]") for number, part in enumerate(parts))
+
+
+def _text(part: Any, name: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise InputError(f"{name} is {kind[:50]}, and only text is supported")
+    raise InputError(f'{name} must be {{"type": "text", "text": ...}}')

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from tilewright.api.chat import checked_messages
 from tilewright.api.model import Model
 from tilewright.errors import InputError
 
@@ -30,4 +31,4 @@ class Prompting(NamedTuple):
             raise InputError("messages need the chat template, which --raw skips")
         if self.system is None or prompt[0].get("role") == "system":
             return prompt
-        return [{"role": "system", "content": self.system}, *prompt]
+        return [{"role": "system", "content": self.system}, *checked_messages(prompt)]

@@ -7,8 +7,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from tilewright.api.chat import joined_parts
 from tilewright.api.generation import Generation, Transcript, Update
 from tilewright.api.model import Model
+from tilewright.errors import InputError
 from tilewright.server import bodies
 from tilewright.server.errors import Refusal
 from tilewright.server.replies import Json, Part, Reply, shared_options, token_text
@@ -105,7 +107,10 @@ def _message(message: Json, name: str) -> Json:
     result["role"] = _ROLES[role]
     content = result.get("content", result.get("refusal", "") if role == "assistant" else None)
     if isinstance(content, list):
-        content = "\n".join(_text(part, f"{name}.content[{n}]") for n, part in enumerate(content))
+        try:
+            content = joined_parts(content, f"{name}.content")
+        except InputError as error:
+            raise Refusal(400, str(error), f"{name}.content") from None
     if not isinstance(content, str):
         raise Refusal(400, f"{name}.content must be a string or a list of parts", f"{name}.content")
     result["content"] = content
@@ -113,15 +118,6 @@ def _message(message: Json, name: str) -> Json:
         calls = result["tool_calls"] if isinstance(result["tool_calls"], list) else [None]
         result["tool_calls"] = [_call(c, f"{name}.tool_calls[{n}]") for n, c in enumerate(calls)]
     return result
-
-
-def _text(part: Any, name: str) -> str:
-    match part:
-        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            raise Refusal(400, f"{name} is {kind[:50]}, and only text is supported", name)
-    raise Refusal(400, f'{name} must be {{"type": "text", "text": ...}}', name)
 
 
 def _call(call: Any, name: str) -> Json:

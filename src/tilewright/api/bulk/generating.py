@@ -27,11 +27,13 @@ def generating(model: Model, prompting: Prompting, options: Options) -> Task:
     model.require("generate")
     prompting.check(model)
 
-    def begin(prompt: Any) -> Transcript:
+    def begin(prompt: Any, tools: Any = None) -> Transcript:
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
             raise InputError("a row takes one prompt, not a list of them: give each its own line")
         if messages := prompting.messages(model, prompt):
-            return model.chat_transcript(messages, options)
+            return model.chat_transcript(messages, {**options, "tools": tools})
+        if tools:
+            raise InputError("tools need a text or messages, and the chat template")
         return model.transcripts([prompt], options)[0]
 
     begin([0])  # a mistake in the options is not the fault of each row
@@ -43,7 +45,7 @@ def generating(model: Model, prompting: Prompting, options: Options) -> Task:
 
 
 def _results(
-    engine: Engine, begin: Callable[[Any], Transcript], rows: Iterator[Row]
+    engine: Engine, begin: Callable[[Any, Any], Transcript], rows: Iterator[Row]
 ) -> Iterator[list[Result]]:
     for first in rows:  # more than once only if the window fills
         window = _Window(begin)
@@ -59,7 +61,7 @@ def _results(
 class _Window:
     """The rows that have been read but not written. Those still running have no fields."""
 
-    def __init__(self, begin: Callable[[Any], Transcript]) -> None:
+    def __init__(self, begin: Callable[[Any, Any], Transcript]) -> None:
         self._begin = begin
         self._results: deque[Result] = deque()
         self._running: dict[int, tuple[Result, Transcript]] = {}  # by the engine's index
@@ -70,7 +72,7 @@ class _Window:
             self._results.append(result := Result.of(row))
             if not result.fields:
                 try:
-                    transcript = self._begin(row.value)
+                    transcript = self._begin(row.value, row.tools)
                 except (InputError, ModelError) as error:  # its data can break the template
                     result.fields["error"] = str(error)
                 else:
@@ -111,6 +113,7 @@ def _fields(generation: Generation) -> dict[str, Any]:
         "finish_reason": generation.finish_reason,
         "prompt_tokens": generation.prompt_tokens,
         "token_ids": generation.token_ids,
+        "tool_calls": [*map(asdict, generation.tool_calls)] or None,
         "score": generation.score,
         "logprobs": [*map(asdict, generation.logprobs or [])] or None,
         "prompt_logprobs": [*map(asdict, generation.prompt_logprobs or [])] or None,

@@ -45,6 +45,7 @@ class Row(NamedTuple):
     value: Any = None  # the text, or whatever else its field holds
     id: Any = None
     error: str | None = None  # why there is no value
+    tools: Any = None  # that its chat may call
 
 
 class Input:
@@ -96,17 +97,17 @@ class Input:
                 yield number, place, line
 
     def _row(self, number: int, end: Place, line: bytes) -> Row:
-        id = None
+        id = tools = None
         try:
             value: Any = _decode(line)
             if self._is_json and isinstance(value := _parse(value), dict):
-                id = self._id(value)
+                id, tools = self._id(value), value.get("tools")
                 value = self._field(value)
             elif not isinstance(value, str):
                 raise InputError(f"{reprlib.repr(value)} is no object or string: {_SPLIT_ARRAY}")
         except InputError as error:
             return Row(number, end, id=id, error=str(error))
-        return Row(number, end, value, id)
+        return Row(number, end, value, id, tools=tools)
 
     def _id(self, fields: dict[str, Any]) -> Any:
         if self._id_field is not None and self._id_field not in fields:
