@@ -48,7 +48,7 @@ def test_the_installed_command_answers(scripts, tmp_path, source):
     run(scripts / "pip", "uninstall", "--yes", "tilewright")
     run(scripts / "pip", "install", source(tmp_path))
     assert "torch" not in run(scripts / "pip", "list")
-    environment = os.environ | {"PATH": str(scripts), "TILEWRIGHT_CACHE": str(tmp_path / "cache")}
+    environment = os.environ | {"PATH": str(scripts), "TILEWRIGHT_CACHE": str(scripts / "cache")}
     question = "What is the capital of France?"
     assert "Paris" in run(
         "tilewright", "generate", SMOL_135M, question, cwd=tmp_path, env=environment

@@ -5,10 +5,14 @@ It runs as a script, since Triton cannot compile in a process that interprets.
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
+from triton import knobs
 
 from tilewright import lang as tw
 from tilewright.backends.gpu import library
@@ -190,14 +194,24 @@ CASES = {
 
 
 if sys.argv[1] == "sm_80":  # it differs from sm_90 only in how it multiplies
-    for name in ("arithmetic", "along lines", "short named lines", "sampler", "training"):
+    for name in ("arithmetic", "along lines", "short named lines", "sampler"):
         del CASES[name]
+if sys.argv[1] != "sm_90":  # it takes a third of the time, and has no template of its own
+    del CASES["training"]
+
+
+def stack_bytes(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name])
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
 
 
 def spills(kernel):
     """Of registers, among an NVIDIA kernel's matrix instructions."""
-    sass = kernel.asm["sass"] if TARGET.backend == "cuda" else ""
-    main_loop = re.search(r"\b[HIQD]G?MMA.*\b[HIQD]G?MMA", sass, re.DOTALL)
+    if TARGET.backend != "cuda" or not stack_bytes(kernel):  # disassembling takes a second
+        return 0
+    main_loop = re.search(r"\b[HIQD]G?MMA.*\b[HIQD]G?MMA", kernel.asm["sass"], re.DOTALL)
     return len(re.findall(r"\b(?:STL|LDL)", main_loop[0])) if main_loop else 0
 
 
