@@ -1,5 +1,6 @@
 """Inner products: for a few rows against columns that are dense along K, as in `x @ w.T`."""
 
+import operator
 from dataclasses import dataclass
 
 from tilewright.backends.cpu.builder import Builder
@@ -60,6 +61,23 @@ class InnerProducts:
 
         k.sweep(0, depth, lanes, step)
         return [_fold([total.value for total in row]) for row in sums]
+
+
+def dot(k: Builder, row: Rows, column: Rows, out: Rows, depth: Value, accumulate: Value) -> None:
+    """A tile's width goes along K, since one vector would wait for itself.
+
+    Only for a result of one value. In a larger one, it would round unlike its neighbours.
+    """
+    dtype = row.start.dtype
+    lanes = WIDTH * k.lanes_of(dtype)
+    total = k.variable(k.value(0, dtype).splat(lanes))
+
+    def step(at: Int, mask: Int | None) -> None:
+        a, b = ((each.start + at).load(lanes, mask).astype(dtype) for each in (row, column))
+        total.value = a.fma(b, total.value)
+
+    k.sweep(0, depth, lanes, step)
+    _store([total.value.across(operator.add).splat(WIDTH)], out, k.value(1), accumulate)
 
 
 def _store(sums: list[Value], out: Rows, valid: Value, accumulate: Value) -> None:

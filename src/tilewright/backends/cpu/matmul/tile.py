@@ -190,7 +190,10 @@ class LibraryNest(Nest):
             rows = Rows(strip.rows.start.view(self.arithmetic.staged), strip.rows.stride)
             operands = rows, Rows(source.start, source.column_stride), strip.out
             sizes = strip.height, strip.columns, strip.depth, strip.accumulate
-            k.outline(inner.InnerProducts(recipe.isa).multiply, *operands, *sizes)
+            with k.when(is_dot := (self.job.m * self.job.n).equals(1)):
+                k.outline(inner.dot, *operands, strip.depth, strip.accumulate)
+            with k.when(~is_dot):
+                k.outline(inner.InnerProducts(recipe.isa).multiply, *operands, *sizes)
 
     def finish(self, place: Place, sums: list[Rows], is_last: Value) -> None:
         k, job, totals = self.k, self.job, self._totals(place)
