@@ -99,7 +99,7 @@ def _convert(x: np.ndarray, dtype: str) -> np.ndarray:
 
 def _reduce(name: str, x: Type, *, axis: int, is_product: bool = False) -> Type:
     """A matrix product's sum need not be kept in float64."""
-    _require(name, x, "float32")
+    _require(name, x, "float32", *{"sum": ("int64",), "max": INDEX_TYPES}.get(name, ()))
     return Type((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
 
 
@@ -108,8 +108,17 @@ def _cumsum(x: Type, *, axis: int) -> Type:
     return x
 
 
-def _running_sums(x: np.ndarray, axis: int) -> np.ndarray:
-    return np.cumsum(x, axis, float if x.dtype.kind == "f" else x.dtype)
+def _summed(function: Callable[..., Any], x: np.ndarray, axis: int, **_: Any) -> Any:
+    return function(x, axis, float if x.dtype.kind == "f" else x.dtype)
+
+
+def lowest(dtype: str) -> float:
+    """The maximum of nothing."""
+    return int(np.iinfo(dtype).min) if dtype in INDEX_TYPES else -np.inf
+
+
+def _largest(x: np.ndarray, axis: int) -> Any:
+    return x.max(axis, initial=lowest(x.dtype.name))
 
 
 def _reshape(x: Type, *, shape: Shape) -> Type:
@@ -334,9 +343,9 @@ OPS: dict[str, Op] = {
         for name, row in ELEMENTWISE.items()
     },
     "arange": Op(Kind.LINE, lambda count: Type((count,), "int32"), lambda count: np.arange(count)),
-    "sum": Op(Kind.LINE, partial(_reduce, "sum"), lambda x, axis, **_: x.sum(axis, float)),
+    "sum": Op(Kind.LINE, partial(_reduce, "sum"), partial(_summed, np.sum)),
     "prod": Op(Kind.LINE, partial(_reduce, "prod"), lambda x, axis: x.prod(axis, float)),
-    "max": Op(Kind.LINE, partial(_reduce, "max"), partial(np.max, initial=-np.inf)),
+    "max": Op(Kind.LINE, partial(_reduce, "max"), _largest),
     "concat": Op(Kind.LINE, _concat, lambda *parts: np.concat(parts, axis=-1)),
     "take": Op(Kind.LINE, _take, _take_rows),
     "take_along": Op(Kind.LINE, _take_along, _taken_along),
@@ -346,7 +355,7 @@ OPS: dict[str, Op] = {
     "packed_attention": Op(Kind.TEMPLATE, attention.infer_packed, attention.packed),
     "attention_gradient": Op(Kind.TEMPLATE, attention.infer_gradient, attention.gradient),
     "join": Op(Kind.TEMPLATE, _join, lambda *parts, axis: np.concat(parts, axis)),
-    "cumsum": Op(Kind.TEMPLATE, _cumsum, _running_sums),
+    "cumsum": Op(Kind.TEMPLATE, _cumsum, partial(_summed, np.cumsum)),
     "scatter_add": Op(Kind.TEMPLATE, _scatter_add, _scattered),
     "scatter_along": Op(Kind.TEMPLATE, _scatter_along, _scattered_along),
     "write_cache": Op(Kind.TEMPLATE, paged.infer_write, paged.write),

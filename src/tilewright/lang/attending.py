@@ -206,7 +206,7 @@ def spelled_out(
             added = permute_dims(each, order)
             scores = where(added == -math.inf, -math.inf, scores + added)  # even a NaN
     for each in starts:
-        texts = reductions.sum(arange(q.shape[0])[:, None] >= each, -1)
+        texts = reductions.sum(real(arange(q.shape[0])[:, None] >= each), -1)
         scores = where(texts[:, None] == texts, scores, -math.inf)
     if causal:
         scores = where((distances <= 0) & (distances > -(window or 2**31)), scores, -math.inf)

@@ -72,7 +72,7 @@ def _window(
 
 def _max(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:
     """Equal values share it."""
-    return [tw.where(x == y, g / tw.sum(x == y, axis, keepdims=True), 0)]
+    return [tw.where(x == y, g / tw.sum(tw.astype(x == y, "float32"), axis, keepdims=True), 0)]
 
 
 def _prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:

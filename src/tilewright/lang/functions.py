@@ -84,13 +84,14 @@ def stop_gradient(x: Operand) -> Tensor:
     return with_gradient(asarray(x), [], lambda g, y: [])
 
 
-abs, negative, round, sqrt, exp, log, tanh, erf, sin, cos = map(
-    _unary, ("abs", "negative", "round", "sqrt", "exp", "log", "tanh", "erf", "sin", "cos")
+abs, negative, sqrt, exp, log, tanh, erf, sin, cos = map(
+    _unary, ("abs", "negative", "sqrt", "exp", "log", "tanh", "erf", "sin", "cos")
 )
 add, subtract, multiply, divide, maximum, minimum, less, less_equal, equal = map(
     _binary,
     ("add", "subtract", "multiply", "divide", "maximum", "minimum", "less", "less_equal", "equal"),
 )
+round = _unary("round", lambda x: x if x.dtype.name in INDEX_TYPES else elementwise("round", x))
 greater, greater_equal = _binary("greater", operator.gt), _binary("greater_equal", operator.ge)
 not_equal = _binary("not_equal", operator.ne)
 logical_and = _binary("logical_and", lambda a, b: astype(a, bool) & astype(b, bool))

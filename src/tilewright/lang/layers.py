@@ -227,7 +227,7 @@ def cross_entropy(
     total = reductions.sum(losses)
     if reduction == "sum":
         return total
-    terms = reductions.sum(counts)
+    terms = reductions.sum(real(counts))
     term_counts.get([]).append(terms)
     return total / maximum(terms, 1)
 

@@ -8,7 +8,6 @@ from tilewright.ir.graph import apply
 from tilewright.ir.types import INDEX_TYPES, known, volume
 from tilewright.lang.eager import eager
 from tilewright.lang.functions import (
-    asarray,
     astype,
     exp,
     isfinite,
@@ -26,10 +25,12 @@ from tilewright.lang.tensor import (
     Tensor,
     axes_of,
     axis_of,
+    converted,
     promoted,
     to_node,
-    widened,
 )
+
+DIGIT_BITS = 22
 
 
 def _kept(result: Tensor, axes: list[int], keepdims: bool) -> Tensor:
@@ -37,7 +38,9 @@ def _kept(result: Tensor, axes: list[int], keepdims: bool) -> Tensor:
 
 
 def _reduce(op: str, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
-    node, axes = widened(x), axes_of(op, x, axis)
+    (node,), axes = promoted([x], INDEX_TYPES), axes_of(op, x, axis)
+    if op == "sum" and node.type.dtype == "int32":
+        node = converted(node, "int64")
     for each in sorted(axes, reverse=True):
         node = apply(op, node, axis=each) if node.type.shape[each] != 1 else node
     return _kept(Tensor(node), axes, keepdims)
@@ -62,12 +65,18 @@ def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 @eager
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _kept(-max(-real(x), axis, True), axes_of("min", x, axis), keepdims)
+    return _kept(_reversed(max(_reversed(x), axis, True)), axes_of("min", x, axis), keepdims)
+
+
+def _reversed(x: Operand) -> Tensor:
+    """In the opposite order. The lowest integer has no negative."""
+    x = Tensor(*promoted([x], INDEX_TYPES))
+    return ~x if x.dtype.kind == "i" else -x
 
 
 @eager
 def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _kept(sum(x, axis, True) / count(x, axis), axes_of("mean", x, axis), keepdims)
+    return _kept(sum(real(x), axis, True) / count(x, axis), axes_of("mean", x, axis), keepdims)
 
 
 @eager
@@ -106,7 +115,7 @@ def prod(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 @eager
 def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return sum(astype(x, bool), axis, keepdims) > 0
+    return sum(real(astype(x, bool)), axis, keepdims) > 0
 
 
 @eager
@@ -116,7 +125,7 @@ def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 @eager
 def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    peak = stop_gradient(max(x, axis, True))
+    peak = stop_gradient(max(real(x), axis, True))
     peak = where(isfinite(peak), peak, 0)
     return _kept(
         log(sum(exp(x - peak), axis, True)) + peak, axes_of("logsumexp", x, axis), keepdims
@@ -126,8 +135,32 @@ def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 @eager
 def top_k(x: Operand, k: int) -> tuple[Tensor, Tensor]:
     """The `k` largest along the last axis and their int32 indices, largest first and NaN last."""
-    indices = apply("top_indices", node := widened(x), count=operator.index(k))
-    return Tensor(apply("take_along", node, indices)), Tensor(indices)
+    x, k = Tensor(*promoted([x], INDEX_TYPES)), operator.index(k)
+    indices = _top_of_integers(x, k) if x.dtype.kind == "i" else _top(x, k)
+    return _taken(x, indices), indices
+
+
+def _top(x: Tensor, k: int) -> Tensor:
+    return Tensor(apply("top_indices", x.node, count=k))
+
+
+def _taken(x: Tensor, indices: Tensor) -> Tensor:
+    return Tensor(apply("take_along", x.node, indices.node))
+
+
+def _top_of_integers(x: Tensor, k: int) -> Tensor:
+    """By digits that float32 holds exactly. From the highest down, each breaks the ties for the
+    last place. From the lowest up, they then sort the winners."""
+    cuts = range(0, 8 * x.dtype.itemsize, DIGIT_BITS)
+    masks = [(1 << DIGIT_BITS) - 1 << cut for cut in cuts[:-1]] + [-1 << cuts[-1]]
+    *lower, keys = digits = [real(x & mask) for mask in masks]
+    for digit in reversed(lower):
+        last = _taken(keys, _top(keys, k))[..., -1:]
+        keys = where(keys == last, digit, where(keys > last, math.inf, -math.inf))
+    indices = _top(keys, k)
+    for digit in digits:
+        indices = _taken(indices, _top(_taken(digit, indices), k))
+    return indices
 
 
 @eager
@@ -142,4 +175,4 @@ def argmax(x: Operand, axis: int | None = None) -> Tensor:
 
 @eager
 def argmin(x: Operand, axis: int | None = None) -> Tensor:
-    return argmax(~asarray(x) if asarray(x).node.type.dtype in INDEX_TYPES else -real(x), axis)
+    return argmax(_reversed(x), axis)

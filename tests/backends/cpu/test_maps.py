@@ -235,6 +235,24 @@ def test_several_axes_are_refused_where_one_is_needed(name):
         getattr(tw, name)(normal(2, 3), (0, 1))
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("shape", [(5, 37), (2, 20_003)])
+def test_integers_are_reduced_and_ranked_exactly(shape, dtype, backend):
+    def results(xp, x):
+        reduced = [f(x, axis) for f in (xp.sum, xp.max, xp.min) for axis in (0, 1, None)]
+        return *reduced, x - xp.max(x, 1, keepdims=True), xp.floor(x), xp.sum(x > 0)
+
+    # Each digit has few values, so that every one has ties to break.
+    limits, digits = np.iinfo(dtype), np.random.default_rng(0).integers(-2, 2, (3, *shape))
+    x = (digits[0] << limits.bits - 3 | (digits[1] & 3) << 23 | digits[2] & 3).astype(dtype)
+    x[0, 1:3] = limits.min, limits.max
+    *found, (values, places) = tw.jit(lambda x: (*results(tw, x), tw.top_k(x, 9)))(x)
+    for actual, expected in zip(found, results(np, x), strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+    np.testing.assert_array_equal(places, np.argsort(~x, kind="stable")[:, :9])
+    np.testing.assert_array_equal(values, np.take_along_axis(x, places, 1), strict=True)
+
+
 def test_a_long_product_does_not_drift():
     x = 1 + normal(900_000) / 4096
     np.testing.assert_allclose(tw.jit(lambda x: tw.prod(x))(x), x.prod(dtype=float), 1e-7)

@@ -124,7 +124,14 @@ def arithmetic(x, table, ids):
 def along_lines(x, ids):
     picked = tw.take_along_axis(x, ids, -1)
     added = tw.scatter_add(x, ids[0], picked, -1)
-    return added, tw.cumsum(x, 0), tw.cumsum(ids, 1), picked @ picked[0]
+    return (
+        added,
+        tw.cumsum(x, 0),
+        tw.cumsum(ids, 1),
+        picked @ picked[0],
+        tw.sum(ids),
+        tw.max(ids, 0),
+    )
 
 
 def training():

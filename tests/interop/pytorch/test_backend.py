@@ -1,4 +1,5 @@
 import copy
+import math
 
 import devices
 import pytest
@@ -147,7 +148,12 @@ def test_a_size_past_a_limit_goes_to_pytorch(monkeypatch):
     def function(x):
         return (F.max_pool2d(x, 2) > 0).sum()
 
-    monkeypatch.setattr(reducing, "EXACT_COUNT", 30)
+    def limited(x, dim, axes=reducing._axes):
+        if math.prod(map(int, x.tensor.shape)) > 30:
+            raise reducing.Unsupported("so many")
+        return axes(x, dim)
+
+    monkeypatch.setattr(reducing, "_axes", limited)
     fast = compiled(function, dynamic=True)
     for shape, is_ours in ((1, 1, 6, 8), True), ((1, 1, 20, 18), False):
         with tw.interop.report() as report:

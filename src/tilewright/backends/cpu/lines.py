@@ -29,14 +29,13 @@ from tilewright.backends.faults import BAD_INDEX
 from tilewright.compiler.fusion import LONG_REDUCTION
 from tilewright.compiler.strides import broadcast_index, offset_at, padding_of
 from tilewright.ir.graph import Node
-from tilewright.ir.ops import REDUCTIONS, Kind
+from tilewright.ir.ops import REDUCTIONS, Kind, lowest
 from tilewright.ir.types import known
 
 Index = tuple[Int, ...]
 KEPT_WIDTH = 8192  # of a line that is kept on the stack, and not computed twice
 PRODUCT_BLOCK = 4096  # terms of a long product that are summed in float32
 SHUFFLED_STRIDE = 4  # up to which loading the gaps too is faster than gathering
-NEUTRAL = {"sum": 0.0, "prod": 1.0, "max": -math.inf}
 TILE_ELEMENTS = 8192  # a few microseconds of work: less is not worth a second thread
 
 
@@ -112,8 +111,10 @@ class Reducer:
         k, (source,) = frame.k, node.operands
         self.k, self._op, self._one = k, node.op, None
         self._is_dot = "is_product" in node.attributes
-        self.neutral = k.value(NEUTRAL[node.op], self.dtype_of(node))
-        if node.op == "sum" and k.isa.fma and (source in frame.stored or source.kind is Kind.VIEW):
+        dtype = self.dtype_of(node)
+        self.neutral = k.value({"sum": 0, "prod": 1, "max": lowest(dtype)}[node.op], dtype)
+        is_bare = source in frame.stored or source.kind is Kind.VIEW
+        if node.op == "sum" and dtype == "float64" and k.isa.fma and is_bare:
             # Widening keeps the adders of AMD's cores busy, so a bare sum goes to the multipliers,
             # as x * 1 + total. If LLVM saw the one, it would turn that back into an addition.
             self._one = k.value(1.0, "float64").view("int64").pinned().view("float64")
@@ -124,14 +125,14 @@ class Reducer:
         length = node.operands[0].type.shape[-1]
         is_short = isinstance(length, int) and length < LONG_REDUCTION
         is_plain = node.op == "max" or (is_short and "is_product" in node.attributes)
-        return "float32" if is_plain else "float64"
+        return node.type.dtype if is_plain or node.type.dtype != "float32" else "float64"
 
     def combine(self, total: Value, value: Value) -> Value:
         if self._op == "max":
             return nan_maximum(total, value)
         if self._op == "prod":
             return total.astype("float64") * value.astype("float64")
-        if self._is_dot and total.dtype == value.dtype:
+        if total.dtype == value.dtype and (self._is_dot or total.dtype == "int64"):
             return total + value
         is_widened = "float32" in (total.dtype, value.dtype)
         total, value = total.astype("float64"), value.astype("float64")
@@ -375,7 +376,7 @@ class Lines:
     def _reduce(self, node: Node, index: Index, width: Int) -> Line:
         """Along the last axis. Along any other, a reduction is a kernel of its own."""
         source = self.line(node.operands[0], index)
-        result = Reducer(self.frame, node).along(source)[0].astype("float32")
+        result = Reducer(self.frame, node).along(source)[0].astype(node.type.dtype)
         return Line(1, lambda at: result)
 
     def _top(self, node: Node, index: Index, width: Int) -> Line:

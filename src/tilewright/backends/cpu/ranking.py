@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.values import Int, Pointer, Value, minimum
+from tilewright.ir.ops import lowest
 
 if TYPE_CHECKING:
     from tilewright.backends.cpu.lines import Column, Line
@@ -26,10 +25,9 @@ def _outranks_but_nan(new: Value, old: Value) -> Value:
 
 def largest(k: Builder, source: Line, dtype: str, is_nan_first: bool) -> Value:
     """The index of the first of the largest, with no branch. Each lane finds its own first."""
-    outranks, lowest = (_outranks_but_nan, -math.inf) if is_nan_first else (_outranks, math.nan)
-    lowest = lowest if dtype == "float32" else np.iinfo(dtype).min
+    outranks, least = (_outranks_but_nan, lowest(dtype)) if is_nan_first else (_outranks, math.nan)
     lanes = k.vector(range(k.wide), "int32")
-    best, places = k.variable(k.value(lowest, dtype).splat(k.wide)), k.variable(lanes * 0)
+    best, places = k.variable(k.value(least, dtype).splat(k.wide)), k.variable(lanes * 0)
 
     def compare(at: Column, vector: Value) -> None:
         wins = outranks(vector, best.value)

@@ -78,7 +78,7 @@ class SideBySide(Template):
         def reduce(*places: Value) -> None:
             lines = (Lines(frame).line(source, unravel(flat, outer)) for flat in places)
             for flat, total in zip(places, reducer.along(*lines), strict=True):
-                frame.out[flat] = total.astype("float32")
+                frame.out[flat] = total.astype(frame.out.dtype)
 
         narrow(k, [width])
         with k.loop(tile.number * step, minimum((tile.number + 1) * step, each)) as flat:
@@ -165,7 +165,7 @@ class InParts(Template):
             totals = reduce(frame, unravel(flat, outer), along, columns)
             start, is_whole = flat * width + columns.start, k.value(tiles.parts).equals(1)
             with k.when(is_whole):
-                totals.astype("float32").store(frame.out + start)
+                totals.astype(frame.out.dtype).store(frame.out + start)
             if self._may_part:
                 with k.when(~is_whole):
                     totals.store(self._partial(frame, part) + start)
@@ -222,7 +222,7 @@ class InParts(Template):
             return total.value
 
         length = minimum(product(frame.shape(self.kernel.root)) - start, TOTALS)
-        Line(length, read).astype("float32").store(frame.out + start)
+        Line(length, read).astype(frame.out.dtype).store(frame.out + start)
 
 
 def column_totals(first: Value, width: Int) -> Callable[[Column], Variable]:

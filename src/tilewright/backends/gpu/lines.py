@@ -318,11 +318,12 @@ class Lines:
     def _reduce(self, node: Node, index: Index, width: Int) -> Line:
         """Along the last axis. Along any other, a reduction is a kernel of its own."""
         line, op = self.line(node.operands[0], index), repr(node.op)
-        total = self.source.let(f"numbers.no_total({self.rows}, 1, {op})", "total")
+        result = f"tl.{node.type.dtype}"
+        total = self.source.let(f"numbers.no_total({self.rows}, 1, {op}, {result})", "total")
         with self._sweep(line.width) as at:
             value = line.read(at)
             self.source.do(f"{total} = numbers.reduce({total}, {value}, {at.inside}, 1, {op})")
-        return _single(self.source.let(f"{total}.to(tl.float32)"))
+        return _single(self.source.let(f"{total}.to({result})"))
 
     def _top(self, node: Node, index: Index, width: Int) -> Line:
         """A pass for each place, over keys that hold a value above its column's complement."""

@@ -69,7 +69,8 @@ def reduce_along(
 ):  # fmt: skip
     """From [rows, width] to [parts, rows]."""
     row, live, line = open_lines(context, START, rows, ROWS)
-    total, width = numbers.no_total(ROWS, 1, OP), numbers.size(width).to(tl.int64)
+    total = numbers.no_total(ROWS, 1, OP, out.dtype.element_ty)
+    width = numbers.size(width).to(tl.int64)
     for start in range(tl.program_id(1) * COLUMNS, width, tl.num_programs(1) * COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :].to(tl.int64)
         inside = column < width
@@ -89,7 +90,7 @@ def reduce_across(
     own = (tl.program_id(0) // across).to(tl.int64)
     column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside, length = column < tl.where(own < lines, width, 0), tl.where(own < lines, length, 0)
-    total = numbers.no_total(1, COLUMNS, OP)
+    total = numbers.no_total(1, COLUMNS, OP, out.dtype.element_ty)
     for start in range(tl.program_id(1) * ROWS, length, tl.num_programs(1) * ROWS):
         position = start + tl.arange(0, ROWS)[:, None]
         live = position < length
@@ -233,8 +234,9 @@ def _shared_out(frame: Frame, parts: int) -> tuple[torch.Tensor, list[Launch]]:
         return frame.out, []
     shape = frame.kernel.root.type.shape
     most, count = frame.sizes.bound(shape), frame.sizes.exact(shape)
-    op = frame.kernel.root.op
-    partial = frame.scratch((parts * most,), "float32" if op == "max" else "float64")
+    op, dtype = frame.kernel.root.op, frame.kernel.root.type.dtype
+    is_widened = op != "max" and dtype == "float32"
+    partial = frame.scratch((parts * most,), "float64" if is_widened else dtype)
     tile, programs = _tall_tile(frame.target, 1, parts, most)
     named = _tiled(Reader(_start_parts, _read_parts), tile)
     arguments = (partial, count), frame.out, 1, parts, 1, count

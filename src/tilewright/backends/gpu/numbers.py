@@ -115,9 +115,11 @@ def _product(x, axis: tl.constexpr):
 
 
 @triton.jit
-def no_total(ROWS: tl.constexpr, COLUMNS: tl.constexpr, OP: tl.constexpr):
-    """What `reduce` starts from."""
-    if OP == "max":
+def no_total(ROWS: tl.constexpr, COLUMNS: tl.constexpr, OP: tl.constexpr, RESULT: tl.constexpr):
+    """What `reduce` starts from, for a result of that type."""
+    if RESULT.is_int():
+        return tl.full((ROWS, COLUMNS), RESULT.get_int_min_value() if OP == "max" else 0, RESULT)
+    elif OP == "max":
         return tl.full((ROWS, COLUMNS), float("-inf"), tl.float32)
     else:
         return tl.full((ROWS, COLUMNS), 1 if OP == "prod" else 0, tl.float64)
@@ -126,13 +128,15 @@ def no_total(ROWS: tl.constexpr, COLUMNS: tl.constexpr, OP: tl.constexpr):
 @triton.jit
 def reduce(total, x, inside, axis: tl.constexpr, OP: tl.constexpr):
     """Sums and products are kept in float64, so that their error does not grow with the length."""
-    if OP == "max":
+    if total.dtype.is_int() and OP == "max":
+        return tl.maximum(total, tl.max(tl.where(inside, x, total), axis, keep_dims=True))
+    elif OP == "max":
         peak = largest(tl.where(inside, x, float("-inf")), axis)
         return tl.maximum(total, peak, tl.PropagateNan.ALL)
     elif OP == "prod":
         return total * _product(tl.where(inside, x, 1).to(tl.float32), axis)
     else:
-        return total + tl.sum(tl.where(inside, x, 0).to(tl.float64), axis, keep_dims=True)
+        return total + tl.sum(tl.where(inside, x, 0).to(total.dtype), axis, keep_dims=True)
 
 
 @triton.jit

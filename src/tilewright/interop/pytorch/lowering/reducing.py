@@ -1,19 +1,16 @@
 """Reductions, softmaxes and norms."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import lang as tw
 from tilewright.interop.pytorch.lowering.arranged import Arranged, Spec, Unsupported, flat, merged
 from tilewright.interop.pytorch.lowering.pointwise import Lower
-from tilewright.ir.types import known
+from tilewright.ir.types import INDEX_TYPES
 from tilewright.lang import Tensor, reductions
 from tilewright.lang.functions import real
 from tilewright.lang.layers import moments
 from tilewright.lang.rules import apart
-
-EXACT_COUNT = 2**24  # in float32
 
 
 def _floats(x: Arranged) -> Tensor:
@@ -38,12 +35,8 @@ def reduction(function: Callable[..., Tensor]) -> Lower:
 
 
 def sum_(out: Spec, x: Arranged, dim: Any = None, *_: Any) -> Arranged:
-    axes, shape = _axes(x, dim), x.tensor.node.type.shape
-    if (
-        x.dtype == "bool" != out.dtype
-        and math.prod(known(*(shape[a] for a in axes))) <= EXACT_COUNT
-    ):
-        return x.holding(tw.sum(x.tensor, axes, True)).reshaped(out.dims)
+    if x.dtype in ("bool", *INDEX_TYPES) and out.dtype in INDEX_TYPES:
+        return x.holding(tw.sum(x.tensor, _axes(x, dim), True)).reshaped(out.dims)
     return reduction(tw.sum)(out, x, dim)  # type: ignore[no-any-return]
 
 
