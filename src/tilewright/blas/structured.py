@@ -40,7 +40,8 @@ class SplitDepth(Algorithm):
     SHORTEST, WIDEST = 1 << 18, 256
 
     def applies(self, a: np.ndarray, b: np.ndarray) -> bool:
-        is_large = a.nbytes + b.nbytes >= 8 << 20  # else choosing takes longer than it saves
+        # Choosing takes a quarter of a millisecond. One thread reads a dot product's bytes fastest.
+        is_large = (a.nbytes + b.nbytes) * min(len(a) * b.shape[1], 4) >= 32 << 20
         return len(b) >= self.SHORTEST and max(len(a), b.shape[1]) <= self.WIDEST and is_large
 
     def cycles(self, a: np.ndarray, b: np.ndarray) -> float:
