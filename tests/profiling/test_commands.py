@@ -143,6 +143,15 @@ def test_a_plan_takes_the_usual_bandwidth_and_not_the_best(tmp_path, hardware, m
     assert rates == pytest.approx([rates[0], rates[0], 2 * rates[0]], rel=0.01)
 
 
+def test_activations_grow_with_the_context(tmp_path):
+    mixtral = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+    sizes = {"num_hidden_layers": 2, "num_local_experts": 8, "num_experts_per_tok": 2}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | mixtral | sizes))
+    lessons = plan(tmp_path, ["lossless"], [1], [16, 256, 512], ["H200"]).training
+    each = [lesson.activation_bytes / lesson.context for lesson in lessons]
+    assert min(each) > 4 * 2 * 28672 and max(each) < 1.5 * min(each)
+
+
 def test_loading_accepts_the_layout_that_is_planned(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": 8}))
     found = plan(tmp_path, ["lossless", "float8"], [16, 1000], [8191], ["L4"])
@@ -206,7 +215,7 @@ def test_a_plan_says_what_it_tried_and_what_does_not_fit(tmp_path):
         ("plan --precision float8 --device A100", "none of those devices has float8"),
         ("plan --html none/page.html", "a folder that exists"),
         ("profile --metric speed", "'speed' is not one of"),
-        ("profile --prompt-tokens 99999999", "must fit"),
+        ("profile --prompt-tokens 99999999", "context holds"),
     ],
 )
 def test_bad_options_are_named(folders, arguments, complaint, capsys):

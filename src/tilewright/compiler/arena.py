@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.compiler.fusion import Kernel
@@ -25,7 +25,12 @@ def bucket(size: int) -> int:
     return size + -size % step
 
 
-def place(plan: Plan, sizes: Mapping[str, int], workspaces: Sequence[int]) -> Placement:
+def place(
+    plan: Plan,
+    sizes: Mapping[str, int],
+    workspaces: Sequence[int],
+    only: Callable[[Node], bool] = lambda buffer: True,
+) -> Placement:
     """First fit, in the order of the kernels. `workspaces` has each kernel's own need in bytes."""
     returned = {plan.buffer(node) for node in plan.results}
     last_use = {
@@ -53,7 +58,7 @@ def place(plan: Plan, sizes: Mapping[str, int], workspaces: Sequence[int]) -> Pl
             peak = max(peak, offset + byte_count)
 
     for index, (kernel, workspace) in enumerate(zip(plan.kernels, workspaces, strict=True)):
-        for buffer in map(plan.buffer, kernel.writes):
+        for buffer in filter(only, map(plan.buffer, kernel.writes)):
             if buffer not in offsets and buffer not in returned and buffer.kind is not Kind.STORED:
                 reserve(buffer, buffer.type.byte_count(sizes), last_use[buffer])
         reserve(kernel, workspace, index)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from tilewright.api.devices import Device
@@ -18,6 +18,7 @@ from tilewright.compiler.plan import Plan
 from tilewright.distributed.scaling import Link
 from tilewright.hardware.catalog import NETWORK, Product
 from tilewright.hardware.description import Hardware
+from tilewright.ir.graph import Node
 from tilewright.ir.paged import PAGE
 from tilewright.models.base import Encoder, Family, Generator
 
@@ -191,6 +192,11 @@ class TrainingForecast(NamedTuple):
     bound: str | None = None
 
 
+def _grows(buffer: Node) -> bool:
+    """With the batch or the context."""
+    return any(isinstance(size, str) for size in buffer.type.shape)
+
+
 class Training:
     """Steps of AdamW, on `batch` texts of `context` tokens for each device."""
 
@@ -198,10 +204,10 @@ class Training:
         step = Step(plan, batch, range(context), context, context)
         self._work, self._parameters = Work([(step, 1)], on_gpu), parameters
         self._batch, self._context = batch, context
-        self._arena, self._held = (
-            arena.place(plan, each.sizes, [0] * len(plan.kernels)).byte_count
-            for each in (step, Step(plan, 1, range(1), 1, 1))  # what one token needs is weights'
-        )
+        place = partial(arena.place, plan, step.sizes, [0] * len(plan.kernels))
+        self._arena = place().byte_count
+        self._activations = place(_grows).byte_count
+        self._gradients = place(lambda buffer: not _grows(buffer)).byte_count
 
     def on(self, product: Product) -> TrainingForecast:
         """One device frees each gradient as it goes. Several hold them all, to sum them."""
@@ -209,9 +215,9 @@ class Training:
         # On a CPU, the trainer's copy lies beside the caller's parameters.
         fixed = GPU_WORKING_BYTES if hardware.is_gpu else WORKING_BYTES + values
         room = product.memory_bytes - self._arena - fixed
-        for_shards = room + self._held
-        fewest = math.ceil((4 * values + self._held) / for_shards) if for_shards > 0 else 0
-        sizes = 3 * values + self._arena + fixed, self._arena - self._held
+        for_shards = product.memory_bytes - self._activations - fixed
+        fewest = math.ceil((4 * values + self._gradients) / for_shards) if for_shards > 0 else 0
+        sizes = 3 * values + self._arena + fixed, self._activations
         sharded = fewest if 1 < fewest <= product.most else None
         known = hardware.name, self._batch, self._context, *sizes, sharded
         spare = room - 2 * values  # for a share of AdamW's two moments

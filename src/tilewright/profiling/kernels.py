@@ -82,6 +82,12 @@ class KernelProfile:
         return max(times, key=times.__getitem__)
 
     @property
+    def measured_waiting(self) -> float | None:
+        """Neither a GPU nor the library's products say when their threads wait."""
+        is_library = "kind" in self.samples[0].kernel.root.attributes
+        return None if self.hardware.is_gpu or is_library else self.waiting
+
+    @property
     def bound(self) -> str:
         likely = sum(
             np.multiply(estimates.likely_times(s.cost, s.kernel, self.hardware), s.runs)

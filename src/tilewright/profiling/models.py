@@ -59,10 +59,13 @@ def profile_model(
     """On random token ids, greedily and with no drafts. An encoder only reads its `prompt`."""
     steps = new_tokens if "generate" in model.abilities else 0
     prompt = min(PROMPT, model.max_context // 2) if prompt is None else prompt
-    if min(prompt, new_tokens, batch) < 1 or prompt + steps + bool(steps) > model.max_context:
+    for name, count in {"prompt": prompt, "new tokens": new_tokens, "batch": batch}.items():
+        if count < 1:
+            raise InputError(f"the {name} must be positive, not {count}")
+    if (length := prompt + steps + bool(steps)) > model.max_context:
         raise InputError(
-            f"the prompt, the new tokens and the batch must be positive, and the first two must "
-            f"fit in the model's context of {model.max_context} tokens"
+            f"the prompt and any new tokens need {length:,} places, "
+            f"but the model's context holds {model.max_context:,}"
         )
     reading, decoding = Recorder(metric), Recorder(metric)
     progress("Measuring", 0, 2)

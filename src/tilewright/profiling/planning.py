@@ -51,6 +51,7 @@ class Planning(Report):
 
     def blocks(self) -> Iterator[Block]:
         yield "Every speed is modelled. Rates are tokens a second, for the whole batch."
+        yield "Memory is what one device would need alone. A layout shares that out."
         yield from self.notes
         if self.goal:
             yield from self._ranking()
@@ -64,7 +65,7 @@ class Planning(Report):
             yield from self._overview()
         yield from self._training()
         yield Heading("The devices")
-        yield "This machine's peaks are measured. The others' are published ones, scaled down."
+        yield "Devices from the catalog have published peaks, scaled down. Others are measured."
         yield from (BUSY for each in self.products.values() if each.hardware.was_busy)
         listed = {name: each for name, each in self.products.items() if each.sources}
         for name, each in listed.items():

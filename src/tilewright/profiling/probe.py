@@ -60,7 +60,8 @@ def _why(measured: int | None, cache: Cache, reach: int) -> str:
         )
     if measured > cache.size:
         return (
-            "The next level is nearly as quick, or a hypervisor lists another processor's caches."
+            "Its step came late. Other programs may have disturbed the readings, the next level "
+            "may be nearly as quick, or a hypervisor may list another processor's caches."
         )
     return (
         "One thread gets only a part of it. Other cores share it, in a virtual machine also those "

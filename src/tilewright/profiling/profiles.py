@@ -111,7 +111,7 @@ class Profile(Report):
         yield Chart("Time by kernel, coloured by its bound.", partial(charts.times, self.kernels))
         yield Chart(
             "The roofline. A kernel's number is its row in the table, its area is its time, and "
-            "the tick above it is its own roof.",
+            "the tick above it is its own roof. Kernels with no FLOPs are left out.",
             partial(charts.roofline, self.hardware, self.kernels),
         )
         header = ">#,kernel,source,>runs,>each,>share,>FLOPs,>bytes,>FLOP/B,>FLOP/s,>B/s"
@@ -137,15 +137,16 @@ class Profile(Report):
             digits(row.flops_per_byte),
             *(amount(total / row.seconds) for total in (row.flops, row.bytes)),
             f"{row.roof_share:.0%}",
-            "" if self.hardware.is_gpu else f"{row.waiting:.0%}",
+            "" if row.measured_waiting is None else f"{row.waiting:.0%}",
             f"bandwidth of {row.level}" if row.bound == "bandwidth" else row.bound,
         ]
 
     def as_dict(self) -> dict[str, Any]:
-        fields = "name runs seconds flops bytes flops_per_byte is_exact kind level bound waiting"
+        fields = "name runs seconds flops bytes flops_per_byte is_exact kind level bound"
         shares = "compute_share bandwidth_share roof_share"
         kernels = [
             {name: getattr(row, name) for name in f"{fields} {shares}".split()}
+            | {"waiting": row.measured_waiting}
             | {"source": row.origin and row.origin._asdict() | {"text": source_line(row.origin)}}
             for row in self.kernels
         ]
