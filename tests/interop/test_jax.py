@@ -109,3 +109,11 @@ print(compiled(x)[0])
         ]
         seen.append({path.name for path in tmp_path.iterdir()})
     assert seen[0] == seen[1] != set()
+
+
+def test_a_count_has_the_type_of_jaxs_own():
+    count = to_jax(lambda x: tw.sum(x > 0))
+    for has_int64 in False, True:
+        with jax.enable_x64(has_int64):
+            x = jnp.asarray(normal(9))
+            np.testing.assert_array_equal(jax.jit(count)(x), jnp.sum(x > 0), strict=True)

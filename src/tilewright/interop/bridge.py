@@ -170,12 +170,14 @@ def _gradients(
 class Bridge:
     """A user's function, whose arguments may be trees, and may hold settings."""
 
-    def __init__(self, function: Callable[..., Any], array_types: tuple[type, ...]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], array_types: tuple[type, ...], has_int64: bool = True
+    ) -> None:
         if not callable(function):
             raise InputError(f"a bridge takes a function, not {type(function).__name__}")
         self.jitted = function if isinstance(function, Jitted) else tw.jit(function)
         self.name: str = getattr(function, "__name__", "function")
-        self.signature = signature_of(function)
+        self.signature, self._has_int64 = signature_of(function), has_int64
         self._leaf_types = *array_types, np.ndarray, np.number, float
         self._operations: dict[Hashable, Operation] = {}
         self._calls: dict[Hashable, Call] = {}
@@ -214,12 +216,17 @@ class Bridge:
 
         def function(*operands: Tensor) -> Any:
             args, kwargs = trees.unflatten(skeleton, iter(operands))
-            return self.jitted(*args, **kwargs)
+            results = self.jitted(*args, **kwargs)
+            return results if self._has_int64 else trees.replace(results, Tensor, _narrowed)
 
         if (operation := self._operations.get(key := (skeleton, types, device))) is None:
             operation = Operation(self.name, function, types, device)
             self._operations = with_entry(self._operations, key, operation)
         return Call(operation, named_sizes(types, shapes), bool(wide))
+
+
+def _narrowed(x: Tensor) -> Tensor:
+    return tw.astype(x, "int32") if x.dtype == "int64" else x
 
 
 def named_sizes(types: Sequence[Type], shapes: Sequence[Sequence[Any]]) -> dict[str, Any]:
