@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from berts import save_encoder
 from llamas import TINY, save_llama, save_model
@@ -17,7 +18,7 @@ from tilewright.api.devices import CPU, AnyGpu
 from tilewright.api.limits import plans_of
 from tilewright.api.load import PRECISIONS
 from tilewright.cli.app import run
-from tilewright.hardware.description import only_memory
+from tilewright.hardware.description import Usual, only_memory
 from tilewright.models.checkpoint import Checkpoint
 from tilewright.models.families import family_for
 from tilewright.profiling import models, probe
@@ -133,14 +134,17 @@ def test_the_config_alone_gives_the_loaded_models_plan(folders, tmp_path, precis
     assert outlines.parameter_count(family) == theirs.num_parameters()
 
 
-def test_a_plan_takes_the_usual_bandwidth_and_not_the_best(tmp_path, hardware, monkeypatch):
+def test_a_plan_takes_the_usual_rates_and_not_the_best(tmp_path, hardware, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": 1}))
     rates = []
-    for best, usual in (1e9, 1e9), (2e9, 1e9), (2e9, 2e9):
-        shared = replace(hardware, stairs=only_memory(best), usual_bandwidth=usual)
+    for best, share in (1, 1), (2, 0.5), (2, 1):
+        peaks = dict.fromkeys(hardware.rates, best * 10000000000.0)
+        shared = replace(hardware, rates=peaks, stairs=only_memory(best * 1e9))
+        shared = replace(shared, usual=Usual({"float32": share}, share))
         monkeypatch.setattr(machine, "measure", lambda gpu, shared=shared: shared)
-        rates += [plan(tmp_path, ["int8"], [1], [64], ["cpu"]).inference[0].decode_rate]
-    assert rates == pytest.approx([rates[0], rates[0], 2 * rates[0]], rel=0.01)
+        (case,) = plan(tmp_path, ["int8"], [1], [64], ["cpu"]).inference
+        rates.append((case.prompt_rate, case.decode_rate))
+    np.testing.assert_allclose(rates, np.outer([1, 1, 2], rates[0]), rtol=0.01)
 
 
 def test_activations_grow_with_the_context(tmp_path):

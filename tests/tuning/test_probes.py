@@ -23,7 +23,7 @@ def test_the_limits_are_those_of_some_real_machine(isa):
         assert 1e8 < rate < most[kind] * measured.threads
     for stair in measured.stairs:
         assert all(1e8 < rate < 1e12 * measured.threads for rate in stair[1:])
-    assert 1e8 < measured.usual_bandwidth <= measured.memory_bandwidth
+    assert all(0 < each <= 1 for each in (*measured.usual.rates.values(), measured.usual.memory))
     assert machine.remembered() == measured or measured.was_busy
 
 

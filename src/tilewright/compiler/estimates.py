@@ -57,7 +57,7 @@ def memory_floors(cost: KernelCost, hardware: Hardware) -> tuple[float, float]:
 
 def fixed_seconds(cost: KernelCost, hardware: Hardware) -> float:
     """What a kernel takes however small it is."""
-    idle = IDLE_BYTES / hardware.memory_bandwidth / hardware.usual_share if cost.core.ops else 0
+    idle = IDLE_BYTES / hardware.memory_bandwidth / hardware.usual.memory if cost.core.ops else 0
     return STAGES * hardware.kernel_seconds + idle
 
 
@@ -67,5 +67,7 @@ def likely_times(cost: KernelCost, kernel: Kernel, hardware: Hardware) -> Likely
     products /= UNPACKED if any(not each.operands[1].type.layout for each in kernel.products) else 1
     products /= INTEGERS if any(kind.startswith("int") for kind in cost.core.products) else 1
     others = cost.other_flops / hardware.rate("float32") / ELEMENTWISE
-    times = products + others, floors(cost, hardware).memory / shares.memory / hardware.usual_share
+    memory = floors(cost, hardware).memory / shares.memory
+    usual = hardware.usual.compute(next(iter(cost.core.products), "float32"))
+    times = (products + others) / usual, memory / hardware.usual.memory
     return Likely(*times, sum(each**shares.overlap for each in times) ** (1 / shares.overlap))

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -23,6 +23,17 @@ class Stair(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Usual:
+    """Shares of the best rates. Those are roofs, but poor forecasts where a host is shared."""
+
+    rates: Mapping[str, float] = field(default_factory=dict)  # by type, as Hardware has them
+    memory: float = 1
+
+    def compute(self, kind: str) -> float:
+        return self.rates.get(kind) or self.rates.get("float32", 1)
+
+
+@dataclass(frozen=True)
 class Hardware:
     name: str
     threads: int  # or a GPU's units
@@ -32,16 +43,11 @@ class Hardware:
     kernel_seconds: float = 0  # what a kernel takes that does nothing
     is_gpu: bool = False
     was_busy: bool = False  # whether its threads had to share cores while it was measured
-    usual_bandwidth: float = 0  # of main memory, if it was measured; the stairs have the best
+    usual: Usual = field(default_factory=Usual)
 
     @property
     def memory_bandwidth(self) -> float:
         return self.stairs[-1].read
-
-    @property
-    def usual_share(self) -> float:
-        """Of the best bandwidth, which is a roof, but a poor forecast where memory is shared."""
-        return self.usual_bandwidth / self.memory_bandwidth or 1
 
     def rate(self, kind: str) -> float:
         """A type with no instructions of its own is widened."""
@@ -71,7 +77,7 @@ class Hardware:
     def from_dict(cls, values: dict[str, Any]) -> Self:
         stairs = tuple(Stair(**row) for row in values["stairs"])
         caches = tuple(Cache(**row) for row in values["caches"])
-        return replace(cls(**values), stairs=stairs, caches=caches)
+        return replace(cls(**values), stairs=stairs, caches=caches, usual=Usual(**values["usual"]))
 
 
 def smoothed(sizes: list[int], reads: list[float], updates: list[float]) -> tuple[Stair, ...]:

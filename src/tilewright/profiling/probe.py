@@ -7,6 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from itertools import zip_longest
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from tilewright.backends.devices import open_gpu
@@ -169,9 +170,10 @@ def _peaks(hardware: Hardware) -> Iterator[list[str]]:
         read = hardware.stair(cache.total / 4).read
         yield [f"{cache.name} bandwidth", amount(read, "B/s"), "reading a quarter of it"]
     yield ["memory bandwidth", amount(memory, "B/s"), "reading"]
-    if usual := hardware.usual_bandwidth:
-        yield ["usual memory bandwidth", amount(usual, "B/s"), "median; `plan` works from this"]
     yield ["updating in place", amount(hardware.stairs[-1].update, "B/s"), "each byte counted once"]
+    if usual := hardware.usual.rates:
+        for name, share in ("peaks", fmean(usual.values())), ("bandwidth", hardware.usual.memory):
+            yield [f"usual share of the {name}", f"{share:.0%}", "plans are made from this"]
     how = "in a graph" if hardware.is_gpu else "median; all threads meet once"
     yield ["an empty kernel", duration(hardware.kernel_seconds), how]
 

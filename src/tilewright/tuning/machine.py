@@ -1,7 +1,8 @@
 """This machine's description, which the cost model works from."""
 
 import time
-from statistics import median
+from collections.abc import Callable
+from statistics import fmean, median
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +11,7 @@ from tilewright.backends.cpu.isa import choose_isa
 from tilewright.backends.cpu.pool import shared_pool
 from tilewright.compiler.records import Records
 from tilewright.hardware import processor
-from tilewright.hardware.description import Hardware
+from tilewright.hardware.description import Hardware, Usual
 from tilewright.hardware.resources import reported_caches
 from tilewright.tuning.probes import arithmetic, bandwidth
 from tilewright.tuning.probes.loops import Loop, scratch_memory
@@ -46,10 +47,20 @@ def _records(gpu: Device | None) -> Records:
 
 def _processor(seconds: float) -> Hardware:
     threads, kinds = shared_pool().threads, arithmetic.kinds()
-    rates = {kind: arithmetic.rate(kind, seconds / 4 / len(kinds)) for kind in kinds}
-    each, was_busy = _empty_kernel(seconds)
+
+    def rates_by(pick: Callable[[list[float]], float]) -> list[float]:
+        return [arithmetic.rate(kind, seconds / 6 / len(kinds), pick=pick) for kind in kinds]
+
+    # Far apart, since a neighbour may take a share of the cores for a while.
+    best, means, (each, was_busy) = rates_by(min), [rates_by(fmean)], _empty_kernel(seconds)
     stairs = bandwidth.staircase(memory := scratch_memory(), seconds * 3 / 4)
-    usual = min(bandwidth.usual_rate(memory, seconds / 3), stairs[-1].read)
+    means.append(rates_by(fmean))
+    usual_bandwidth = bandwidth.usual_rate(memory, seconds / 3)
+    means.append(rates_by(fmean))
+    peaks = np.max([best, *means], axis=0)
+    rates, shares = (
+        dict(zip(kinds, row.tolist(), strict=True)) for row in (peaks, np.mean(means / peaks, 0))
+    )
     return Hardware(
         f"{processor.model_name()}, {choose_isa().name} x {threads}",
         threads,
@@ -58,7 +69,7 @@ def _processor(seconds: float) -> Hardware:
         reported_caches(threads),
         each,
         was_busy=was_busy or is_busy(),
-        usual_bandwidth=usual,
+        usual=Usual(shares, min(usual_bandwidth / stairs[-1].read, 1)),
     )
 
 

@@ -1,5 +1,6 @@
 """The rate of the register tile in each type, on operands that stay in L1."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -31,8 +32,10 @@ def _tile_dots() -> dict[str, TileDot]:
     return {dot.kind: dot for dot in (isa.bfloat16_dot, isa.byte_dot) if isinstance(dot, TileDot)}
 
 
-def rate(kind: str, budget: float, pool: Pool | None = None) -> float:
-    """Operations a second. A multiplication and an addition are two."""
+def rate(
+    kind: str, budget: float, pool: Pool | None = None, pick: Callable[[list[float]], float] = min
+) -> float:
+    """Operations a second, by default in the best run. A multiplication and an addition are two."""
     multiply, tiles = _microkernel(kind), 32 * (pool or shared_pool()).threads
     layout, height = multiply.layout, multiply.height
     depth = 8 * ROW_BYTES // layout.format.bits
@@ -46,7 +49,7 @@ def rate(kind: str, budget: float, pool: Pool | None = None) -> float:
 
     memory: np.ndarray = lazy_zeros(1 << 20)
     memory[::4096] = 0  # each page its own
-    seconds = Loop(layout, body).seconds(memory, tiles, budget=budget, pool=pool)
+    seconds = Loop(layout, body).seconds(memory, tiles, budget=budget, pool=pool, pick=pick)
     return float(2 * tiles * CALLS * height * layout.panel * depth / seconds)
 
 
