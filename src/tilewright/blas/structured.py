@@ -41,7 +41,7 @@ class SplitDepth(Algorithm):
 
     def applies(self, a: np.ndarray, b: np.ndarray) -> bool:
         # Choosing takes a quarter of a millisecond. One thread reads a dot product's bytes fastest.
-        is_large = (a.nbytes + b.nbytes) * min(len(a) * b.shape[1], 4) >= 32 << 20
+        is_large = (a.nbytes + b.nbytes) * min(len(a) * b.shape[1], 2) >= 16 << 20
         return len(b) >= self.SHORTEST and max(len(a), b.shape[1]) <= self.WIDEST and is_large
 
     def cycles(self, a: np.ndarray, b: np.ndarray) -> float:
