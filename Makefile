@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+MARKS := not slow
 GPU_SECONDS ?= 570
 GPU_TEST_SECONDS ?= 360
 
 # Of the gigabytes that the tests install, only what they import is compiled, and only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint gpu
+.PHONY: demo test test-slow pytest lint gpu
 
 demo: .venv/base
 	$(BIN)/tilewright generate $(MODEL) "Why is the sky blue?" --max-new-tokens 200
@@ -17,9 +18,12 @@ demo: .venv/base
 test: .venv/dev
 	@$(MAKE) --no-print-directory --jobs 2 lint pytest
 
+test-slow: MARKS := slow
+test-slow: pytest
+
 pytest: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
-		-o tmp_path_retention_policy=failed -o tmp_path_retention_count=1
+		-m "$(MARKS)" -o tmp_path_retention_policy=failed -o tmp_path_retention_count=1
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -61,6 +61,7 @@ def run_faked(module, monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_every_contender_runs_on_toy_shapes():
     done = benchmarks("--tiny", "--rounds", "1")
     assert done.returncode == 0, done.stdout + done.stderr

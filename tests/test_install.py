@@ -43,7 +43,7 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_the_installed_command_answers(scripts, tmp_path, source):
     run(scripts / "pip", "uninstall", "--yes", "tilewright")
     run(scripts / "pip", "install", source(tmp_path))

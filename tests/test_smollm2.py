@@ -37,6 +37,7 @@ def simulate_q8_0(model):
             layer.register_forward_pre_hook(lambda _, inputs: round_in_blocks(*inputs))
 
 
+@pytest.mark.slow
 def test_the_larger_size_matches_transformers():
     """`python -m benchmarks quality` checks its int8, which is slow to calibrate and score."""
     tokens = AutoTokenizer.from_pretrained(SMOL_360M)(TEXTS["prose"]).input_ids[:128]

@@ -133,6 +133,7 @@ def test_a_server_reports_a_dead_rank_and_leaves_no_orphan(tmp_path):
     wait_for(lambda: not is_alive(second), 10)
 
 
+@pytest.mark.slow
 def test_two_hosts_under_torchrun():
     options = [
         "--max-new-tokens",

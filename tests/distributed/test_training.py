@@ -27,6 +27,7 @@ def test_ranks_follow_one_process_which_can_take_over(tmp_path):
         np.testing.assert_allclose(SCRIPT["train"](alone, 10), expected[5:], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_two_hosts_outlive_a_death_in_a_save_and_the_loss_of_one_in_a_step(tmp_path):
     np.save(data := tmp_path / "data.npy", np.random.default_rng(0).integers(9, size=(40, 65)))
     settings = "last_call_timeout=3,keep_alive_interval=1,keep_alive_max_attempt=5"

@@ -53,7 +53,8 @@ def test_float16_survives_activations_beyond_its_range_and_beams_share_pages(gpu
 
 
 @pytest.mark.parametrize(
-    ("precision", "most"), [("float16", 0.005), ("int16", 0.005), ("int4", 0.4)]
+    ("precision", "most"),
+    [("float16", 0.005), ("int16", 0.005), pytest.param("int4", 0.4, marks=pytest.mark.slow)],
 )
 def test_other_precisions_survive_activations_beyond_float16(
     tmp_path, monkeypatch, precision, most

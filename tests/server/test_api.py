@@ -326,6 +326,7 @@ def test_every_field_of_openais_is_taken_or_knowingly_refused():
     assert missing(bodies.Chat, ChatCreateParams) == refused
 
 
+@pytest.mark.slow
 def test_lm_eval_scores_as_it_does_through_transformers(server, smol, tokenizer, tmp_path):
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM

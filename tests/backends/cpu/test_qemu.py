@@ -116,6 +116,7 @@ def test_the_library_on_arm(guest, name, a_type, b_type, precision, packing):
 @pytest.mark.parametrize(
     ("name", "precision"), [("neon", None), ("neon", "int8"), ("portable", None)]
 )
+@pytest.mark.slow
 def test_a_llama_on_arm(guest, monkeypatch, tmp_path, name, precision):
     monkeypatch.setattr(processor, "features", lambda: frozenset(isas.NEON.features))
     monkeypatch.setitem(isas.ISAS, name, ARM[name])
@@ -145,6 +146,7 @@ print(choose_isa().name)
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs this machine's Python")
 @pytest.mark.parametrize(("cpu", "expected"), [("Haswell", "avx2"), ("Nehalem", "portable")])
+@pytest.mark.slow
 def test_the_package_on_older_x86(cpu, expected):
     """LLVM is slow under qemu, so all but the last kernel come from a cache that is filled here."""
     qemu = require_tool("qemu-x86_64")

@@ -185,6 +185,7 @@ def test_an_unresolved_symbol_raises_before_anything_runs():
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
+@pytest.mark.slow
 def test_dropped_programs_are_unloaded():
     script = (
         PRELUDE

@@ -77,6 +77,7 @@ def test_cpuid_is_read_as_llvm_reads_it():
 
 
 @x86_only
+@pytest.mark.slow
 def test_a_cross_compiler_gives_a_library_for_arm(tmp_path, monkeypatch):
     compiler = require_tool("aarch64-linux-gnu-gcc")
     monkeypatch.setenv("CC", compiler)
