@@ -28,6 +28,7 @@ HELD_OUT = {
     "BERT-base": "google-bert/bert-base-uncased",
 }
 STEPS, ROUND_SECONDS = 32, 3
+SETTLING_SECONDS = 3  # a virtual machine is slow for a while after the probes free their memory
 
 
 def _planned(
@@ -45,7 +46,9 @@ def _planned(
     contexts = [context, *[context + lead + STEPS // 2] * (batch > 1)]
 
     def rates() -> tuple[float, float | None]:
-        read(ids[:1])  # on a virtual machine, the first run after the probes is often slow
+        settled = time.perf_counter() + SETTLING_SECONDS
+        while time.perf_counter() < settled:
+            read(ids[:1])
         prompt = batch * context / timeit(partial(read, ids), number=1)
         if not writes:
             return prompt, None
@@ -56,11 +59,12 @@ def _planned(
         results = model.generate(ids, **PLAIN | {"max_new_tokens": tokens})
         return max(r.seconds for r in results) - max(r.first_token_seconds for r in results)
 
-    rates()
+    rates()  # which compiles
     predicted, measured = ([], []), ([], [])
     for _ in range(2 * rounds + 1):  # short turns: a shared host's speed changes within seconds
+        seen_rates = rates()
         cases = plan(name, [precision or "lossless"], [batch], contexts, ["cpu"]).inference
-        pairs = zip((cases[0].prompt_rate, cases[-1].decode_rate), rates(), strict=True)
+        pairs = zip((cases[0].prompt_rate, cases[-1].decode_rate), seen_rates, strict=True)
         for kind, (said, seen) in enumerate(pairs):
             if said:
                 predicted[kind].append(round(said, 2))

@@ -22,8 +22,8 @@ from tilewright.ir.graph import Node
 from tilewright.ir.paged import PAGE
 from tilewright.models.base import Encoder, Family, Generator
 
-# The engine's own time, as on Zen 3: for a step, and for each logit that it looks through.
-STEP_SECONDS, LOGIT_SECONDS = 3.2e-4, 9e-10
+# The engine's own time on a quiet Zen 3: for a step, and for each logit that it looks through.
+STEP_SECONDS, LOGIT_SECONDS = 1.6e-4, 8e-10
 LINK_SECONDS = 1e-5  # assumed, for one message between devices
 GATHERS = 4  # in each layer of a tensor-parallel model
 SAMPLED_STEPS = 4  # of a long prompt, whose cost grows evenly with the position
