@@ -16,11 +16,11 @@ from tilewright.ir.graph import Node, apply
 from tilewright.ir.types import known
 from tilewright.lang.attending import spelled_out
 from tilewright.lang.backward import pull_back
-from tilewright.lang.indexing import scattered, scattered_along, taken_along
+from tilewright.lang.indexing import scattered, scattered_along
 from tilewright.lang.orders import inverse
 from tilewright.lang.products import contract, like_factors
 from tilewright.lang.rules import Gradients, remembered
-from tilewright.lang.tensor import Tensor, padded, sliced, take_rows
+from tilewright.lang.tensor import Tensor, padded, sliced, take_rows, taken_along
 
 RADIX = 4  # neighbours that each level of a product's tree multiplies
 

@@ -21,6 +21,7 @@ from tilewright.lang.tensor import (
     reshaped,
     sliced,
     take_rows,
+    taken_along,
     to_node,
 )
 
@@ -114,10 +115,6 @@ def as_one_axis(table: Tensor, indices: list[Tensor], first: int) -> tuple[Tenso
 def _are_columns(x: Tensor, axes: list[int], indices: Tensor) -> bool:
     """Whether the indices are one list for the last of several axes, which need not move then."""
     return axes == [x.ndim - 1] != [0] and indices.ndim == 1
-
-
-def taken_along(x: Tensor, indices: Tensor) -> Tensor:
-    return Tensor(apply("take_along", x.node, indices.node))
 
 
 def _indices(indices: Operand) -> Tensor:

@@ -27,6 +27,7 @@ from tilewright.lang.tensor import (
     axis_of,
     converted,
     promoted,
+    taken_along,
     to_node,
 )
 
@@ -137,15 +138,11 @@ def top_k(x: Operand, k: int) -> tuple[Tensor, Tensor]:
     """The `k` largest along the last axis and their int32 indices, largest first and NaN last."""
     x, k = Tensor(*promoted([x], INDEX_TYPES)), operator.index(k)
     indices = _top_of_integers(x, k) if x.dtype.kind == "i" else _top(x, k)
-    return _taken(x, indices), indices
+    return taken_along(x, indices), indices
 
 
 def _top(x: Tensor, k: int) -> Tensor:
     return Tensor(apply("top_indices", x.node, count=k))
-
-
-def _taken(x: Tensor, indices: Tensor) -> Tensor:
-    return Tensor(apply("take_along", x.node, indices.node))
 
 
 def _top_of_integers(x: Tensor, k: int) -> Tensor:
@@ -155,11 +152,11 @@ def _top_of_integers(x: Tensor, k: int) -> Tensor:
     masks = [(1 << DIGIT_BITS) - 1 << cut for cut in cuts[:-1]] + [-1 << cuts[-1]]
     *lower, keys = digits = [real(x & mask) for mask in masks]
     for digit in reversed(lower):
-        last = _taken(keys, _top(keys, k))[..., -1:]
+        last = taken_along(keys, _top(keys, k))[..., -1:]
         keys = where(keys == last, digit, where(keys > last, math.inf, -math.inf))
     indices = _top(keys, k)
     for digit in digits:
-        indices = _taken(indices, _top(_taken(digit, indices), k))
+        indices = taken_along(indices, _top(taken_along(digit, indices), k))
     return indices
 
 

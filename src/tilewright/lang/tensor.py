@@ -383,6 +383,10 @@ def take_rows(table: Operand, indices: Operand | int) -> Tensor:
     return Tensor(reshaped(apply("take", column, rows), rows.type.shape))
 
 
+def taken_along(x: Tensor, indices: Tensor) -> Tensor:
+    return Tensor(apply("take_along", x.node, indices.node))
+
+
 def axes_of(name: str, x: Operand, axis: Axes) -> list[int]:
     shape = to_node(x).type.shape
     rank = len(shape)
