@@ -5,11 +5,10 @@ from tilewright.blas.packed import PackedMatrix, pack
 from tilewright.blas.planning import Plan, plan
 from tilewright.blas.products import gemm, grouped_matmul, matmul
 from tilewright.blas.strassen import Strassen
-from tilewright.blas.structured import SplitDepth, Symmetric
+from tilewright.blas.symmetric import Symmetric
 from tilewright.formats import Format
 from tilewright.formats.packed import Layout, Strides
 
-register_algorithm(SplitDepth())
 register_algorithm(Strassen())
 register_algorithm(Symmetric())
 

@@ -5,7 +5,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from tilewright.backends.cpu.matmul.job import ALGORITHMS, is_large
+from tilewright.backends.cpu.matmul.job import is_large
+from tilewright.blas.options import NAMED_SETTINGS
 from tilewright.errors import InputError
 
 
@@ -41,13 +42,13 @@ def register_algorithm(algorithm: Algorithm) -> None:
     """Add a candidate to every later `matmul`, in place of any of the same name."""
     if not (isinstance(algorithm, Algorithm) and hasattr(algorithm, "name")):
         raise InputError(f"register_algorithm takes an Algorithm with a name, not {algorithm!r}")
-    if algorithm.name in ("fast", *ALGORITHMS):
+    if algorithm.name in ("fast", *NAMED_SETTINGS):
         raise InputError(f"the name {algorithm.name!r} is taken")
     registered[algorithm.name] = algorithm
 
 
 def check_name(choice: object) -> None:
-    names = ("fast", *ALGORITHMS, *registered)
+    names = ("fast", *NAMED_SETTINGS, *registered)
     if choice is not None and choice not in names:
         choices = ", ".join(map(repr, names))
         raise InputError(f"algorithm is {choice!r}, but must be None, {choices}")
@@ -66,7 +67,7 @@ def candidates(a: np.ndarray, b: np.ndarray, choice: str | None) -> list[Algorit
         return []
     if choice in registered:
         allowed = [registered[choice]]
-    elif choice in ALGORITHMS or not is_large(len(a), b.shape[1], len(b)):
+    elif choice in NAMED_SETTINGS or not is_large(len(a), b.shape[1], len(b)):
         allowed = []
     else:
         allowed = [each for each in registered.values() if each.is_accurate or choice == "fast"]

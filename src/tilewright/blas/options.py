@@ -6,10 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilewright.backends.cpu.matmul.binding import Options
-from tilewright.backends.cpu.matmul.job import ALGORITHMS, Job
+from tilewright.backends.cpu.matmul.job import ALGORITHMS, MOST_PARTS, Job
 
 _DTYPE = Options.dtype()
 _ALPHA_OFFSET = 8 * (Options.index("job") + Job.index("alpha"))  # beta follows it
+NAMED_SETTINGS = {name: {"algorithm": number} for number, name in enumerate(ALGORITHMS, 1)}
+NAMED_SETTINGS["split"] = {"parts": MOST_PARTS}
 
 
 def options(
@@ -25,5 +27,4 @@ def options(
 
 def options_for(algorithm: str | None) -> np.ndarray:
     """Asks for one of the kernels' own algorithms. Any other name leaves the choice to them."""
-    number = ALGORITHMS.index(algorithm) + 1 if algorithm in ALGORITHMS else 0
-    return options(settings={"algorithm": number} if number else None)
+    return options(settings=NAMED_SETTINGS.get(algorithm or ""))

@@ -26,6 +26,7 @@ class Plan(NamedTuple):
     rows: int  # in a register tile
     unroll: int
     cycles: int  # from start to end, by the cost model
+    parts: int  # into which K is cut
 
 
 def plan(a: Any, b: Any, precision: str | None = None, algorithm: str | None = None) -> Plan:

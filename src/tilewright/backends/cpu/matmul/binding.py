@@ -10,6 +10,7 @@ from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.cpython import WORD, Array, Objects
 from tilewright.backends.cpu.matmul import driver
 from tilewright.backends.cpu.matmul.job import Job, Matrix, is_large
+from tilewright.backends.cpu.matmul.parts import Parts
 from tilewright.backends.cpu.matmul.recipe import Recipe
 from tilewright.backends.cpu.record import Record
 from tilewright.backends.cpu.values import Pointer, Value, item_bytes, maximum, minimum
@@ -154,7 +155,7 @@ def _multiply(k: Builder, recipe: Recipe, words: Pointer, arguments: Pointer) ->
 
     pool = k.pointer(context.pool, "int64")
     with k.when(options.only_plan > 0):
-        k.outline(driver.prepare, recipe, pool, job.words)
+        k.outline(driver.prepare, recipe, pool, job.words, k.stack("int64", Parts.size()))
         Options(Array(k, given).words).job.settings.copy_from(job.settings)
     k.return_if(options.only_plan > 0, result.value)
     with k.when(_released(k, recipe, pool, job) > 0):

@@ -5,13 +5,15 @@ from typing import Any
 
 from tilewright.backends.cpu import walker
 from tilewright.backends.cpu.builder import Builder
-from tilewright.backends.cpu.matmul import inner, packing, planner
+from tilewright.backends.cpu.matmul import inner, packing, parts, planner
 from tilewright.backends.cpu.matmul.arithmetic import Arithmetic
 from tilewright.backends.cpu.matmul.job import INNER, Job, Matrix
 from tilewright.backends.cpu.matmul.packing import Block
+from tilewright.backends.cpu.matmul.parts import Parts
 from tilewright.backends.cpu.matmul.recipe import Recipe
 from tilewright.backends.cpu.matmul.tile import Buffers, LibraryNest, Operands
 from tilewright.backends.cpu.nest import Span
+from tilewright.backends.cpu.scratch import borrowed
 from tilewright.backends.cpu.values import (
     Int,
     Pointer,
@@ -25,12 +27,16 @@ PACK_COLUMNS = 256  # in a tile
 SERIAL_PACK = 1 << 16  # values that are not worth sharing between threads
 
 
-def prepare(k: Builder, recipe: Recipe, pool: Pointer, words: Pointer) -> None:
-    """Simplify a job that is not empty, and plan it."""
+def prepare(k: Builder, recipe: Recipe, pool: Pointer, words: Pointer, spare: Pointer) -> None:
+    """Simplify a job that is not empty, and plan it. `spare` has room for its `Parts`."""
     job = Job(words)
     job.set(k=job.alpha.view("float64").equals(0).select(0, job.k))
     job.set(alpha=job.k.equals(0).select(0, job.alpha))  # an empty sum is 0, even times infinity
     _merge_batch_into_rows(k, job)
+    if parts.can_cut(recipe):
+        parts.cut(k, recipe, job, Parts(spare))
+    else:
+        job.settings.set(parts=1)
     # The stride of an axis of one element is never used, so it may as well be the dense one.
     sides = (
         (job.a, recipe.a, job.m, job.k),
@@ -50,12 +56,21 @@ def multiply(k: Builder, recipe: Recipe, pool: Pointer, words: Pointer) -> Value
     """Compute a job, which is changed. Returns 1 if there is no memory for it."""
     job = Job(words)
     k.return_if(job.m.equals(0) | job.n.equals(0) | job.matrices().equals(0))
-    k.outline(prepare, recipe, pool, words)
-    settings = job.settings
+    cut, settings = Parts(k.stack("int64", Parts.size())), job.settings
+    k.outline(prepare, recipe, pool, words, cut.words)
     tiles = ceil_div(job.m, settings.tile_rows) * ceil_div(job.n, settings.tile_columns)
     tiles *= ceil_div(job.matrices(), settings.tile_matrices)
-    scratch = Buffers.offsets(k, recipe, job)[-1]
-    return _run(k, pool, job, recipe, _multiply_tile, tiles, settings.threads > 1, scratch)
+    work = _multiply_tile, tiles, settings.threads > 1, Buffers.offsets(k, recipe, job)[-1]
+    if not parts.can_cut(recipe):
+        return _run(k, pool, job, recipe, *work)
+    is_cut, failed = settings.parts > 1, k.variable(1)
+    size = is_cut.select(cut.count * cut.c_stride, 0)
+    with borrowed(k, pool + walker.SPARE_ARENAS, walker.APART, size) as sums:
+        job.c.set(address=is_cut.select(sums, job.c.address))
+        failed.value = _run(k, pool, job, recipe, *work)
+        with k.when(is_cut & failed.value.equals(0)):
+            k.outline(parts.add_up, recipe, cut.words, sums)
+    return failed.value
 
 
 def pack(k: Builder, arithmetic: Arithmetic, dtype: str, pool: Pointer, words: Pointer) -> Value:
@@ -126,7 +141,8 @@ def _multiply_tile(k: Builder, recipe: Recipe, job: Job, number: Value, scratch:
     first = number // (across * down) * settings.tile_matrices
     columns = Span(0, minimum(settings.tile_columns, job.n - left))
     tallest = settings.algorithm.equals(INNER).select(inner.STRIP, recipe.microkernel().height)
-    with k.loop(first, minimum(first + settings.tile_matrices, job.matrices())) as index:
+    matrices = job.matrices()
+    with k.loop(first, minimum(first + settings.tile_matrices, matrices)) as index:
         start, stop = k.variable(top), k.variable(job.m)
         with k.when(~job.groups.equals(0)):
             bounds = k.pointer(job.groups, "int64") + index
@@ -141,7 +157,8 @@ def _multiply_tile(k: Builder, recipe: Recipe, job: Job, number: Value, scratch:
             height = (rows < 8 * tallest).select(packing.even_blocks(rows, tallest, 1), tallest)
             blocking = height, settings.group_columns, settings.block_depth, settings.prefetch
             nest = LibraryNest(k, recipe, job, operands, left, scratch)
-            nest.run(Span(0, rows), columns, job.k, *blocking)
+            depth = job.k - index.equals(matrices - 1).select(job.shortfall, 0)
+            nest.run(Span(0, rows), columns, depth, *blocking)
 
 
 def _operands(k: Builder, recipe: Recipe, job: Job, index: Value) -> Operands:

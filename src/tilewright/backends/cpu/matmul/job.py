@@ -8,11 +8,12 @@ from tilewright.backends.cpu.values import Int, Pointer, Value, item_bytes
 ALGORITHMS = ("direct", "streaming", "inner", "blocked")
 DIRECT, STREAMING, INNER, BLOCKED = range(1, 5)
 AS_GIVEN, TRANSPOSED = 1, 2
+MOST_PARTS = 64
 
 
 def is_large(m: Any, n: Any, k: Any) -> Any:
     """Whether Python can afford to look for a better algorithm than the kernels'."""
-    return (m * n * k >= 1 << 25) | (k >= 1 << 18)
+    return m * n * k >= 1 << 25
 
 
 class View(NamedTuple):
@@ -61,6 +62,7 @@ class Settings(Record):
     group_columns: Value
     prefetch: Value  # bytes ahead
     tile_matrices: Value
+    parts: Value  # of K
     cycles: Value  # that the cost model expects
     rows: Value  # this and `unroll` are compiled in, so the planner only reports them
     unroll: Value
@@ -74,6 +76,7 @@ class Job(Record):
     m: Value
     n: Value
     k: Value
+    shortfall: Value  # of the batch's last matrix from that depth
     a: Matrix
     b: Matrix  # if it is packed, only the address and the batch's strides count
     c: Matrix
