@@ -1,5 +1,6 @@
 """TensorFlow 2.22 cannot be imported beside NumPy 2.6, so it gets a process with an older one."""
 
+import gc
 import os
 import platform
 import subprocess
@@ -62,6 +63,30 @@ def check_trees_and_sizes_that_are_compiled_in(tf, tw, np):
     assert tf.cast(gradient([1, 1, 3])[:, 0], tf.int32).numpy().tolist() == [0, 8, 0, 4]
 
 
+def check_known_sizes_need_no_python(tf, tw, np):
+    lookup = tw.interop.to_tensorflow(lambda table, ids: (tw.take(table, ids), tw.sum(ids) > 2))
+    table, function = tf.reshape(tf.range(8, dtype=tf.float16), [4, 2]), tf.function(lookup)
+    for ids in ([3, 0], [1, 1], []):
+        rows, is_large = function(table, given := tf.constant(ids, tf.int32))
+        assert (rows.numpy().tolist(), is_large) == (table.numpy()[ids].tolist(), sum(ids) > 2)
+        graph = function.get_concrete_function(table, given).graph
+        assert not any("PyFunc" in each.type for each in graph.get_operations())
+    with pytest.raises(tf.errors.InvalidArgumentError, match="past the end"):
+        function(table, tf.constant([0, 4]))
+
+    @tf.function
+    def misdeclared(count):
+        ids = tf.range(count)
+        ids.set_shape([3])
+        return lookup(table, ids)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="traced for other arrays"):
+        misdeclared(tf.constant(2))
+    sums = tf.data.Dataset.range(50).map(lambda i: lookup(table, i[None] % 4)[0], 4)
+    gc.collect()
+    assert [x[0, 0] for x in sums] == [2 * (i % 4) for i in range(50)]
+
+
 def check_a_keras_layer_learns(tf, tw, np):
     product = tw.interop.to_tensorflow(lambda x, w: x @ w)
 
@@ -87,6 +112,7 @@ if __name__ == "__main__":
     for check in (
         check_modes,
         check_trees_and_sizes_that_are_compiled_in,
+        check_known_sizes_need_no_python,
         check_a_keras_layer_learns,
     ):
         check(tensorflow, tilewright, numpy)

@@ -1,7 +1,7 @@
-"""TensorFlow calls out through `numpy_function`, and differentiates through `custom_gradient`.
+"""TensorFlow calls out through an operation of ours, and differentiates through `custom_gradient`.
 
 In a graph, a size may be unknown. The function is then traced at a trial size, to learn the types
-of its results, and is prepared again for the real sizes when it runs.
+of its results, and `numpy_function` prepares it again for the real sizes when it runs.
 """
 
 import functools
@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tilewright.errors import InputError, ShapeError
+from tilewright.interop import tensorflow_op
 from tilewright.interop.bridge import Bridge, Call, chosen, is_float, named_sizes, spread
 from tilewright.lang import trees
 
@@ -71,10 +72,13 @@ def _run(call: Call, prepare: Prepare, operands: Sequence[Any]) -> list[Any]:
     if tf.executing_eagerly():
         return list(map(tf.convert_to_tensor, call.on_arrays(*operands)))
     dtypes = [tf.as_dtype(dtype) for _, dtype in call.results]
-    results = tf.numpy_function(
-        lambda *arrays: prepare(arrays).on_arrays(*arrays), operands, dtypes, stateful=False
-    )
-    results = tf.nest.flatten(results)
+    if all(x.shape.is_fully_defined() for x in operands) and (direct := call.direct()):
+        results = tensorflow_op.applied(direct, operands, dtypes)
+    else:
+        results = tf.numpy_function(
+            lambda *arrays: prepare(arrays).on_arrays(*arrays), operands, dtypes, stateful=False
+        )
+        results = tf.nest.flatten(results)
     # A size that was compiled in may have shaped the results in any way.
     types = [node.type for node in call.executable.plan.graph.inputs]
     sizes = named_sizes(types, [x.shape for x in operands])

@@ -6,31 +6,21 @@ The records are the structures of `xla/ffi/api/c_api.h`, as far as they are used
 import ctypes
 import weakref
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 
 import numpy as np
 
-from tilewright.backends.cpu.builder import Builder, Module
+from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.direct import Direct, Run
-from tilewright.backends.cpu.frame import STATUS
-from tilewright.backends.cpu.isa import PORTABLE
-from tilewright.backends.cpu.native import Library
-from tilewright.backends.cpu.pool import address, shared_pool
+from tilewright.backends.cpu.pool import address
 from tilewright.backends.cpu.record import Record
 from tilewright.backends.cpu.values import Int, Pointer, Value
-from tilewright.backends.faults import MESSAGES
 from tilewright.hardware.memory import lazy_zeros
+from tilewright.interop import handlers
 
 MAJOR_VERSION = 0  # of the interface; another would have other structures
-_METADATA, _INVALID_ARGUMENT = 1, 3  # a kind of extension, and a kind of error
-_OTHER_SHAPE, _NO_MEMORY = 0, max(MESSAGES) + 1
-_TEXTS = {
-    _OTHER_SHAPE: "the function was traced for other arrays, or in another process",
-    **MESSAGES,
-    _NO_MEMORY: "no memory for the function's temporaries",
-}
-_BUFFERS = [ctypes.create_string_buffer(_TEXTS[number].encode()) for number in range(len(_TEXTS))]
-_ADDRESSES = np.array(list(map(ctypes.addressof, _BUFFERS)))
+_METADATA = 1  # a kind of extension
 _RUNS, _numbers = lazy_zeros(64 << 20, huge_pages=False).view(np.int64), count()
 
 
@@ -106,19 +96,12 @@ def enrol(direct: Direct) -> np.int64:
 
 
 def handler() -> Callable[[], None]:
-    def emit(module: Module) -> None:
-        module.define("handle", "int64*", _handle)
-
-    library = Library(None, PORTABLE, ["handle"], emit, shared_pool().imports)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # XLA never forgets a handler
-    return ctypes.CFUNCTYPE(None)(library.address("handle"))
+    (handle,) = handlers.loaded({"handle": ("int64*", _handle)})
+    return ctypes.CFUNCTYPE(None)(handle)
 
 
 def _handle(k: Builder, words: Pointer) -> None:
-    def at(place: Int) -> Pointer:
-        return k.pointer(k.value(place), "int64")
-
-    call = _CallFrame(words)
+    at, call = partial(handlers.words_at, k), _CallFrame(words)
     api = _Api(at(call.api))
     with k.when(call.header.extension > 0):
         extension = _Extension(at(call.header.extension))
@@ -129,17 +112,17 @@ def _handle(k: Builder, words: Pointer) -> None:
         k.return_if(is_question)
 
     enrolled = at(at(at(call.attributes)[0])[1])[0]  # a scalar's address follows its type
-    run, texts = Run(at(at(address(_RUNS))[enrolled])), at(address(_ADDRESSES))
+    run = Run(at(at(address(_RUNS))[enrolled]))
 
-    def fail_if(condition: Value, text: Int) -> None:
+    def fail_if(condition: Value, fault: Int) -> None:
         with k.when(condition):
             error = _Error.on_stack(k)
             error.header.set(size_in_bytes=8 * _Error.size())
-            error.set(message=texts[text], code=_INVALID_ARGUMENT)
+            error.set(message=handlers.message(k, fault), code=handlers.INVALID_ARGUMENT)
             k.return_if(condition, k.call_address(api.create_error, error.words))
 
     def require(condition: Value) -> None:
-        fail_if(~condition, _OTHER_SHAPE)
+        fail_if(~condition, handlers.OTHER_SHAPE)
 
     require(run.words.address > 0)
     frame, slots = run.new_frame()
@@ -149,5 +132,4 @@ def _handle(k: Builder, words: Pointer) -> None:
             buffer = _Buffer(at(at(buffers.items)[number]))
             run.kind(first + number).require_shape(buffer.rank, at(buffer.sizes), require)
             slots[first + number] = buffer.data
-    fail_if(run.walk(at(shared_pool().address), frame), _NO_MEMORY)
-    fail_if(frame[STATUS] > 0, frame[STATUS])
+    handlers.walk(run, frame, fail_if)
