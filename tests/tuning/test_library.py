@@ -13,7 +13,7 @@ from tilewright import blas
 from tilewright.backends.cpu import native
 from tilewright.blas import kernels
 from tilewright.blas.dense import Product
-from tilewright.blas.structured import Symmetric
+from tilewright.blas.symmetric import Symmetric
 from tilewright.blas.tuned import Shape
 from tilewright.tuning import library
 from tilewright.tuning.library import LibraryProblem

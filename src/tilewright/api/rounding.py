@@ -55,7 +55,8 @@ def round_to_int4(columns: np.ndarray, lower: np.ndarray) -> tuple[np.ndarray, n
 
 def _codes(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
     codes: np.ndarray = np.rint(values / steps)
-    np.minimum(np.maximum(codes, -ZERO, out=codes), ZERO - 1, out=codes)
+    np.maximum(codes, -ZERO, out=codes)
+    np.minimum(codes, ZERO - 1, out=codes)
     return codes
 
 

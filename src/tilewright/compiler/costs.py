@@ -257,7 +257,7 @@ class Counting:
         full = np.full(rows, pages * PAGE - 1), np.arange(rows) % max(count, 1)
         positions, sequences = indices or full
         ends = positions.astype(np.int64) + 1
-        starts = np.maximum(ends - (node.attributes["window"] or ends), 0)
+        starts = (ends - (node.attributes["window"] or ends)).clip(0)
         first, last = np.full(count, ends.max(initial=0)), np.zeros(count, np.int64)
         np.minimum.at(first, sequences, starts)
         np.maximum.at(last, sequences, ends)
@@ -271,5 +271,5 @@ class Counting:
             queries = keys = np.diff(starts[0] if starts else [0], append=rows).astype(np.int64)
         if not node.attributes["causal"]:
             return _Attending(int(np.sum(queries * keys)))
-        most = np.minimum(np.minimum(keys, queries), node.attributes["window"] or rows)
+        most = np.minimum(keys, queries).clip(max=node.attributes["window"] or rows)
         return _Attending(int(np.sum(most * (most + 1) // 2 + (queries - most) * most)))

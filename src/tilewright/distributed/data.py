@@ -43,7 +43,8 @@ def batches(
         first, last = (number * size + size * each // world_size() for each in (rank(), rank() + 1))
         epochs, rows = np.divmod(np.arange(first, last), count)
         if seed is not None:
-            rows = np.concat([order(int(each))[rows[epochs == each]] for each in np.unique(epochs)])
+            for epoch in range(first // count, (last - 1) // count + 1):
+                rows[epochs == epoch] = order(epoch)[rows[epochs == epoch]]
         return tuple(np.asarray(array[rows]) for array in arrays)
 
     def ahead(numbers: Iterator[int]) -> Iterator[tuple[np.ndarray, ...]]:

@@ -301,7 +301,8 @@ def _multiply(
         b = b.reshape(*b.shape[:batch], depth, b.shape[-1])
     if choices is None:
         return np.asarray(a @ b)
-    return np.asarray(a[..., None, :] @ _take_rows(b, choices))[..., 0, :]
+    routed: np.ndarray = a[..., None, :] @ _take_rows(b, choices)
+    return routed[..., 0, :]
 
 
 def _top(x: Type, *, count: int, is_nan_first: bool = False) -> Type:

@@ -48,8 +48,9 @@ def channel_scales(input_squares: np.ndarray, weight_squares: np.ndarray) -> np.
 
     def relative(squares: np.ndarray) -> np.ndarray:
         # A channel that calibration hardly used may be busy on other text, so none is very small.
-        typical = np.median(squares) or np.mean(squares) or 1.0
-        return np.asarray(np.maximum(squares / typical, 0.01))
+        typical = float(np.median(squares) or np.mean(squares) or 1.0)
+        shares: np.ndarray = squares / typical
+        return shares.clip(0.01)
 
     # Without mixed signs, an offset common to a row's channels, as after GELU, would be rotated
     # into the first value of every block, and those few would set the row's scale.

@@ -29,7 +29,7 @@ def _powers(count: int) -> np.ndarray:
 
 _SIZES = [math.prod(p - q for q in _POINTS if q != p) for p in _POINTS] + [1]
 _OUTPUT, _WEIGHT = _powers(TILE).T, _powers(3) / np.c_[_SIZES]
-_INPUT = np.rint(np.linalg.inv(_powers(6)).T * np.c_[_SIZES])
+_INPUT = (np.linalg.inv(_powers(6)).T * np.c_[_SIZES]).round()
 
 
 def _counts(x: Tensor, windows: Windows) -> list[int]:

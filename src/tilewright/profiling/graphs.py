@@ -83,7 +83,8 @@ def _best_run(codes: np.ndarray) -> Run | None:
     for period in range(1, len(codes) // 2 + 1):
         if len(codes) - period <= saved:
             break
-        breaks = np.flatnonzero(np.concat([[True], codes[period:] != codes[:-period], [True]]))
+        differs: np.ndarray = np.r_[True, codes[period:] != codes[:-period], True]
+        breaks = np.flatnonzero(differs)
         longest = int(np.argmax(lengths := np.diff(breaks) - 1))
         if (more := int(lengths[longest]) // period) * period > saved:
             best, saved = Run(int(breaks[longest]), period, more + 1), more * period

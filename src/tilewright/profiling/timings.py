@@ -49,12 +49,13 @@ class CpuCall(NamedTuple):
 
     def timing(self) -> Timing:
         log, count = entries(self.log), len(self.call.plan.kernels)
-        firsts = np.where(log[..., TILES] > 0, log[..., START], self.end).min(0)
+        began, ended = log[..., START], log[..., END]
+        firsts = began.min(0, where=log[..., TILES] > 0, initial=self.end)
         owners = np.array(self.kernels, int)
         starts, ends = np.full(count, self.end), np.zeros(count, np.int64)
         np.minimum.at(starts, owners, firsts)
-        np.maximum.at(ends, owners, log[..., END].max(0))
-        busy = np.bincount(owners, (log[..., END] - log[..., START]).mean(0), count)
+        np.maximum.at(ends, owners, ended.max(0))
+        busy = np.bincount(owners, (ended - began).mean(0), count)
         elapsed = np.maximum(ends - starts, 0)
         return Timing((self.end - self.start) / 1e9, elapsed / 1e9, busy / 1e9)
 

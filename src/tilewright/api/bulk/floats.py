@@ -26,7 +26,7 @@ def _spell(rows: NDArray[np.float32]) -> list[bytes]:
     """For a few rows at a time, so that the temporaries stay in the cache."""
     sizes = np.abs(rows, dtype=np.float64)
     powers = np.floor(np.log10(np.where(sizes == 0, 1, sizes))).astype(np.intp) - _LEAST_EXPONENT
-    digits = np.minimum(np.rint(sizes * _SCALES[powers]), 999_999_999).astype(np.uint32)
+    digits = (sizes * _SCALES[powers]).round().clip(max=999_999_999).astype(np.uint32)
     first_five, last_four = np.divmod(digits, 10_000)
     first, middle_four = np.divmod(first_five, 10_000)
     words = (
