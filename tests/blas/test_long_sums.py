@@ -27,6 +27,11 @@ def test_every_term_counts_once_when_parts_are_asked_for(depth, parts):
     assert (tw.matmul(a, b, algorithm="split") == b.sum(0)).all()
 
 
+def test_parts_that_are_asked_for_take_no_more_memory_than_an_operand():
+    a = np.empty((1500, 4096), "f")
+    assert plan(a, a.T, algorithm="split").parts == 2
+
+
 def test_a_stack_and_an_activation_see_whole_sums():
     a, b = values((2, 3, 20_000), "f"), values((2, 20_000, 3), "f")
     assert_product(tw.matmul(a, b), a, b)

@@ -229,6 +229,14 @@ def test_batch_norms_that_are_shared_recomputed_frozen_or_closed_over():
     assert not frozen.running_mean.any() and not outside.running_mean.any()
 
 
+def test_an_empty_batch_leaves_the_running_statistics():
+    trainer = optim.Trainer(lambda model, x: tw.sum(model(x)), nn.BatchNorm(2), optim.SGD(0.1))
+    trainer.step(x := normal(9, 2) + 3)
+    trainer.step(x[:0])
+    np.testing.assert_allclose(trainer.parameters.running_mean, x.mean(0) * 0.1, rtol=1e-5)
+    assert np.isfinite(trainer.parameters.running_var).all()
+
+
 def test_what_would_silently_not_train_is_refused():
     layer = nn.Linear(2, 2)
     for model, message in (

@@ -15,6 +15,12 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def refuse_mask(where: str, value: object) -> None:
+    """Kernels would read the values that the mask hides."""
+    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise InputError(f"{where} is a masked array: fill it first")
+
+
 def is_on_gpu(value: object) -> bool:
     """For a tensor, or a matrix that was packed on a device."""
     return not getattr(value, "is_cpu", True)

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tilewright.backends.devices import detached, is_tensor
+from tilewright.backends.devices import detached, is_tensor, refuse_mask
 from tilewright.errors import InputError
 from tilewright.hardware.memory import aligned_zeros
 
@@ -27,8 +27,7 @@ def to_numpy(where: str, value: Any, is_snapshot: bool = False) -> np.ndarray:
         return value
     if is_tensor(value):
         return _from_torch(where, value, is_snapshot)
-    if _is(value, "numpy.ma", "MaskedArray"):
-        raise InputError(f"{where} is a masked array: fill it first")
+    refuse_mask(where, value)
     try:
         return np.asarray(value)
     except ValueError as error:

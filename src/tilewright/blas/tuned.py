@@ -74,9 +74,9 @@ def dispatcher(recipe: Recipe, found: Mapping[Shape, Settings], compile: Compile
                 kernel, own = choice
                 if given is None:
                     return kernel(a, b, out, bias, own)
-                job = given["job"]
-                if not job["settings"]["algorithm"]:  # one that is asked for by name comes first
-                    job["settings"] = own["job"]["settings"]
+                wanted = given["job"]["settings"]
+                if not (wanted["algorithm"] or wanted["parts"]):  # what is named comes first
+                    given["job"]["settings"] = own["job"]["settings"]
                     return kernel(a, b, out, bias, given)
         return default(a, b, out, bias, given)
 

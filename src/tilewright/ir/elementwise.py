@@ -70,6 +70,7 @@ ELEMENTWISE = {
     "less": Row(NUMBER, np.less, compares=True),
     "less_equal": Row(NUMBER, np.less_equal, compares=True),
     "equal": Row(NUMBER, np.equal, compares=True),
+    "truth": Row(("bool",), np.copy, compares=True, is_public=False),  # 1 for any byte but 0
     "bitwise_and": Row(BITS, np.bitwise_and),
     "bitwise_or": Row(BITS, np.bitwise_or),
     "bitwise_xor": Row(BITS, np.bitwise_xor),

@@ -104,12 +104,16 @@ def _reduce(name: str, x: Type, *, axis: int, is_product: bool = False) -> Type:
 
 
 def _cumsum(x: Type, *, axis: int) -> Type:
-    _require("cumsum", x, "float32", *INDEX_TYPES)
+    _require("cumsum", x, "float32", "int64")
     return x
 
 
+def _total_type(x: np.ndarray) -> Any:
+    return float if x.dtype.kind == "f" else x.dtype
+
+
 def _summed(function: Callable[..., Any], x: np.ndarray, axis: int, **_: Any) -> Any:
-    return function(x, axis, float if x.dtype.kind == "f" else x.dtype)
+    return function(x, axis, _total_type(x))
 
 
 def lowest(dtype: str) -> float:
@@ -194,14 +198,14 @@ def _take_rows(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
 def _scatter_add(indices: Type, rows: Type, *, count: Size, is_checked: bool) -> Type:
     """A table of `count` rows. `is_checked` says that an earlier kernel has vetted the indices."""
     _require("scatter_add", indices, *INDEX_TYPES)
-    _require("scatter_add", rows, "float32")
+    _require("scatter_add", rows, "float32", *INDEX_TYPES)
     rank = len(indices.shape)
     assert len(rows.shape) > rank and rows.shape[:rank] == indices.shape
-    return Type((count, *rows.shape[rank:]), "float32")
+    return Type((count, *rows.shape[rank:]), rows.dtype)
 
 
 def _scattered(indices: np.ndarray, rows: np.ndarray, count: int, is_checked: bool) -> np.ndarray:
-    table = np.zeros((count, *rows.shape[indices.ndim :]))
+    table = np.zeros((count, *rows.shape[indices.ndim :]), _total_type(rows))
     _take_rows(table, indices)
     np.add.at(table, indices, rows)
     return table
@@ -222,8 +226,8 @@ def _taken_along(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 def _scatter_along(indices: Type, values: Type, *, count: Size, is_checked: bool) -> Type:
     """Lines of `count` zeros, with the values added where `take_along` would read."""
-    _require("scatter_add", values, "float32")
-    table = Type((*values.shape[:-1], count), "float32")
+    _require("scatter_add", values, "float32", *INDEX_TYPES)
+    table = Type((*values.shape[:-1], count), values.dtype)
     assert _take_along(table, indices) == values
     return table
 

@@ -24,6 +24,7 @@ ITEM_BYTES = {
     "bool": 1,
 }
 HALF_TYPES = ("float16", "bfloat16")
+NARROW_INTEGERS = ("int16", "int8", "uint8")
 INDEX_TYPES = ("int32", "int64")
 
 

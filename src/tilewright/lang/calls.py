@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewright.backends.devices import is_tensor
 from tilewright.lang.orders import how_stored
+from tilewright.lang.trees import setting
 
 _SETTINGS = {bool, int, float, str, type(None)}
 _OTHER = object()  # stands for what only binding can describe
@@ -37,7 +38,7 @@ def _describe(values: Iterable[Any], takes_floats: bool, arrays: list[Any], key:
             arrays.append(np.asarray(value, np.float32))
             key.append(kind)
         elif kind in _SETTINGS:
-            key.append((kind, value))
+            key.append(setting(value))
         elif kind is dict:
             key.append((kind, *value))
             _describe(value.values(), takes_floats, arrays, key)

@@ -19,6 +19,7 @@ from tilewright.lang.backward import pull_back
 from tilewright.lang.indexing import scattered, scattered_along
 from tilewright.lang.orders import inverse
 from tilewright.lang.products import contract, like_factors
+from tilewright.lang.reductions import max_gradient
 from tilewright.lang.rules import Gradients, remembered
 from tilewright.lang.tensor import Tensor, padded, sliced, take_rows, taken_along
 
@@ -68,11 +69,6 @@ def _window(
         return _slice(own, own, x, axis, tap * dilation, stride, g.shape[axis])[0]
 
     return [reduce(operator.add, map(spread, range(taps)))]
-
-
-def _max(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:
-    """Equal values share it."""
-    return [tw.where(x == y, g / tw.sum(tw.astype(x == y, "float32"), axis, keepdims=True), 0)]
 
 
 def _prod(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:
@@ -156,7 +152,7 @@ _RULES: dict[str, Callable[..., Gradients]] = {
     "pad": _pad,
     "window": _window,
     "prod": _prod,
-    "max": _max,
+    "max": max_gradient,
     "cumsum": lambda g, y, x, axis: [tw.flip(tw.cumsum(tw.flip(g, axis), axis), axis)],
     **dict.fromkeys(("concat", "join"), _concat),
     "take": lambda g, y, table, rows: [scattered(rows, g, table.node.type.shape[0], True)],

@@ -5,11 +5,21 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tilewright.compiler.reductions import TINY_LINE
 from tilewright.ir.types import Shape, Size
+from tilewright.lang import trees
 from tilewright.lang.orders import FEWEST_ELEMENTS
 from tilewright.lang.tensor import constants
 from tilewright.lang.tracing import Call, Jitted
+
+# Parameters whose values are compiled in, even if they are NumPy's integers.
+_COUNTS = {
+    "axes", "axis", "count", "destination", "dilation", "first", "groups", "k", "pad_width",
+    "padding", "repeats", "second", "sections", "shape", "shift", "size", "source", "start", "step",
+    "stop", "stride",
+}  # fmt: skip
 
 
 class SelfNaming(Jitted):
@@ -36,6 +46,10 @@ class _OneOperation(SelfNaming):
 
     def _split(self, arguments: dict[str, Any], fixed: frozenset[str]) -> Call:
         """Many short lines have kernels of their own, which need to know their length."""
+        arguments = {
+            name: trees.replace(value, np.integer, int) if name in _COUNTS else value
+            for name, value in arguments.items()
+        }
         call = super()._split(arguments, fixed)
         tiny = {name for name, size in call.sizes.items() if size <= TINY_LINE}
         is_large = any(math.prod(array.shape) >= FEWEST_ELEMENTS for array in call.arrays)

@@ -109,8 +109,12 @@ ceil = _unary("ceil", lambda x: -floor(-x))
 def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """At a bound, the gradient goes to `x`."""
     x = asarray(x)
-    x = x if min is None else where(x < min, min, x)
-    return x if max is None else where(x > max, max, x)
+    for bound, is_past in ((min, operator.lt), (max, operator.gt)):
+        if bound is not None:
+            is_number = isinstance(bound, int | float) and not math.isnan(bound)
+            past = is_past(x, bound)
+            x = where(past if is_number else past | isnan(bound), bound, x)
+    return x
 
 
 @eager
@@ -155,6 +159,26 @@ def remainder(a: Operand, b: Operand) -> Tensor:
 
 
 @eager
+def fmod(a: Operand, b: Operand) -> Tensor:
+    """The remainder with the sign of `a`."""
+    left, right = map(Tensor, promoted((a, b), INDEX_TYPES))
+    if left.dtype.kind != "i":
+        return elementwise("fmod", left, right)
+    rest = remainder(left, right)
+    return where(_wraps(rest, left), rest - right, rest)
+
+
+def _power(base: Tensor, p: Tensor) -> Tensor:
+    """Far from 1, squaring loses no more than a logarithm does, and keeps 2 ** 15 exact."""
+    growth = p * log(base)
+    steps, product, square = astype(abs(p), "int32"), asarray(1.0), base
+    for bit in range(7):  # within the range of float32, there are no more
+        product, square = where(steps & 1 << bit, product * square, product), square * square
+    is_squared = (round(p) == p) & ((base >= 2) | (base <= 0.5)) & (abs(growth) < 87)
+    return where(is_squared, where(p < 0, 1 / product, product), exp(growth))
+
+
+@eager
 def pow(x: Operand, exponent: Operand) -> Tensor:
     """Integers stay integers under a Python integer from 1 to 16."""
     if type(exponent) is int and 1 <= exponent <= 16:
@@ -164,7 +188,7 @@ def pow(x: Operand, exponent: Operand) -> Tensor:
         power = sqrt(x) if exponent % 1 else pow(x, int(math.fabs(exponent)))
         return power if exponent > 0 else 1 / power
     p = real(exponent)
-    size = where((p == 0) | (x == 1), 1.0, exp(p * log(abs(x))))
+    size = where((p == 0) | (x == 1), 1.0, _power(abs(x), p))
     signed = where(floor(p) != p, math.nan, where(floor(p / 2) != p / 2, -size, size))
 
     def backward(g: Tensor, y: Tensor) -> list[Tensor]:

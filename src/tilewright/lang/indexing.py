@@ -11,13 +11,14 @@ from tilewright.ir.graph import Node, apply
 from tilewright.ir.types import INDEX_TYPES, known, show
 from tilewright.lang import loops
 from tilewright.lang.eager import eager
-from tilewright.lang.functions import asarray, astype, real, where
+from tilewright.lang.functions import asarray, astype, where
 from tilewright.lang.shapes import along, broadcast_to, moveaxis, permute_dims, reshape
 from tilewright.lang.tensor import (
     NamedSize,
     Operand,
     Tensor,
     axis_of,
+    promoted,
     reshaped,
     sliced,
     take_rows,
@@ -162,7 +163,8 @@ def scatter_add(table: Operand, indices: Operand, values: Operand, axis: int = 0
     """The table with `values` added where `take` would read, as `np.add.at` does."""
     axis, rows = axis_of("scatter_add", table, axis), _indices(indices)
     shape, count = asarray(table).shape, to_node(table).type.shape[axis]
-    spread = broadcast_to(real(values), (*shape[:axis], *rows.shape, *shape[axis + 1 :]))
+    table, values = map(Tensor, promoted([table, values], INDEX_TYPES))
+    spread = broadcast_to(values, (*shape[:axis], *rows.shape, *shape[axis + 1 :]))
     if _are_columns(asarray(table), [axis], rows):
         return scattered_along(rows, spread, count, False) + table
     own = range(axis, axis + rows.ndim)

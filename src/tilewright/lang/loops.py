@@ -121,7 +121,8 @@ def viewed(x: Tensor, parts: Sequence[Any]) -> list[Tensor]:
     if is_strided and places[-1] == 0 and len(indices) < len(loops.sizes):
         node = apply("copy", node)  # it is read many times, and then in whole vectors
     sizes = [indices[p].count if p in indices else 1 for p in range(places[0], -1, -1)]
-    return [element(reshape(Tensor(node), sizes))]
+    # The subscript may change nothing, but only it is an element, and not the array itself.
+    return [element(Tensor(apply("alias", reshape(Tensor(node), sizes).node)))]
 
 
 def _range(index: Index, count: Size, size: Size) -> range:

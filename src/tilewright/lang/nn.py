@@ -163,9 +163,13 @@ class BatchNorm(Module):
         x = tw.astype(x, "float32")
         axes = range(x.ndim - 1)
         mean, variance = (tw.reshape(each, x.shape[-1]) for each in moments(x, axes))
-        unbiased = variance * count(x, axes) / tw.maximum(count(x, axes) - 1, 1)
-        self.running_mean = self.running_mean + (mean - self.running_mean) * self.momentum
-        self.running_var = self.running_var + (unbiased - self.running_var) * self.momentum
+        seen = count(x, axes)
+
+        def moved(old: Tensor, new: Tensor) -> Tensor:
+            return tw.where(seen > 0, old + (new - old) * self.momentum, old)
+
+        self.running_mean = moved(self.running_mean, mean)
+        self.running_var = moved(self.running_var, variance * seen / tw.maximum(seen - 1, 1))
         return tw.batch_norm(x, self.weight, self.bias, eps=self.eps)
 
 

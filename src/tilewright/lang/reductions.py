@@ -8,10 +8,12 @@ from tilewright.ir.graph import apply
 from tilewright.ir.types import INDEX_TYPES, known, volume
 from tilewright.lang.eager import eager
 from tilewright.lang.functions import (
+    asarray,
     astype,
     exp,
     isfinite,
     log,
+    maximum,
     real,
     sqrt,
     stop_gradient,
@@ -25,7 +27,6 @@ from tilewright.lang.tensor import (
     Tensor,
     axes_of,
     axis_of,
-    converted,
     promoted,
     taken_along,
     to_node,
@@ -38,10 +39,13 @@ def _kept(result: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     return result if keepdims else squeeze(result, axes)
 
 
+def _summable(x: Operand) -> Tensor:
+    """Integers and booleans as int64, as in NumPy."""
+    return astype(x, "int64") if asarray(x).dtype.kind in "iub" else real(x)
+
+
 def _reduce(op: str, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
     (node,), axes = promoted([x], INDEX_TYPES), axes_of(op, x, axis)
-    if op == "sum" and node.type.dtype == "int32":
-        node = converted(node, "int64")
     for each in sorted(axes, reverse=True):
         node = apply(op, node, axis=each) if node.type.shape[each] != 1 else node
     return _kept(Tensor(node), axes, keepdims)
@@ -56,12 +60,21 @@ def count(x: Operand, axis: Axes) -> Tensor | int:
 
 @eager
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce("sum", x, axis, keepdims)
+    return _reduce("sum", _summable(x), axis, keepdims)
 
 
 @eager
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-    return _reduce("max", x, axis, keepdims)
+    x, axes = Tensor(*promoted([x], INDEX_TYPES)), axes_of("max", x, axis)
+    largest = _reduce("max", x, axes, True)
+    if len(axes) > 1 and x.dtype.kind == "f":  # one axis at a time, ties would get unequal shares
+        largest = with_gradient(largest, [x], lambda g, y: max_gradient(g, y, x, axes))
+    return _kept(largest, axes, keepdims)
+
+
+def max_gradient(g: Tensor, y: Tensor, x: Tensor, axis: Axes) -> list[Tensor]:
+    """Equal values share it."""
+    return [where(x == y, g / sum(real(x == y), axis, True), 0)]
 
 
 @eager
@@ -84,7 +97,8 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def var(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Tensor:
     centred = x - mean(x, axis, True)
     total = sum(centred * centred, axis, True)
-    return _kept(total / (count(x, axis) - ddof), axes_of("var", x, axis), keepdims)
+    freedom = maximum(count(x, axis) - ddof, 0) if ddof else count(x, axis)
+    return _kept(total / freedom, axes_of("var", x, axis), keepdims)
 
 
 @eager
@@ -96,9 +110,8 @@ def std(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: float = 0) 
 
 @eager
 def cumsum(x: Operand, axis: int | None = None) -> Tensor:
-    (node,) = promoted([reshape(x, -1) if axis is None else x], INDEX_TYPES)
-    axis = axis_of("cumsum", Tensor(node), axis)
-    return Tensor(apply("cumsum", node, axis=axis))
+    x, axis = (reshape(x, -1), 0) if axis is None else (x, axis)
+    return Tensor(apply("cumsum", _summable(x).node, axis=axis_of("cumsum", x, axis)))
 
 
 @eager

@@ -11,7 +11,7 @@ from tilewright.compiler.fusion import LONG_REDUCTION, MOST_PARTS
 from tilewright.errors import InputError, ShapeError
 from tilewright.ir.graph import Node, apply, is_run
 from tilewright.ir.ops import Kind
-from tilewright.ir.types import known, same_shape, show, volume
+from tilewright.ir.types import INDEX_TYPES, known, same_shape, show, volume
 from tilewright.lang.eager import eager
 from tilewright.lang.functions import asarray, astype, where
 from tilewright.lang.tensor import (
@@ -23,11 +23,11 @@ from tilewright.lang.tensor import (
     broadcast_node,
     padded,
     permuted,
+    promoted,
     reshaped,
     shape_of,
     sliced,
     to_node,
-    widened,
 )
 
 
@@ -154,7 +154,7 @@ def concat(parts: Sequence[Operand], axis: int = 0) -> Tensor:
     if len({len(node.type.shape) for node in nodes}) != 1:
         raise ShapeError("concat: takes one or more tensors of the same rank")
     if len({node.type.dtype for node in nodes}) > 1:
-        nodes = [widened(part) for part in parts]
+        nodes = promoted(parts, INDEX_TYPES)
     axis = axis_of("concat", parts[0], axis)
     shapes = [node.type.shape for node in nodes]
     others = [shape[:axis] + shape[axis + 1 :] for shape in shapes]
@@ -222,7 +222,7 @@ def pad(x: Operand, pad_width: Any, constant_values: float = 0) -> Tensor:
 
 @eager
 def repeat(x: Operand, repeats: int, axis: int | None = None) -> Tensor:
-    x = reshape(x, -1) if axis is None else asarray(x)
+    x, axis = (reshape(x, -1), 0) if axis is None else (asarray(x), axis)
     axis = axis_of("repeat", x, axis)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     copies = broadcast_to(expand_dims(x, axis + 1), (*before, x.shape[axis], repeats, *after))

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tilewright.backends.devices import is_tensor
+from tilewright.backends.devices import is_tensor, refuse_mask
 from tilewright.errors import InputError, ShapeError
 from tilewright.formats.packed import Packed
 from tilewright.ir.elementwise import ELEMENTWISE
@@ -20,6 +20,7 @@ from tilewright.ir.ops import Kind
 from tilewright.ir.types import (
     INDEX_TYPES,
     ITEM_BYTES,
+    NARROW_INTEGERS,
     Shape,
     Type,
     UnknownSizeError,
@@ -161,6 +162,14 @@ class Tensor:
 
     def __neg__(self) -> Tensor:
         return elementwise("negative", self)
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise ShapeError("a tensor with no axes has no length")
+        return operator.index(self.shape[0])
 
     def __abs__(self) -> Tensor:
         return elementwise("abs", self)
@@ -308,6 +317,7 @@ def to_node(value: Operand | Packed, number_type: str = "float32") -> Node:
 
 
 def constant(value: Any) -> Node:
+    refuse_mask("what a jit function closes over", value)
     if how := how_stored(value):
         memory = constant(how.memory(value))
         memory.attributes["given"] = value  # or another array could take its identity
@@ -343,7 +353,16 @@ def _scalar(value: float | np.number, dtype: str) -> Node:
 def converted(node: Node, dtype: str) -> Node:
     if node.type.dtype == dtype:
         return node
-    return (Tensor(node) != 0).node if dtype == "bool" else apply("astype", node, dtype=dtype)
+    if dtype == "bool":
+        return (Tensor(node) != 0).node
+    return apply("astype", _zero_or_one(node), dtype=dtype)
+
+
+def _zero_or_one(node: Node) -> Node:
+    """In a caller's booleans, true may be any byte but 0. Pillow's is 255."""
+    if node.type.dtype != "bool" or node.op in ELEMENTWISE:
+        return node
+    return combined("truth", node).node
 
 
 def widened(value: Operand) -> Node:
@@ -353,10 +372,15 @@ def widened(value: Operand) -> Node:
 
 
 def promoted(operands: Sequence[Operand], kept: Container[str]) -> list[Node]:
-    """In float32; or in a type of integers or booleans, if all are such and it is `kept`."""
+    """In float32; or in a type of integers or booleans, if all are such and it is `kept`.
+
+    Narrow integers count as such only beside int32 or int64.
+    """
     dtypes = {to_node(x).type.dtype for x in operands if type(x) is not int}
     if dtypes == {"bool"} and "bool" in kept and int not in map(type, operands):
-        return list(map(to_node, operands))
+        return [_zero_or_one(to_node(x)) for x in operands]
+    if not dtypes.isdisjoint(INDEX_TYPES):
+        dtypes -= {*NARROW_INTEGERS}
     if dtypes and dtypes <= {*INDEX_TYPES, "bool"} and "int32" in kept:
         dtype = "int64" if "int64" in dtypes else "int32"
         return [converted(to_node(x, dtype), dtype) for x in operands]

@@ -16,7 +16,7 @@ from tilewright.backends.cpu.direct import Shortcut
 from tilewright.backends.cpu.executable import Executable
 from tilewright.backends.cpu.isa import choose_isa
 from tilewright.backends.cpu.pool import shared_pool
-from tilewright.backends.devices import detached, gpu_for, is_tensor
+from tilewright.backends.devices import detached, gpu_for, is_tensor, refuse_mask
 from tilewright.backends.listening import listener
 from tilewright.compiler.plan import Plan, make_plan
 from tilewright.compiler.report import describe
@@ -292,6 +292,7 @@ class Jitted:
                 if is_tensor(leaf):
                     array = detached(f"{self._name}: {parameter}", leaf)
                 else:
+                    refuse_mask(f"{self._name}: {parameter}", leaf)
                     array = np.asarray(leaf, np.float32 if isinstance(leaf, float) else None)
                 shape = self._match(parameter, tuple(array.shape), sizes)
                 shape = tuple(sizes[size] if size in fixed else size for size in shape)

@@ -10,6 +10,11 @@ class Structure:
     """An object that is a tree of its attributes. Its Python floats are settings, not leaves."""
 
 
+def setting(value: Any) -> tuple[Any, Any, None]:
+    """The skeleton of what is no leaf. 0.0 and -0.0 are equal, but may give other results."""
+    return value.hex() if type(value) is float else type(value), value, None
+
+
 def flatten(
     tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], seen: list[int] | None = None
 ) -> Any:
@@ -23,12 +28,12 @@ def flatten(
     if isinstance(tree, dict):
         return dict, tuple(tree), tuple([flatten(x, is_leaf, leaves, seen) for x in tree.values()])
     if not isinstance(tree, Structure):
-        return type(tree), tree, None
+        return setting(tree)
     if id(tree) in seen:  # one that is shared stays so
         return Structure, seen.index(id(tree)), None
     seen.append(id(tree))
     children = [
-        (float, item, None) if type(item) is float else flatten(item, is_leaf, leaves, seen)
+        setting(item) if type(item) is float else flatten(item, is_leaf, leaves, seen)
         for item in vars(tree).values()
     ]
     return type(tree), tuple(vars(tree)), tuple(children)

@@ -182,9 +182,9 @@ def fmod(a: Value, b: Value) -> Value:
     return (abs(a) < abs(b)).select(a, result)
 
 
-def _truth(relation: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+def _truth(relation: Callable[..., Value]) -> Callable[..., Value]:
     """The language's booleans are bytes."""
-    return lambda a, b: relation(a, b).cast("zext", "int8")
+    return lambda *operands: relation(*operands).cast("zext", "int8")
 
 
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
@@ -209,6 +209,7 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "less": _truth(operator.lt),
     "less_equal": _truth(operator.le),
     "equal": _truth(Value.equals),
+    "truth": _truth(lambda x: ~x.equals(0)),
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,

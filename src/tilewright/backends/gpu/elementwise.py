@@ -22,6 +22,7 @@ ELEMENTWISE = {
     "less": "numbers.truth({0} < {1})",
     "less_equal": "numbers.truth({0} <= {1})",
     "equal": "numbers.truth({0} == {1})",
+    "truth": "numbers.truth({0} != 0)",
     "bitwise_and": "{0} & {1}",
     "bitwise_or": "{0} | {1}",
     "bitwise_xor": "{0} ^ {1}",

@@ -37,7 +37,8 @@ def add_lines(
     width = numbers.size(width).to(tl.int64)
     for start in range(tl.program_id(1) * COLUMNS, width, tl.num_programs(1) * COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :].to(tl.int64)
-        values = READ(context, line, column, column < width) + tl.zeros((ROWS, COLUMNS), tl.float32)
+        values = READ(context, line, column, column < width)
+        values += tl.zeros((ROWS, COLUMNS), values.dtype)
         offset, is_valid = TARGET(context, tl.where(live, row, 0), live, column, column < width)
         tl.atomic_add(context[1] + offset, values, is_valid, "relaxed")
 

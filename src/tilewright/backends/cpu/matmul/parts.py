@@ -46,7 +46,8 @@ def can_cut(recipe: Recipe) -> bool:
 def cut(k: Builder, recipe: Recipe, job: Job, parts: Parts) -> None:
     """Rewrite the job, if it gains or its settings say so. Its c then needs memory."""
     most = job.k // maximum(SHALLOWEST, DEPTH_PER_SIDE * maximum(job.m, job.n))
-    wanted = k.variable(maximum(job.settings.parts, 1))
+    # Even when asked for, the parts' results take no more memory than an operand.
+    wanted = k.variable(maximum(minimum(job.settings.parts, job.k // minimum(job.m, job.n)), 1))
     with k.repeat() as leave_if:  # a power of two, as threads mostly are
         leave_if((job.settings.parts > 0) | (2 * wanted.value > minimum(most, MOST_PARTS)))
         wanted.value *= 2

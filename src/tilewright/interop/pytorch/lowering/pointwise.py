@@ -110,7 +110,8 @@ def remainder(a: Any, b: Any) -> Tensor:
 
 
 def fmod(a: Tensor, b: Any) -> Tensor:
-    return a - divide(a, b, "trunc") * b  # type: ignore[no-any-return]
+    _exact_divisor(a, b)
+    return tw.fmod(a, b)
 
 
 def power(x: Any, exponent: Any) -> Tensor:

@@ -1,0 +1,117 @@
+"""Types and values at the edges, against NumPy and PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+from support import normal
+
+import tilewright as tw
+
+
+def assert_as_numpy(function, *arrays, strict=True):
+    found = tw.jit(lambda *tensors: function(tw, *tensors))(*arrays)
+    with np.errstate(all="ignore"):
+        for actual, expected in zip(found, function(np, *arrays), strict=True):
+            np.testing.assert_array_equal(actual, expected, strict=strict)
+
+
+def test_any_byte_but_zero_is_true(backend):
+    def uses(xp, a, b):
+        moved = xp.concat([a.T[0], xp.where(a, b, a)[1]])
+        numbers = xp.sum(a), xp.astype(a, "float32"), xp.sum(moved), xp.cumsum(b, 1), a * 3
+        return *numbers, a & b, a ^ b, ~a, a == b, xp.any(a, 0), xp.max(b, 0), xp.argmax(b, 1)
+
+    stored = np.random.default_rng(0).choice(np.uint8([0, 1, 2, 128, 255]), (2, 5, 37))
+    found = tw.jit(lambda *x: uses(tw, *x))(*stored.view(bool))
+    for actual, expected in zip(found, uses(np, *(stored > 0)), strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def test_integers_of_two_types_stay_exact(device):
+    def uses(xp, wide, usual, narrow):
+        joined = xp.concat([usual, wide]), xp.stack([usual, narrow]), xp.concat([usual, wide > 0])
+        mixed = wide + narrow, xp.maximum(usual, narrow), xp.where(wide > 0, usual, narrow)
+        return *joined, *mixed, xp.cumsum(usual), xp.repeat(wide, 2), xp.fmod(wide, usual - 7)
+
+    wide, usual = np.int64([2**40 + 1, -(2**62) - 3, 5, -5]), np.int32([2**30 + 1] * 3 + [10])
+    assert_as_numpy(uses, wide, usual, np.uint8([200, 0, 255, 1]))
+    assert tw.jit(tw.sum)(np.full(100_001, 255, np.uint8)) == 25_500_255
+
+
+def test_the_sign_of_fmod_is_the_dividends(device):
+    a, b = np.meshgrid(*[np.int32([-(2**31), -7, -3, -1, 0, 1, 3, 7, 2**31 - 1])] * 2)
+    assert_as_numpy(lambda xp, a, b: [xp.fmod(a, b)], a, b)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_integers_are_scattered_exactly(dtype, axis, device):
+    table, places = np.full((3, 3), 2**24 + 1, dtype), np.array([2, 0, 2])
+    expected, values = table.copy(), np.arange(9, dtype=dtype).reshape(3, 3) + 2**25
+    np.add.at(expected, (slice(None),) * axis + (places,), values)
+    actual = tw.jit(tw.scatter_add)(table, places, values, axis)
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def test_whole_powers_are_exact_where_float32_holds_them(device):
+    power = tw.jit(tw.pow)
+    for base, exponents in ((2, range(-125, 126)), (10, range(11)), (-3, range(16)), (0.5, [-99])):
+        actual = power(np.float32([base]), np.int32(exponents))
+        np.testing.assert_array_equal(actual, [float(base) ** each for each in exponents])
+    x, p = np.meshgrid(np.geomspace(1e-3, 1e3, 301, dtype="f"), np.arange(-140, 140, dtype="f"))
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(power(x, p), (x ** p.astype("d")).astype("f"), 2e-5, 2e-38)
+
+
+@pytest.mark.parametrize("axis", [None, (0, 2), 1])
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_ties_share_a_gradient_equally(name, axis):
+    x = torch.tensor(np.sign(normal(3, 4, 5)), requires_grad=True)
+    getattr(torch, f"a{name}")(x, () if axis is None else axis).sum().backward()
+    actual = tw.grad(lambda x: tw.sum(getattr(tw, name)(x, axis)))(x.detach().numpy())
+    np.testing.assert_allclose(actual, x.grad, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Degrees of freedom")
+def test_nan_bounds_and_too_few_values():
+    def uses(xp, x):
+        return xp.clip(x, np.nan, 1), xp.clip(x[0], 0, x[1]), xp.var(x[0], ddof=3), +x[0] * len(x)
+
+    assert_as_numpy(uses, np.float32([[-1, 3], [np.nan, 2]]))
+
+
+def test_the_two_zeros_are_different_settings():
+    x = np.ones(3, "f")
+    assert [tw.divide(x, zero)[0] for zero in (0.0, -0.0, 0.0)] == [np.inf, -np.inf, np.inf]
+
+
+def test_numpys_integers_count_and_name_axes():
+    x, one = normal(2, 3), np.int64(1)
+    np.testing.assert_array_equal(tw.repeat(x, one + 1, one), x.repeat(2, 1))
+    np.testing.assert_array_equal(tw.reshape(x, (one, 6 * one)), x.reshape(1, 6))
+
+
+def test_a_mask_is_not_dropped():
+    masked = np.ma.array(np.float32([1, 1e9, 3]), mask=[0, 1, 0])
+    tw.sum(masked.data)  # its shortcut must not take the masked one
+    for call in lambda: tw.sum(masked), lambda: tw.jit(lambda x: x + masked)(masked.data):
+        with pytest.raises(tw.InputError, match="masked array"):
+            call()
+
+
+@pytest.mark.parametrize("shapes", [{}, {"x": ["m"], "a": ["m", "n"]}])
+def test_a_subscript_that_keeps_an_array_as_it_is(shapes):
+    def loops(x, a):
+        return (
+            tw.parallel_for(x.shape, lambda i: x[i] * 2),
+            tw.reduce(x.shape, lambda i: x[i] * x[i]),
+            tw.parallel_for(a.shape, lambda i, j: a[i, j] + x[i]),
+            tw.grad(lambda x: tw.reduce(x.shape, lambda i: x[i] * x[i]))(x),
+        )
+
+    x, a = normal(3), normal(3, 4)
+    expected = 2 * x, x @ x, a + x[:, None], 2 * x
+    for actual, wanted in zip(tw.jit(loops, shapes=shapes)(x, a), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, rtol=1e-6)
+    with pytest.raises(tw.ShapeError, match="single elements"):
+        tw.jit(lambda x: tw.parallel_for(3, lambda i: x[i] + x))(x)
