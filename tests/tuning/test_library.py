@@ -89,7 +89,8 @@ def test_other_shapes_layouts_and_named_algorithms_keep_their_defaults():
     others = (a[:23], b), (np.asfortranarray(a), b), (a, np.asfortranarray(b)), (a[::-1], b)
 
     def plans():
-        return [*(planned(*each) for each in others), planned(a, b, algorithm="streaming")]
+        named = (planned(a, b, algorithm=name) for name in ("streaming", "split"))
+        return [*(planned(*each) for each in others), *named]
 
     before = plans()
     record("24x50x700", {"prefetch": 2})
