@@ -12,7 +12,7 @@ from tilewright.blas import plan
 def test_a_long_sum_is_cut_and_finished_once(left, right, how, dtype):
     depth = 70_003
     a, b = (arranged(values(shape, dtype), how) for shape in [(*left, depth), (depth, *right)])
-    assert plan(a, b).parts == 8
+    assert plan(a, b).parts == 4
     assert_product(tw.matmul(a, b), a, b)
     out, addend = arranged(np.full(left + right, np.nan, dtype), how), values(left + right, dtype)
     assert_product(tw.matmul(a, b, out, bias=addend), a, b, addend)
@@ -33,7 +33,7 @@ def test_parts_that_are_asked_for_take_no_more_memory_than_an_operand():
 
 
 def test_a_stack_and_an_activation_see_whole_sums():
-    a, b = values((2, 3, 20_000), "f"), values((2, 20_000, 3), "f")
+    a, b = values((2, 3, 40_000), "f"), values((2, 40_000, 3), "f")
     assert_product(tw.matmul(a, b), a, b)
     assert_product(tw.matmul(a, b[0]), a, b[0])
     expected = np.maximum(a[0].astype("d") @ b[0], 0)

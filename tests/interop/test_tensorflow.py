@@ -87,6 +87,14 @@ def check_known_sizes_need_no_python(tf, tw, np):
     assert [x[0, 0] for x in sums] == [2 * (i % 4) for i in range(50)]
 
 
+def check_an_array_that_is_closed_over_may_change(tf, tw, np):
+    factors = np.ones(3, "f")
+    scaled = tw.interop.to_tensorflow(lambda x: x * factors)
+    function = tf.function(lambda x: x + scaled(tf.ones(3)))
+    for factors[:] in 1, 5:
+        assert function(tf.zeros(3)).numpy().tolist() == factors.tolist()
+
+
 def check_a_keras_layer_learns(tf, tw, np):
     product = tw.interop.to_tensorflow(lambda x, w: x @ w)
 
@@ -113,6 +121,7 @@ if __name__ == "__main__":
         check_modes,
         check_trees_and_sizes_that_are_compiled_in,
         check_known_sizes_need_no_python,
+        check_an_array_that_is_closed_over_may_change,
         check_a_keras_layer_learns,
     ):
         check(tensorflow, tilewright, numpy)

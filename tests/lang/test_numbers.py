@@ -55,12 +55,46 @@ def test_integers_are_scattered_exactly(dtype, axis, device):
 
 def test_whole_powers_are_exact_where_float32_holds_them(device):
     power = tw.jit(tw.pow)
-    for base, exponents in ((2, range(-125, 126)), (10, range(11)), (-3, range(16)), (0.5, [-99])):
+    for base, exponents in ((2, range(-126, 128)), (10, range(11)), (-3, range(16)), (0.5, [-99])):
         actual = power(np.float32([base]), np.int32(exponents))
         np.testing.assert_array_equal(actual, [float(base) ** each for each in exponents])
     x, p = np.meshgrid(np.geomspace(1e-3, 1e3, 301, dtype="f"), np.arange(-140, 140, dtype="f"))
     with np.errstate(over="ignore"):
         np.testing.assert_allclose(power(x, p), (x ** p.astype("d")).astype("f"), 2e-5, 2e-38)
+
+
+def test_special_powers(device):
+    special = np.float32([0, -0.0, 1, -1, 0.3, -0.3, 2, -2, 3, -3, np.inf, -np.inf, np.nan])
+    x, p = np.meshgrid(special, special)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(tw.jit(tw.pow)(x, p), x**p, 1e-6)
+
+
+def test_pythons_integers_and_lists_are_operands():
+    def uses(xp, x):
+        alone = x + xp.asarray(1), xp.add(2**24 + 1, 2), xp.stack([x[0], 3]), xp.sum([[1, 2]], 1)
+        return *alone, xp.take(x, [1, 0]), xp.add(x, [3, 4]), xp.asarray([x[1], x[0]])
+
+    assert_as_numpy(uses, np.int32([2**24 + 1, 5]))
+    assert tw.reduce(3, lambda i: 2**24 + 1) == 3 * (2**24 + 1)
+    assert tw.mean([1.0, 2.0]) == 1.5
+
+
+def test_what_would_wrap_or_vanish_is_refused():
+    with pytest.raises(tw.InputError, match="does not fit in int32"):
+        tw.arange(0, 2**32, 2**30)
+    with pytest.raises(tw.ShapeError, match="does not have one element"):
+        tw.squeeze(np.zeros((0, 2), "f"), 1)
+
+
+def test_bytes_make_zeros_and_triangles():
+    x = np.full((2, 2), 200, np.uint8)
+    assert_as_numpy(lambda xp, x: [xp.zeros_like(x), xp.ones_like(x)], x)
+    np.testing.assert_array_equal(tw.tril(x), np.tril(x))
+
+
+def test_the_gradient_of_a_maximum_finds_nan():
+    assert tw.grad(tw.max)(np.float32([1, np.nan])).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("axis", [None, (0, 2), 1])
@@ -89,6 +123,7 @@ def test_numpys_integers_count_and_name_axes():
     x, one = normal(2, 3), np.int64(1)
     np.testing.assert_array_equal(tw.repeat(x, one + 1, one), x.repeat(2, 1))
     np.testing.assert_array_equal(tw.reshape(x, (one, 6 * one)), x.reshape(1, 6))
+    np.testing.assert_array_equal(tw.transpose(x, np.argsort([1, 0])), x.T)
 
 
 def test_a_mask_is_not_dropped():

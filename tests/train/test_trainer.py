@@ -237,6 +237,25 @@ def test_an_empty_batch_leaves_the_running_statistics():
     assert np.isfinite(trainer.parameters.running_var).all()
 
 
+def test_a_modules_numbers_are_not_trained():
+    class Scaled(nn.Module):
+        def __init__(self):
+            self.scales, self.heads = [1 / np.sqrt(4), 0.5], np.int64(2)
+            self.dropout, self.weight = nn.Dropout(np.float32(0.25)), np.float32(1)
+            self.running_count = np.zeros((), np.int32)
+
+        def forward(self, x):
+            self.running_count = self.running_count + tw.sum(x > 0)
+            scale = self.scales[0] * self.scales[1] * self.weight
+            return self.dropout(tw.reshape(x, (self.heads, -1))) * scale
+
+    trainer = optim.Trainer(mean_square, Scaled(), optim.SGD(0.1))
+    trainer.step(np.ones(8, "f"))
+    model = trainer.parameters
+    assert (model.scales, model.dropout.rate, model.running_count) == ([0.5, 0.5], 0.25, 8)
+    assert model.weight < 1
+
+
 def test_what_would_silently_not_train_is_refused():
     layer = nn.Linear(2, 2)
     for model, message in (

@@ -1,8 +1,12 @@
 """Each command's --help: its options in sections, and then examples."""
 
+import gc
 from collections import defaultdict
+from importlib import import_module
 
 import click
+
+from tilewright import collector
 
 _DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -43,6 +47,10 @@ class Option(click.Option):
 class Command(click.Command):
     def invoke(self, ctx: click.Context) -> object:
         try:
+            if any(each.name == "model" and each.required for each in self.params):
+                with collector.paused():
+                    import_module("tilewright.api.load")
+                    gc.freeze()  # no later collection needs to look at these
             return super().invoke(ctx)
         except KeyboardInterrupt:
             ctx.exit(130)

@@ -72,11 +72,13 @@ def _run(call: Call, prepare: Prepare, operands: Sequence[Any]) -> list[Any]:
     if tf.executing_eagerly():
         return list(map(tf.convert_to_tensor, call.on_arrays(*operands)))
     dtypes = [tf.as_dtype(dtype) for _, dtype in call.results]
+    # An array that it closes over may change, so TensorFlow must not compute it ahead of time.
+    stateful = any(node.op == "constant" for node in call.executable.plan.graph.nodes)
     if all(x.shape.is_fully_defined() for x in operands) and (direct := call.direct()):
-        results = tensorflow_op.applied(direct, operands, dtypes)
+        results = tensorflow_op.applied(direct, operands, dtypes, stateful)
     else:
         results = tf.numpy_function(
-            lambda *arrays: prepare(arrays).on_arrays(*arrays), operands, dtypes, stateful=False
+            lambda *arrays: prepare(arrays).on_arrays(*arrays), operands, dtypes, stateful=stateful
         )
         results = tf.nest.flatten(results)
     # A size that was compiled in may have shaped the results in any way.

@@ -21,8 +21,6 @@ from tilewright.errors import TilewrightError
 from tilewright.interop import handlers
 from tilewright.interop.handlers import INVALID_ARGUMENT, NO_MEMORY, OTHER_SHAPE, words_at
 
-# Its attribute is an address. A graph that another process saved must find no such operation.
-_NAME = f"Tilewright{secrets.token_hex(8)}"
 _RUN = ctypes.create_string_buffer(b"run")
 _DEFINITION = {
     "Attr": (b"run: int", b"Operands: list(type) >= 0", b"Results: list(type) >= 0"),
@@ -39,9 +37,11 @@ _INT, _MOST_AXES = ("int32", 1), 255
 _in_graphs: set[Direct] = set()  # TensorFlow does not say when its last copy of a graph is gone
 
 
-def applied(direct: Direct, operands: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
+def applied(
+    direct: Direct, operands: Sequence[Any], dtypes: Sequence[Any], stateful: bool
+) -> list[Any]:
     """In the graph that is being built. The results' shapes are left unknown."""
-    _register()
+    name = _registered(stateful)
     _in_graphs.add(direct)
 
     def listed(types: Sequence[Any]) -> Any:
@@ -53,11 +53,12 @@ def applied(direct: Direct, operands: Sequence[Any], dtypes: Sequence[Any]) -> l
         "Results": listed(dtypes),
     }
     graph = tf.compat.v1.get_default_graph()
-    return list(graph.create_op(_NAME, list(operands), dtypes, attrs=attributes).outputs)
+    return list(graph.create_op(name, list(operands), dtypes, attrs=attributes).outputs)
 
 
 @cache
-def _register() -> None:
+def _registered(stateful: bool) -> str:
+    """Its name. An address is its attribute, so a graph from another process must not find it."""
     library = ctypes.CDLL(next(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*")))
 
     def call(name: str, *arguments: Any, returns: Any = ctypes.c_void_p) -> Any:
@@ -72,18 +73,20 @@ def _register() -> None:
     create, compute = handlers.loaded(
         {"create": ("int64", _create), "compute": ("int64 int64", _compute)}, imports
     )
-    name, status = _NAME.encode(), call("NewStatus")
+    name, status = f"Tilewright{secrets.token_hex(8)}".encode(), call("NewStatus")
     definition = call("NewOpDefinitionBuilder", name)
     for kind, parts in _DEFINITION.items():
         for part in parts:
             call(f"OpDefinitionBuilderAdd{kind}", definition, part)
     unknown = imports["TF_ShapeInferenceContextSetUnknownShape"]
     call("OpDefinitionBuilderSetShapeInferenceFunction", definition, unknown)
+    call("OpDefinitionBuilderSetIsStateful", definition, int(stateful))
     call("RegisterOpDefinition", definition, status)
     kernel = call("NewKernelBuilder", name, b"CPU", create, compute, 0)
     call("RegisterKernelBuilder", name, kernel, status)
     if problem := call("Message", status, returns=ctypes.c_char_p):
         raise TilewrightError(f"TensorFlow refuses our operation: {problem.decode()}")
+    return name.decode()
 
 
 def _create(k: Builder, construction: Value) -> Value:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ from tilewright.lang.orders import FEWEST_ELEMENTS
 from tilewright.lang.tensor import constants
 from tilewright.lang.tracing import Call, Jitted
 
-# Parameters whose values are compiled in, even if they are NumPy's integers.
+# Parameters whose values are compiled in, even if they are NumPy's integers or arrays.
 _COUNTS = {
-    "axes", "axis", "count", "destination", "dilation", "first", "groups", "k", "pad_width",
+    "axes", "axis", "count", "ddof", "destination", "dilation", "first", "groups", "k", "pad_width",
     "padding", "repeats", "second", "sections", "shape", "shift", "size", "source", "start", "step",
-    "stop", "stride",
+    "stop", "stride", "window",
 }  # fmt: skip
 
 
@@ -47,7 +48,9 @@ class _OneOperation(SelfNaming):
     def _split(self, arguments: dict[str, Any], fixed: frozenset[str]) -> Call:
         """Many short lines have kernels of their own, which need to know their length."""
         arguments = {
-            name: trees.replace(value, np.integer, int) if name in _COUNTS else value
+            name: trees.replace(value, (np.integer, np.ndarray), methodcaller("tolist"))
+            if name in _COUNTS
+            else value
             for name, value in arguments.items()
         }
         call = super()._split(arguments, fixed)

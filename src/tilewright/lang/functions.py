@@ -6,8 +6,6 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
-
 from tilewright.ir.elementwise import BITS, ELEMENTWISE
 from tilewright.ir.types import INDEX_TYPES
 from tilewright.lang.eager import eager
@@ -53,9 +51,6 @@ def of_row(name: str) -> eager[..., Tensor]:
 
 @eager
 def asarray(x: Any) -> Tensor:
-    if isinstance(x, list | tuple):
-        x = np.array(x)
-        x = x.astype(np.float32) if x.dtype.kind == "f" else x
     return Tensor(to_node(x))
 
 
@@ -170,12 +165,12 @@ def fmod(a: Operand, b: Operand) -> Tensor:
 
 def _power(base: Tensor, p: Tensor) -> Tensor:
     """Far from 1, squaring loses no more than a logarithm does, and keeps 2 ** 15 exact."""
-    growth = p * log(base)
     steps, product, square = astype(abs(p), "int32"), asarray(1.0), base
     for bit in range(7):  # within the range of float32, there are no more
         product, square = where(steps & 1 << bit, product * square, product), square * square
-    is_squared = (round(p) == p) & ((base >= 2) | (base <= 0.5)) & (abs(growth) < 87)
-    return where(is_squared, where(p < 0, 1 / product, product), exp(growth))
+    is_squared = (round(p) == p) & (abs(p) < 128) & ((base >= 2) | (base <= 0.5))
+    is_normal = (product >= 2.0**-126) & (product < math.inf)
+    return where(is_squared & is_normal, where(p < 0, 1 / product, product), exp(p * log(base)))
 
 
 @eager
@@ -188,10 +183,12 @@ def pow(x: Operand, exponent: Operand) -> Tensor:
         power = sqrt(x) if exponent % 1 else pow(x, int(math.fabs(exponent)))
         return power if exponent > 0 else 1 / power
     p = real(exponent)
-    size = where((p == 0) | (x == 1), 1.0, _power(abs(x), p))
-    signed = where(floor(p) != p, math.nan, where(floor(p / 2) != p / 2, -size, size))
+    size = where((p == 0) | (abs(x) == 1), 1.0, _power(abs(x), p))
+    is_whole, is_negative = round(p) == p, (x < 0) | (1 / x < 0)
+    signed = where(is_negative & is_whole & (round(p / 2) != p / 2), -size, size)
+    value = where((x < 0) & (x > -math.inf) & ~is_whole, math.nan, signed)
 
     def backward(g: Tensor, y: Tensor) -> list[Tensor]:
         return [where(p == 0, 0, g * p * pow(x, p - 1)), where(x == 0, 0, g * y * log(x))]
 
-    return with_gradient(where(x < 0, signed, size), [x, p], backward)
+    return with_gradient(value, [x, p], backward)

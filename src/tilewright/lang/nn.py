@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright import lang as tw
-from tilewright.errors import InputError
+from tilewright.errors import InputError, ShapeError
 from tilewright.lang import Tensor, trees
 from tilewright.lang.eager import eager
 from tilewright.lang.layers import mixed, moments
@@ -122,7 +122,7 @@ class Conv(Module):
         self, inputs: int, outputs: int, size: Any, bias: bool = True, **options: Any
     ) -> None:
         shape = (
-            *((size, size) if isinstance(size, int) else size),
+            *((size, size) if isinstance(size, int | np.integer) else size),
             inputs // options.get("groups", 1),
         )
         self.weight, self.options = _uniform(math.prod(shape), *shape, outputs), options
@@ -134,7 +134,7 @@ class Conv(Module):
 
 class RMSNorm(Module):
     def __init__(self, width: int, eps: float = 1e-6) -> None:
-        self.weight, self.eps = np.ones(width, np.float32), eps
+        self.weight, self.eps = np.ones(width, np.float32), float(eps)
 
     def forward(self, x: Any) -> Tensor:
         return tw.rms_norm(x, self.weight, self.eps)
@@ -142,7 +142,7 @@ class RMSNorm(Module):
 
 class LayerNorm(Module):
     def __init__(self, width: int, eps: float = 1e-5) -> None:
-        self.weight, self.bias, self.eps = np.ones(width, "f"), np.zeros(width, "f"), eps
+        self.weight, self.bias, self.eps = np.ones(width, "f"), np.zeros(width, "f"), float(eps)
 
     def forward(self, x: Any) -> Tensor:
         return tw.layer_norm(x, self.weight, self.bias, self.eps)
@@ -153,7 +153,7 @@ class BatchNorm(Module):
         self.weight, self.bias = np.ones(channels, "f"), np.zeros(channels, "f")
         self.running_mean: Any = np.zeros(channels, "f")
         self.running_var: Any = np.ones(channels, "f")
-        self.eps, self.momentum = eps, momentum
+        self.eps, self.momentum = float(eps), float(momentum)
 
     def forward(self, x: Any) -> Tensor:
         state, is_held = _training.get(), not isinstance(self.running_mean, Tensor)
@@ -175,7 +175,7 @@ class BatchNorm(Module):
 
 class Dropout(Module):
     def __init__(self, rate: float) -> None:
-        self.rate = rate
+        self.rate = float(rate)
 
     def forward(self, x: Any) -> Any:
         if (state := _training.get()) is None:
@@ -195,6 +195,8 @@ class SelfAttention(Module):
         self.heads, self.causal = heads, causal
 
     def forward(self, x: Any, mask: Any = None) -> Any:
+        if x.ndim != 3:
+            raise ShapeError(f"SelfAttention: x is {x.shape}, but must be [batch, rows, width]")
         qkv = tw.reshape(self.qkv(x), (*x.shape[:2], 3, self.heads, -1))
         heads = (tw.moveaxis(qkv[:, :, part], 2, 1) for part in range(3))
         context = tw.attention(*heads, mask=mask, causal=self.causal)

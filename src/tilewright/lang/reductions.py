@@ -73,8 +73,9 @@ def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 
 
 def max_gradient(g: Tensor, y: Tensor, x: Tensor, axis: Axes) -> list[Tensor]:
-    """Equal values share it."""
-    return [where(x == y, g / sum(real(x == y), axis, True), 0)]
+    """Equal values share it, and so do NaNs."""
+    is_largest = (x == y) | (x != x)
+    return [where(is_largest, g / sum(real(is_largest), axis, True), 0)]
 
 
 @eager

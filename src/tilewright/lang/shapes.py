@@ -16,11 +16,13 @@ from tilewright.lang.eager import eager
 from tilewright.lang.functions import asarray, astype, where
 from tilewright.lang.tensor import (
     Axes,
+    NamedSize,
     Operand,
     Tensor,
     axes_of,
     axis_of,
     broadcast_node,
+    dtype_name,
     padded,
     permuted,
     promoted,
@@ -47,6 +49,8 @@ def broadcast_to(x: Operand, shape: Any) -> Tensor:
 
 @eager
 def full(shape: Any, value: Operand, dtype: Any = "float32") -> Tensor:
+    if dtype_name(dtype) == "uint8" and isinstance(value, int):  # which no kernel converts to
+        value = np.array(value, np.uint8)
     return broadcast_to(astype(value, dtype), shape)
 
 
@@ -73,10 +77,17 @@ def ones_like(x: Operand) -> Tensor:
 @eager
 def arange(start: Any, stop: int | None = None, step: int = 1) -> Tensor:
     """In int32. With one argument, that may be a named size."""
+    if any(isinstance(each, float) for each in (start, stop, step)):
+        raise InputError("arange: takes integers; for fractions, scale its result")
+    if isinstance(start, NamedSize) and stop is None and step == 1:
+        return Tensor(apply("arange", count=start.name))
     if stop is None and step == 1:
-        return Tensor(apply("arange", count=_sizes("arange", [start])[0]))
+        _sizes("arange", [start])
     numbers = range(0, start, step) if stop is None else range(start, stop, step)
-    return arange(len(numbers)) * step + numbers.start
+    if numbers and not all(-(2**31) <= end < 2**31 for end in (numbers[0], numbers[-1])):
+        raise InputError(f"arange: {numbers} does not fit in int32")
+    counted = Tensor(apply("arange", count=len(numbers)))
+    return counted if (numbers.start, step) == (0, 1) else counted * step + numbers.start
 
 
 def along(x: Tensor, axis: int) -> Tensor:
@@ -136,7 +147,9 @@ def expand_dims(x: Operand, axis: int = 0) -> Tensor:
 def squeeze(x: Operand, axis: Axes = None) -> Tensor:
     if axis is None:
         axis = [each for each, size in enumerate(known(*to_node(x).type.shape)) if size == 1]
-    axes = axes_of("squeeze", x, axis)
+    axes, shape = axes_of("squeeze", x, axis), to_node(x).type.shape
+    if set(known(*(shape[each] for each in axes))) - {1}:
+        raise ShapeError(f"squeeze: the axis {axis} of {show(shape)} does not have one element")
     return reshape(x, [size for each, size in enumerate(asarray(x).shape) if each not in axes])
 
 
@@ -195,7 +208,7 @@ def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[Tens
     """Into so many equal parts, or at these indices."""
     node, axis = to_node(x), axis_of("split", x, axis)
     (size,) = known(node.type.shape[axis])
-    if isinstance(sections, int):
+    if isinstance(sections, int | np.integer):
         if sections < 1 or size % sections:
             raise ShapeError(f"split: {size} does not divide into {sections} equal parts")
         sections = [size // sections * part for part in range(1, sections)]
@@ -258,7 +271,7 @@ def eye(count: int, dtype: Any = "float32") -> Tensor:
 def _triangle(name: str, x: Operand, keeps: Any) -> Tensor:
     x = asarray(x)
     axes_of(name, x, (-2, -1))
-    return where(keeps(along(x, -1) - along(x, -2)), x, astype(0, x.dtype))
+    return where(keeps(along(x, -1) - along(x, -2)), x, zeros((), x.dtype))
 
 
 @eager

@@ -166,6 +166,10 @@ class Tensor:
     def __pos__(self) -> Tensor:
         return self
 
+    def __round__(self) -> Tensor:
+        rounded: Tensor = _language().round(self)
+        return rounded
+
     def __len__(self) -> int:
         if not self.ndim:
             raise ShapeError("a tensor with no axes has no length")
@@ -298,8 +302,8 @@ def view(op: str, node: Node, **attributes: Any) -> Node:
     return apply(op, node if depth < _MAX_VIEWS else apply("copy", node), **attributes)
 
 
-def to_node(value: Operand | Packed, number_type: str = "float32") -> Node:
-    """The node for a tensor, a captured array or a number."""
+def to_node(value: Operand | Packed, number_type: str | None = None) -> Node:
+    """The node for a tensor, a captured array, a list or a number."""
     if isinstance(value, Tensor):
         return value.node
     captured = constants.get(None)
@@ -310,10 +314,19 @@ def to_node(value: Operand | Packed, number_type: str = "float32") -> Node:
     if isinstance(value, bool | np.bool_):
         return converted(_scalar(int(value), "int32"), "bool")
     if isinstance(value, int | float | np.number):
-        return _scalar(value, number_type)
+        return _scalar(value, number_type or ("int64" if isinstance(value, int) else "float32"))
+    if isinstance(value, list | tuple):
+        return _listed(value)
     if id(value) not in captured:
         captured[id(value)] = constant(value)
     return captured[id(value)]
+
+
+def _listed(items: Sequence[Any]) -> Node:
+    if any(isinstance(item, Tensor) for item in items):
+        return to_node(_language().stack(items))
+    array = np.array(items)
+    return constant(array.astype(np.float32) if array.dtype == np.float64 else array)
 
 
 def constant(value: Any) -> Node:
@@ -367,7 +380,7 @@ def _zero_or_one(node: Node) -> Node:
 
 def widened(value: Operand) -> Node:
     """As float32, in which all arithmetic on reals is done. float64 is never narrowed unasked."""
-    node = to_node(value)
+    node = to_node(value, "float32")
     return node if node.type.dtype == "float64" else converted(node, "float32")
 
 
@@ -376,12 +389,12 @@ def promoted(operands: Sequence[Operand], kept: Container[str]) -> list[Node]:
 
     Narrow integers count as such only beside int32 or int64.
     """
-    dtypes = {to_node(x).type.dtype for x in operands if type(x) is not int}
+    dtypes = {to_node(x).type.dtype for x in operands if type(x) is not int} or {"int64"}
     if dtypes == {"bool"} and "bool" in kept and int not in map(type, operands):
         return [_zero_or_one(to_node(x)) for x in operands]
     if not dtypes.isdisjoint(INDEX_TYPES):
         dtypes -= {*NARROW_INTEGERS}
-    if dtypes and dtypes <= {*INDEX_TYPES, "bool"} and "int32" in kept:
+    if dtypes <= {*INDEX_TYPES, "bool"} and "int32" in kept:
         dtype = "int64" if "int64" in dtypes else "int32"
         return [converted(to_node(x, dtype), dtype) for x in operands]
     return list(map(widened, operands))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
+from tilewright import collector
 from tilewright.backends.cpu.cpython import decline
 from tilewright.backends.cpu.direct import Shortcut
 from tilewright.backends.cpu.executable import Executable
@@ -178,7 +179,8 @@ class Jitted:
         key = describe_call(args, kwargs, self._takes_floats, arrays)
         if not (seen := self._seen_calls.get(key)):
             call, (executable, skeleton) = self._prepare(args, kwargs)
-            if key is None or self._takes_changing_default(args, kwargs):
+            is_described = key is not None and len(arrays) == len(call.arrays)
+            if not is_described or self._takes_changing_default(args, kwargs):
                 return executable(call.arrays, call.sizes), skeleton
             shortcut = _NO_SHORTCUT
             if not (kwargs or call.gpu) and all(type(each) is np.ndarray for each in args):
@@ -314,7 +316,10 @@ class Jitted:
         ]
         gpu = gpu_for(self._name, self.device, operands)
         if any(is_tensor(x) and not (gpu and x.device == gpu.place) for x in arrays):
-            raise InputError("a jit function takes NumPy arrays or a GPU's tensors, not a Tensor")
+            raise InputError(
+                "a jit function takes NumPy arrays or a GPU's tensors, not a Tensor "
+                "in main memory: pass its .numpy()"
+            )
         return gpu
 
     def _match(self, parameter: str, shape: Shape, sizes: dict[str, Any]) -> Shape:
@@ -373,6 +378,7 @@ class Jitted:
         donated = frozenset(node for node in inputs if node.attributes["name"] in self._donate)
         return Graph(tuple(inputs), outputs, donated), skeleton
 
+    @collector.paused()
     def _compile(self, call: Call, bound: BoundArguments) -> Program:
         graph, skeleton = self._graph(call, bound)
         plan = make_plan(graph)

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 LEAF = ...
 
 
 class Structure:
-    """An object that is a tree of its attributes. Its Python floats are settings, not leaves."""
+    """An object that is a tree of its attributes. Its numbers are settings, not leaves."""
 
 
 def setting(value: Any) -> tuple[Any, Any, None]:
@@ -16,26 +18,30 @@ def setting(value: Any) -> tuple[Any, Any, None]:
 
 
 def flatten(
-    tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], seen: list[int] | None = None
+    tree: Any,
+    is_leaf: Callable[[Any], bool],
+    leaves: list[Any],
+    seen: list[int] | None = None,
+    is_attribute: bool = False,
 ) -> Any:
     """Append the leaves, and return a skeleton that holds everything else."""
+    if is_attribute and isinstance(tree, float | np.integer):  # NumPy's float64 is a float
+        return setting(tree.item() if isinstance(tree, np.generic) else tree)
     if is_leaf(tree):
         leaves.append(tree)
         return LEAF
     seen = [] if seen is None else seen
+    context = is_leaf, leaves, seen, is_attribute
     if isinstance(tree, tuple | list):
-        return type(tree), None, tuple([flatten(item, is_leaf, leaves, seen) for item in tree])
+        return type(tree), None, tuple([flatten(item, *context) for item in tree])
     if isinstance(tree, dict):
-        return dict, tuple(tree), tuple([flatten(x, is_leaf, leaves, seen) for x in tree.values()])
+        return dict, tuple(tree), tuple([flatten(item, *context) for item in tree.values()])
     if not isinstance(tree, Structure):
         return setting(tree)
     if id(tree) in seen:  # one that is shared stays so
         return Structure, seen.index(id(tree)), None
     seen.append(id(tree))
-    children = [
-        setting(item) if type(item) is float else flatten(item, is_leaf, leaves, seen)
-        for item in vars(tree).values()
-    ]
+    children = [flatten(item, is_leaf, leaves, seen, True) for item in vars(tree).values()]
     return type(tree), tuple(vars(tree)), tuple(children)
 
 

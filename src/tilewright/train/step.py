@@ -75,7 +75,8 @@ class Step:
         if updates:
             new |= self._updated(state, gradients, unused)
         return loss, {
-            name: overwritten(state[name], value, may_stage=True) for name, value in new.items()
+            name: overwritten(state[name], tw.astype(value, state[name].dtype), may_stage=True)
+            for name, value in new.items()
         }
 
     def _scaled_loss(self, trained: State, state: State, batch: tuple[Any, ...]) -> Any:

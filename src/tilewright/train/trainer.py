@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -65,8 +66,9 @@ class Trainer:
             raise InputError(
                 f"the optimiser is {optimizer!r}: make one, as in tw.optim.AdamW(1e-3)"
             )
-        if type(accumulate) is not int or accumulate < 1:
+        if not isinstance(accumulate, Integral) or accumulate < 1:
             raise InputError(f"accumulate is {accumulate!r}, but must be a positive integer")
+        accumulate = int(accumulate)
         if max_norm is not None and not max_norm > 0:
             raise InputError(f"max_norm is {max_norm!r}, but must be positive")
         if precision not in (None, *HALF_TYPES):

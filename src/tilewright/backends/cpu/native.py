@@ -10,7 +10,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
 
-from tilewright import store
+from tilewright import collector, store
 from tilewright.backends.cpu.builder import Module
 from tilewright.backends.cpu.isa import HOST, Isa
 from tilewright.backends.listening import announce
@@ -130,6 +130,7 @@ def cached_object(identity: object, isa: Isa, emit: Callable[[Module], None]) ->
     return code
 
 
+@collector.paused()
 def compile_object(isa: Isa, emit: Callable[[Module], None]) -> bytes:
     module = Module(isa)
     emit(module)

@@ -21,7 +21,7 @@ from tilewright.backends.cpu.values import (
     round_up,
 )
 
-SHALLOWEST = 8192  # of a part
+SHALLOWEST = 16_384  # of a part
 DEPTH_PER_SIDE = 128  # so that the parts' results are under 1% of either operand
 
 
