@@ -87,6 +87,34 @@ def test_what_would_wrap_or_vanish_is_refused():
         tw.squeeze(np.zeros((0, 2), "f"), 1)
 
 
+def test_an_error_outside_jit_starts_with_its_operation():
+    with pytest.raises(tw.ShapeError, match=r"^add: shapes"):
+        tw.add(normal(3), normal(2))
+
+
+@pytest.mark.parametrize("shape", [(5, 4), (5, 1, 5), (1, 3, 5, 4)])
+def test_rope_refuses_other_layouts(shape):
+    with pytest.raises(tw.ShapeError, match="rope: x is"):
+        tw.rope(normal(*shape), normal(5, 2), normal(5, 2))
+
+
+def test_texts_may_start_at_running_sums():
+    heads, attend = [normal(3, 1, 8)] * 3, tw.jit(tw.packed_attention)
+    summed = tw.jit(lambda n, *x: tw.packed_attention(*x, tw.cumsum(n) - n))
+    np.testing.assert_array_equal(
+        summed(np.int32([1, 2]), *heads), attend(*heads, np.int32([0, 1]))
+    )
+    with pytest.raises(IndexError):
+        attend(*heads, np.int64([0, 2**32 + 1]))
+
+
+def test_numbers_where_a_tensor_is_usual_and_the_reverse():
+    x = np.float32([1, 2, 3])
+    assert not tw.grad(lambda x: 0)(x).any()
+    assert tw.jit(lambda x, ddof: tw.var(x, ddof=ddof))(x, 1.0) == 1
+    assert tw.sqrt(10**20) == 1e10
+
+
 def test_bytes_make_zeros_and_triangles():
     x = np.full((2, 2), 200, np.uint8)
     assert_as_numpy(lambda xp, x: [xp.zeros_like(x), xp.ones_like(x)], x)

@@ -240,7 +240,7 @@ def test_an_empty_batch_leaves_the_running_statistics():
 def test_a_modules_numbers_are_not_trained():
     class Scaled(nn.Module):
         def __init__(self):
-            self.scales, self.heads = [1 / np.sqrt(4), 0.5], np.int64(2)
+            self.scales, self.heads = [0.5, 0.5], 2
             self.dropout, self.weight = nn.Dropout(np.float32(0.25)), np.float32(1)
             self.running_count = np.zeros((), np.int32)
 

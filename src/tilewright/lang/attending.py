@@ -28,6 +28,7 @@ FEW_QUERIES, MANY_KEYS = 8, 64  # for each head of keys
 def _options(
     queries: Tensor, scale: float | None, causal: bool, window: int | None
 ) -> dict[str, Any]:
+    window = int(window) if isinstance(window, np.integer) else window
     if window is not None and not (causal and type(window) is int and 0 < window < 2**31):
         raise InputError(f"attention: a window is a positive integer, with causal=True: {window!r}")
     return {"scale": _scale(queries, scale), "causal": bool(causal), "window": window}
@@ -229,7 +230,7 @@ def packed_attention(
     window: int | None = None,
 ) -> Tensor:
     """Each row attends within its text. Texts lie end to end, from the rows `starts`."""
-    operands = *map(widened, (queries, keys, values)), *_bias(bias), to_node(starts)
+    operands = *map(widened, (queries, keys, values)), *_bias(bias), _narrowed(starts)
     if len(operands[0].type.shape) != 3:
         raise ShapeError(f"packed_attention: heads are [rows, heads, size], not {operands[0].type}")
     return Tensor(apply("packed_attention", *operands, **_options(queries, scale, causal, window)))
@@ -302,7 +303,14 @@ def _scale(queries: Tensor, scale: float | None) -> float:
 def _place(layer: Operand, *indices: Tensor) -> list[Node]:
     # As an array and not a literal, so that all layers share their kernels.
     layer = np.array(layer, np.int32) if isinstance(layer, int | np.integer) else layer
-    return [to_node(operand) for operand in (layer, *indices)]
+    return list(map(_narrowed, (layer, *indices)))
+
+
+def _narrowed(indices: Operand) -> Node:
+    """What does not fit in int32 stays out of range, and is refused when the kernel runs."""
+    if (node := to_node(indices)).type.dtype != "int64":
+        return node
+    return tw.astype(tw.clip(Tensor(node), -1, 2**31 - 1), "int32").node
 
 
 def _bias(bias: Operand | None) -> list[Node]:

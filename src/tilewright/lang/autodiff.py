@@ -62,7 +62,8 @@ def value_and_grad(
             raise InputError(
                 "grad: has_aux=True is for, and only for, a function that gives a pair"
             )
-        value = asarray(result[0] if has_aux else result)
+        value = result[0] if has_aux else result
+        value = asarray(float(value) if type(value) is int else value)  # as a sum of no terms is
         if value.ndim or not is_real(value.node):
             raise ShapeError(f"grad: the result is {value.node.type}, not one float; use tw.sum")
         seed = [(value.node, ones_like(real(value)))]

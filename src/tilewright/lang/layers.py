@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import InputError, ShapeError
-from tilewright.ir.types import INDEX_TYPES, same_shape
+from tilewright.ir.types import INDEX_TYPES, same_shape, show
 from tilewright.lang import reductions
 from tilewright.lang.eager import eager
 from tilewright.lang.functions import asarray, astype, exp, log, log1p, maximum, real, sqrt, where
@@ -257,8 +257,15 @@ def dropout(x: Operand, rate: float, seed: Any) -> Tensor:
 
 
 @eager
-def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate each head's halves as pairs. x is [rows, heads, size]; cos is [rows, size / 2]."""
-    half = x.shape[-1] // 2
+def rope(x: Operand, cos: Operand, sin: Operand) -> Tensor:
+    """Rotate each head's halves as pairs."""
+    x, cos, sin = map(asarray, (x, cos, sin))
+    shape, *tables = (each.node.type.shape for each in (x, cos, sin))
+    half, odd = divmod(x.shape[-1], 2) if x.ndim > 2 else (0, 1)
+    if odd or not all(each == (1, half) or same_shape(each, (shape[-3], half)) for each in tables):
+        raise ShapeError(
+            f"rope: x is {show(shape)}, cos {show(tables[0])} and sin {show(tables[1])}, but they "
+            "must be [..., rows, heads, size] and twice [rows, size / 2]"
+        )
     low, high, cos, sin = x[..., :half], x[..., half:], cos[:, None], sin[:, None]
     return concat([low * cos - high * sin, high * cos + low * sin], axis=-1)

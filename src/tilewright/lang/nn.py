@@ -125,7 +125,10 @@ class Conv(Module):
             *((size, size) if isinstance(size, int | np.integer) else size),
             inputs // options.get("groups", 1),
         )
-        self.weight, self.options = _uniform(math.prod(shape), *shape, outputs), options
+        self.weight, self.options = (
+            _uniform(math.prod(shape), *shape, outputs),
+            trees.replace(options, np.integer, int),
+        )
         self.bias = _uniform(math.prod(shape), outputs) if bias else None
 
     def forward(self, x: Any) -> Tensor:
@@ -192,7 +195,7 @@ class SelfAttention(Module):
         if width % heads:
             raise InputError(f"a width of {width} does not divide into {heads} heads")
         self.qkv, self.out = Linear(width, 3 * width, bias), Linear(width, width, bias)
-        self.heads, self.causal = heads, causal
+        self.heads, self.causal = int(heads), causal
 
     def forward(self, x: Any, mask: Any = None) -> Any:
         if x.ndim != 3:

@@ -98,7 +98,9 @@ def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
 def var(x: Operand, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Tensor:
     centred = x - mean(x, axis, True)
     total = sum(centred * centred, axis, True)
-    freedom = maximum(count(x, axis) - ddof, 0) if ddof else count(x, axis)
+    freedom = count(x, axis)
+    if isinstance(ddof, Tensor) or ddof:
+        freedom = maximum(freedom - ddof, 0)
     return _kept(total / freedom, axes_of("var", x, axis), keepdims)
 
 

@@ -314,7 +314,8 @@ def to_node(value: Operand | Packed, number_type: str | None = None) -> Node:
     if isinstance(value, bool | np.bool_):
         return converted(_scalar(int(value), "int32"), "bool")
     if isinstance(value, int | float | np.number):
-        return _scalar(value, number_type or ("int64" if isinstance(value, int) else "float32"))
+        is_whole = isinstance(value, int) and abs(value) < 2**63
+        return _scalar(value, number_type or ("int64" if is_whole else "float32"))
     if isinstance(value, list | tuple):
         return _listed(value)
     if id(value) not in captured:

@@ -256,7 +256,8 @@ class Jitted:
     def _program(self, call: Call, bound: BoundArguments) -> tuple[Call, Program]:
         key = call.skeleton, call.types, call.gpu, call.stored
         if not (program := self._programs.get(key)):
-            program = self._compile(call, bound)
+            with collector.paused():
+                program = self._compile(call, bound)
             self._programs = with_entry(self._programs, key, program)
         return call, program
 
@@ -378,7 +379,6 @@ class Jitted:
         donated = frozenset(node for node in inputs if node.attributes["name"] in self._donate)
         return Graph(tuple(inputs), outputs, donated), skeleton
 
-    @collector.paused()
     def _compile(self, call: Call, bound: BoundArguments) -> Program:
         graph, skeleton = self._graph(call, bound)
         plan = make_plan(graph)

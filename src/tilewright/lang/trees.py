@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 LEAF = ...
 
 
 class Structure:
-    """An object that is a tree of its attributes. Its numbers are settings, not leaves."""
+    """An object that is a tree of its attributes. Its Python numbers are settings, not leaves."""
 
 
 def setting(value: Any) -> tuple[Any, Any, None]:
@@ -25,8 +23,8 @@ def flatten(
     is_attribute: bool = False,
 ) -> Any:
     """Append the leaves, and return a skeleton that holds everything else."""
-    if is_attribute and isinstance(tree, float | np.integer):  # NumPy's float64 is a float
-        return setting(tree.item() if isinstance(tree, np.generic) else tree)
+    if is_attribute and type(tree) is float:
+        return setting(tree)
     if is_leaf(tree):
         leaves.append(tree)
         return LEAF
