@@ -84,7 +84,7 @@ class Parameters:
         for name, array in arrays.items():
             if array.dtype == np.float64:
                 raise InputError(
-                    f"{name} is float64: convert it to float32, or if it is a setting to a Python float"
+                    f"{name} is float64: convert it to float32, or a setting with float()"
                 )
             arrays[name] = np.array(array, np.float32 if name in trained else None, order="C")
         return arrays
