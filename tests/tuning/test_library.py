@@ -31,7 +31,7 @@ def record(shape, point, is_packed=False):
 
 def planned(a, b, **options):
     plan = blas.plan(a, b, **options)._asdict()
-    del plan["cycles"]
+    del plan["cycles"], plan["parts"]
     return plan
 
 

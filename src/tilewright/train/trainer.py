@@ -5,7 +5,6 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from numbers import Integral
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -66,7 +65,7 @@ class Trainer:
             raise InputError(
                 f"the optimiser is {optimizer!r}: make one, as in tw.optim.AdamW(1e-3)"
             )
-        if not isinstance(accumulate, Integral) or accumulate < 1:
+        if not isinstance(accumulate, int | np.integer) or accumulate < 1:
             raise InputError(f"accumulate is {accumulate!r}, but must be a positive integer")
         accumulate = int(accumulate)
         if max_norm is not None and not max_norm > 0:
