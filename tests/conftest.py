@@ -4,6 +4,7 @@ from collections import Counter
 
 import devices
 import pytest
+import repetitions
 from hypothesis import HealthCheck, settings
 from processors import emulation
 
@@ -83,12 +84,16 @@ SLOW_FILES = {
 }  # fmt: skip
 
 
+@pytest.hookimpl(tryfirst=True)  # before tests are chosen by their marks
 def pytest_collection_modifyitems(config, items):
     def is_repetition(item):
         name = item.callspec.params.get("library_isa") if hasattr(item, "callspec") else None
         return name in OWN_TYPES and OWN_TYPES[name].isdisjoint(item.callspec.id.split("-"))
 
     items[:] = [item for item in items if not is_repetition(item)]
+    for item in items:
+        if repetitions.is_slow(item.nodeid):
+            item.add_marker(pytest.mark.slow)
     if not config.getoption("loadscopereorder", True):
         sizes = Counter(item.path for item in items)
         items.sort(key=lambda item: (item.path.stem not in SLOW_FILES, -sizes[item.path]))

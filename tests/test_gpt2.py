@@ -16,6 +16,7 @@ GPT2 = "openai-community/gpt2"
 
 
 @pytest.mark.filterwarnings("error:.*tensors unused")
+@pytest.mark.slow
 def test_lossless_matches_transformers_and_int8_is_close():
     tokenizer, expected = AutoTokenizer.from_pretrained(GPT2), reference(GPT2)
     lossless, prompt = tw.load(GPT2), "The café's owner,  who"

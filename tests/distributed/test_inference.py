@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 from runpy import run_path
 
@@ -60,11 +61,18 @@ if not devices.HAS_GPU:  # NCCL would need a GPU for each rank
 
 
 @pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    root, jobs = tmp_path_factory.mktemp("ranks"), {2: [], 4: []}
-    folders = {name: root / str(number) for number, name in enumerate(CASES)}
-    for name, (save, arrangement, settings) in CASES.items():
-        save(folder := folders[name])
+def folders(tmp_path_factory, request):
+    """Of the cases that were selected. Those with as many ranks share one start."""
+    root, jobs = tmp_path_factory.mktemp("ranks"), defaultdict(list)
+    names = [
+        x.callspec.params["name"]
+        for x in request.session.items
+        if "folders" in x.fixturenames and x.path == request.path
+    ]
+    folders = {name: root / str(number) for number, name in enumerate(names)}
+    for name, folder in folders.items():
+        save, arrangement, settings = CASES[name]
+        save(folder)
         job = f"{folder}.npz", arrangement, {"name": str(folder), **settings}
         jobs[arrangement[0] * arrangement[1]].append(job)
     for count, own in jobs.items():

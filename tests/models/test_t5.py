@@ -54,7 +54,7 @@ def test_float16_survives_activations_beyond_its_range_and_beams_share_pages(gpu
 
 @pytest.mark.parametrize(
     ("precision", "most"),
-    [("float16", 0.005), ("int16", 0.005), pytest.param("int4", 0.4, marks=pytest.mark.slow)],
+    [("float16", 0.005), ("int16", 0.005), ("int4", 0.4)],
 )
 def test_other_precisions_survive_activations_beyond_float16(
     tmp_path, monkeypatch, precision, most
@@ -65,6 +65,7 @@ def test_other_precisions_survive_activations_beyond_float16(
     assert relative_error(logits, expected) < most
 
 
+@pytest.mark.slow
 def test_int8_survives_activations_beyond_float16_in_any_company(tmp_path):
     expected = reference_logits(save_t5(tmp_path, mlp_gain=1e6), SOURCE, TARGET).numpy()
     model = tw.load(tmp_path, "int8")

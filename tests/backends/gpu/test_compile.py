@@ -16,9 +16,7 @@ pytestmark = pytest.mark.gpu
 MULTIPLYING = ("gemm", "attention", "packed_attention")
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param("sm_80", marks=pytest.mark.slow), "sm_90", "gfx942"]
-)
+@pytest.fixture(scope="module", params=["sm_80", "sm_90", "gfx942"])
 def compiled(request):
     """The target, and for each launch its case's name and its facts."""
     done = subprocess.run(
