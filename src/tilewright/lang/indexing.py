@@ -165,7 +165,7 @@ def scatter_add(table: Operand, indices: Operand, values: Operand, axis: int = 0
     shape, count = asarray(table).shape, to_node(table).type.shape[axis]
     table, values = map(Tensor, promoted([table, values], INDEX_TYPES))
     spread = broadcast_to(values, (*shape[:axis], *rows.shape, *shape[axis + 1 :]))
-    if _are_columns(asarray(table), [axis], rows):
+    if _are_columns(table, [axis], rows):
         return scattered_along(rows, spread, count, False) + table
     own = range(axis, axis + rows.ndim)
     spread = permute_dims(spread, [*own, *range(axis), *range(own.stop, spread.ndim)])

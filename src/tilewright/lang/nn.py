@@ -125,10 +125,8 @@ class Conv(Module):
             *((size, size) if isinstance(size, int | np.integer) else size),
             inputs // options.get("groups", 1),
         )
-        self.weight, self.options = (
-            _uniform(math.prod(shape), *shape, outputs),
-            trees.replace(options, np.integer, int),
-        )
+        self.weight = _uniform(math.prod(shape), *shape, outputs)
+        self.options = trees.replace(options, np.integer, int)
         self.bias = _uniform(math.prod(shape), outputs) if bias else None
 
     def forward(self, x: Any) -> Tensor:

@@ -44,8 +44,8 @@ def _summable(x: Operand) -> Tensor:
     return astype(x, "int64") if asarray(x).dtype.kind in "iub" else real(x)
 
 
-def _reduce(op: str, x: Operand, axis: Axes, keepdims: bool) -> Tensor:
-    (node,), axes = promoted([x], INDEX_TYPES), axes_of(op, x, axis)
+def _reduce(op: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    node, axes = x.node, axes_of(op, x, axis)
     for each in sorted(axes, reverse=True):
         node = apply(op, node, axis=each) if node.type.shape[each] != 1 else node
     return _kept(Tensor(node), axes, keepdims)

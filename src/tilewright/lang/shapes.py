@@ -16,7 +16,6 @@ from tilewright.lang.eager import eager
 from tilewright.lang.functions import asarray, astype, where
 from tilewright.lang.tensor import (
     Axes,
-    NamedSize,
     Operand,
     Tensor,
     axes_of,
@@ -79,10 +78,8 @@ def arange(start: Any, stop: int | None = None, step: int = 1) -> Tensor:
     """In int32. With one argument, that may be a named size."""
     if any(isinstance(each, float) for each in (start, stop, step)):
         raise InputError("arange: takes integers; for fractions, scale its result")
-    if isinstance(start, NamedSize) and stop is None and step == 1:
-        return Tensor(apply("arange", count=start.name))
-    if stop is None and step == 1:
-        _sizes("arange", [start])
+    if stop is None and step == 1 and isinstance(size := _sizes("arange", [start])[0], str):
+        return Tensor(apply("arange", count=size))
     numbers = range(0, start, step) if stop is None else range(start, stop, step)
     if numbers and not all(-(2**31) <= end < 2**31 for end in (numbers[0], numbers[-1])):
         raise InputError(f"arange: {numbers} does not fit in int32")

@@ -67,7 +67,7 @@ class Step:
             floats = {n: tw.astype(x, "float32") for n, x in new.items() if "float" in str(x.dtype)}
             weight = tw.astype(counts[0] if counts else _samples(batch), "float32")
             gradients, loss, means = self.sharding.averaged((gradients, loss, floats), weight)
-            new |= {name: tw.astype(mean, new[name].dtype) for name, mean in means.items()}
+            new |= means
         new["batches"] = state["batches"] + 1
         if self.accumulate > 1:
             gradients = {name: g + state[f"sum.{name}"] for name, g in gradients.items()}

@@ -65,9 +65,9 @@ class Trainer:
             raise InputError(
                 f"the optimiser is {optimizer!r}: make one, as in tw.optim.AdamW(1e-3)"
             )
-        if not isinstance(accumulate, int | np.integer) or accumulate < 1:
+        accumulate = int(accumulate) if isinstance(accumulate, np.integer) else accumulate
+        if type(accumulate) is not int or accumulate < 1:
             raise InputError(f"accumulate is {accumulate!r}, but must be a positive integer")
-        accumulate = int(accumulate)
         if max_norm is not None and not max_norm > 0:
             raise InputError(f"max_norm is {max_norm!r}, but must be positive")
         if precision not in (None, *HALF_TYPES):
