@@ -39,7 +39,7 @@ def test_every_form_of_prompt_gives_the_same_generation(fake):
     assert [model.generate(form, max_new_tokens=5) for form in forms] == [expected] * 5
     assert model.generate(forms, max_new_tokens=5) == [expected] * 5
     assert model.generate(np.array([ids, ids]), max_new_tokens=5) == [expected] * 2
-    assert model.generate([]) == []
+    assert model.generate([]) == model.generate(iter([])) == []
     np.testing.assert_array_equal(model.logits(np.array(ids))[-1], forward.rule(ids))
 
 

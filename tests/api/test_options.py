@@ -1,6 +1,7 @@
 import json
 import math
 
+import numpy as np
 import pytest
 
 from tilewright.api.options import read_defaults, resolve
@@ -63,6 +64,13 @@ def test_bad_values_are_refused_by_name(name, values):
     for value in values:
         with pytest.raises(InputError, match=f"^{name} must be "):
             resolve({name: value}, {})
+
+
+def test_numpys_values_are_as_good_as_pythons():
+    plain = {"do_sample": True, "stop": ["a", "b"], "eos_token_id": [1, 2], "suppress_tokens": [3]}
+    assert resolve({name: np.array(value)[()] for name, value in plain.items()}, {}) == resolve(
+        plain, {}
+    )
 
 
 def test_unknown_and_unsupported_options_are_refused_by_name():

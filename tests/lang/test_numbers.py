@@ -178,3 +178,27 @@ def test_a_subscript_that_keeps_an_array_as_it_is(shapes):
         np.testing.assert_allclose(actual, wanted, rtol=1e-6)
     with pytest.raises(tw.ShapeError, match="single elements"):
         tw.jit(lambda x: tw.parallel_for(3, lambda i: x[i] + x))(x)
+
+
+def test_a_new_list_compiles_nothing():
+    tw.sum([1.0, 2.0, 3.0])
+    before = {*tw.sum._compiled._programs}
+    assert [tw.sum([1.0, 2.0, float(n)]) for n in range(3)] == [3, 4, 5]
+    assert {*tw.sum._compiled._programs} <= before
+    for shape in ([2, 3], [3, 2]):  # as many arrays are given as are passed on, but other ones
+        values = list(range(6))
+        np.testing.assert_array_equal(
+            tw.reshape(values, np.array(shape)), np.reshape(values, shape)
+        )
+    assert tw.take(normal(3, 2), []).shape == (0, 2)
+
+
+def test_numpys_scalars_are_options():
+    heads, starts = normal(5, 2, 8), np.int32([0, 3])
+    found, expected = (
+        tw.packed_attention(heads, heads, heads, starts, scale=scale, causal=causal)
+        for scale, causal in ((np.float32(0.5), np.True_), (0.5, True))
+    )
+    np.testing.assert_array_equal(found, expected)
+    for seed in (-1, 2**31 + 5):
+        np.testing.assert_array_equal(*(tw.dropout(heads, 0.5, s) for s in (seed, np.int64(seed))))

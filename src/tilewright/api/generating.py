@@ -1,6 +1,6 @@
 """The methods of a model that writes text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
@@ -86,6 +86,7 @@ class Generating(Loaded):
     ) -> list[Generation]: ...
     def generate(self, prompt: Any, **options: Unpack[Options]) -> Generation | list[Generation]:
         """Continue a prompt, or each of a list of prompts. No chat template is applied."""
+        prompt = list(prompt) if isinstance(prompt, Iterator) else prompt
         if _is_batch(prompt):
             return self._finish(self.transcripts(prompt, options, are_numbered=True))
         return self._finish(self.transcripts([prompt], options))[0]

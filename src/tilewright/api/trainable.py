@@ -15,7 +15,7 @@ from tilewright.api.folders import new_folder, write_model
 from tilewright.api.generating import TextSettings
 from tilewright.errors import InputError, ModelError, TextError
 from tilewright.lang import Tensor, trees
-from tilewright.lang.eager import eager
+from tilewright.lang.eager import SelfNaming
 from tilewright.models import hub
 from tilewright.models.base import Decoder, Encoder, Family
 from tilewright.models.batch import Texts
@@ -58,7 +58,7 @@ class Trainable:
             self._names[leaf] = str(leaf.tied_to) if is_tied else leaf.name
             self.parameters.setdefault(self._names[leaf], np.ascontiguousarray(values))
         self._weights.release()
-        self._eager = eager(self._forward)
+        self._compiled = SelfNaming(self._forward, (), {})
 
     def batch(
         self, texts: Sequence[str | Sequence[int]], labels: Sequence[int] | None = None
@@ -101,7 +101,8 @@ class Trainable:
 
     def forward(self, parameters: Parameters, batch: Examples) -> Tensor:
         """Logits, or the hidden states of an encoder with no head."""
-        return self._eager(parameters, batch)
+        logits: Tensor = self._compiled(parameters, batch)
+        return logits
 
     def _forward(self, parameters: Parameters, batch: Examples) -> Tensor:
         return forward_on(self._family, self._tree, self._names, parameters, batch.texts)

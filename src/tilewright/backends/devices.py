@@ -11,13 +11,18 @@ if TYPE_CHECKING:
     from tilewright.backends.gpu.device import Device
 
 
+def is_instance(value: object, module: str, kind: str) -> bool:
+    """With no import: whoever has such a value has imported its module."""
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
+
+
 def is_tensor(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return is_instance(value, "torch", "Tensor")
 
 
 def refuse_mask(where: str, value: object) -> None:
     """Kernels would read the values that the mask hides."""
-    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+    if is_instance(value, "numpy.ma", "MaskedArray"):
         raise InputError(f"{where} is a masked array: fill it first")
 
 

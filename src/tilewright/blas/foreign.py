@@ -7,13 +7,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tilewright.backends.devices import detached, is_tensor, refuse_mask
+from tilewright.backends.devices import detached, is_instance, is_tensor, refuse_mask
 from tilewright.errors import InputError
 from tilewright.hardware.memory import aligned_zeros
-
-
-def _is(value: object, module: str, kind: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
 
 
 def unwrapped(where: str, value: Any) -> Any:
@@ -60,7 +56,7 @@ def writable(where: str, value: Any) -> np.ndarray:
 
 def empty(shape: tuple[int, ...], dtype: str, *operands: Any) -> np.ndarray:
     """Memory for a result that `like` can hand over as it is."""
-    if not any(_is(operand, "jax", "Array") for operand in operands):
+    if not any(is_instance(operand, "jax", "Array") for operand in operands):
         return np.empty(shape, dtype)
     size = math.prod(shape) * np.dtype(dtype).itemsize
     return aligned_zeros(size).view(dtype).reshape(shape)  # JAX copies what is not aligned
@@ -74,6 +70,6 @@ def like(result: np.ndarray, *operands: Any) -> Any:
             if result.dtype == ml_dtypes.bfloat16:
                 return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
             return torch.from_numpy(result)
-        if _is(operand, "jax", "Array"):
+        if is_instance(operand, "jax", "Array"):
             return sys.modules["jax"].device_put(result, may_alias=True)
     return result if result.ndim else result[()]

@@ -2,9 +2,11 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from inspect import Parameter
+from itertools import starmap
 from operator import methodcaller
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import numpy as np
 
@@ -12,15 +14,12 @@ from tilewright.compiler.reductions import TINY_LINE
 from tilewright.ir.types import Shape, Size
 from tilewright.lang import trees
 from tilewright.lang.orders import FEWEST_ELEMENTS
-from tilewright.lang.tensor import constants
+from tilewright.lang.tensor import Tensor, constants, listed_numbers
 from tilewright.lang.tracing import Call, Jitted
 
-# Parameters whose values are compiled in, even if they are NumPy's integers or arrays.
-_COUNTS = {
-    "axes", "axis", "count", "ddof", "destination", "dilation", "first", "groups", "k", "pad_width",
-    "padding", "repeats", "second", "sections", "shape", "shift", "size", "source", "start", "step",
-    "stop", "stride", "window",
-}  # fmt: skip
+
+def _takes_tensors(annotation: Any) -> bool:
+    return annotation in (Tensor, Parameter.empty) or any(map(_takes_tensors, get_args(annotation)))
 
 
 class SelfNaming(Jitted):
@@ -45,18 +44,27 @@ class _OneOperation(SelfNaming):
 
     _takes_floats = False
 
+    def _plain(self, parameter: str, value: Any) -> Any:
+        """An option is compiled in, even if it is NumPy's. An operand's list of numbers is not."""
+        if not _takes_tensors(self._signature.parameters[parameter].annotation):
+            return trees.replace(value, (np.generic, np.ndarray), methodcaller("tolist"))
+        return listed_numbers(value) if self._is_listed(parameter, value) else value
+
+    def _is_listed(self, parameter: str, value: Any) -> bool:
+        kind = self._signature.parameters[parameter].annotation
+        is_operand = _takes_tensors(kind) and get_origin(kind) is not Sequence
+        return is_operand and type(value) is list and len(value) > 0
+
+    def _escapes_key(self, given: dict[str, Any]) -> bool:
+        return super()._escapes_key(given) or any(starmap(self._is_listed, given.items()))
+
     def _split(self, arguments: dict[str, Any], fixed: frozenset[str]) -> Call:
         """Many short lines have kernels of their own, which need to know their length."""
-        arguments = {
-            name: trees.replace(value, (np.integer, np.ndarray), methodcaller("tolist"))
-            if name in _COUNTS
-            else value
-            for name, value in arguments.items()
-        }
-        call = super()._split(arguments, fixed)
+        plain = {name: self._plain(name, value) for name, value in arguments.items()}
+        call = super()._split(plain, fixed)
         tiny = {name for name, size in call.sizes.items() if size <= TINY_LINE}
         is_large = any(math.prod(array.shape) >= FEWEST_ELEMENTS for array in call.arrays)
-        return super()._split(arguments, fixed | tiny) if tiny and is_large else call
+        return super()._split(plain, fixed | tiny) if tiny and is_large else call
 
 
 class eager[**Parameters, Result]:

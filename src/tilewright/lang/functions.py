@@ -50,7 +50,7 @@ def of_row(name: str) -> eager[..., Tensor]:
 
 
 @eager
-def asarray(x: Any) -> Tensor:
+def asarray(x: Operand | Any) -> Tensor:
     return Tensor(to_node(x))
 
 

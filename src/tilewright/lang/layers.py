@@ -253,7 +253,7 @@ def _dropout(x: Operand, rate: float, seed: Operand) -> Tensor:
 
 def dropout(x: Operand, rate: float, seed: Any) -> Tensor:
     """Zero each element with this probability, and scale up the rest. `seed` is an integer."""
-    return _dropout(x, rate, np.array(seed & 0x7FFFFFFF, np.int32) if type(seed) is int else seed)
+    return _dropout(x, rate, np.array(seed % 2**32) if type(seed) is int else seed)
 
 
 @eager

@@ -326,8 +326,12 @@ def to_node(value: Operand | Packed, number_type: str | None = None) -> Node:
 def _listed(items: Sequence[Any]) -> Node:
     if any(isinstance(item, Tensor) for item in items):
         return to_node(_language().stack(items))
+    return constant(listed_numbers(items))
+
+
+def listed_numbers(items: Sequence[Any]) -> np.ndarray:
     array = np.array(items)
-    return constant(array.astype(np.float32) if array.dtype == np.float64 else array)
+    return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
 def constant(value: Any) -> Node:

@@ -184,6 +184,11 @@ def test_autocast_and_changing_numbers():
     assert report.operations["prims.convert_element_type.default"]
 
 
+def test_a_boolean_power_of_booleans_is_boolean():
+    x = torch.tensor([True, False])
+    assert_close(compiled(lambda x: x**True)(x), x**True)
+
+
 def test_padding_keeps_large_integers():
     x = torch.tensor([2**53 + 1, 123456789])
     assert compiled(lambda x: F.pad(x, (1, 0), value=-100))(x).tolist() == [-100, *x.tolist()]

@@ -118,7 +118,7 @@ def power(x: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, Tensor) or not isinstance(x, Tensor):
         raise Unsupported("an exponent that varies")
     if x.dtype.kind != "f":
-        if exponent not in range(1, 17):
+        if exponent not in range(1, 17) or type(exponent) is bool:
             raise Unsupported("such a power of integers")
     elif exponent not in (-2, -1, -0.5, 0.5, *range(1, 17)):
         # It would go through a logarithm, which loses up to two digits.
