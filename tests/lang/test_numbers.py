@@ -202,3 +202,30 @@ def test_numpys_scalars_are_options():
     np.testing.assert_array_equal(found, expected)
     for seed in (-1, 2**31 + 5):
         np.testing.assert_array_equal(*(tw.dropout(heads, 0.5, s) for s in (seed, np.int64(seed))))
+
+
+def test_narrow_integers_are_indices():
+    x, labels = normal(4, 200), np.uint8([199, 0, 156, 3])  # 156 is -100 in a byte
+    np.testing.assert_array_equal(tw.take(x, labels, 1), x[:, labels])
+    assert tw.cross_entropy(x, labels) == tw.cross_entropy(x, labels.astype(int))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(2, 3, 8), (2, 7, 8), (2, 7, 4)],
+        [(1, 8), (7, 8), (7, 11)],
+        [(3, 2, 5, 8), (1, 2, 7, 8), (1, 2, 7, 8)],
+        [(1, 5, 8), (3, 7, 8), (3, 7, 9)],
+    ],
+)
+def test_attention_takes_the_shapes_that_pytorchs_does(shapes):
+    heads = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    tensors = [torch.tensor(x, requires_grad=True) for x in heads]
+    expected = torch.nn.functional.scaled_dot_product_attention(*tensors)
+    np.testing.assert_allclose(tw.attention(*heads), expected.detach(), atol=1e-5, strict=True)
+    gradients = tw.grad(lambda heads: tw.sum(tw.attention(*heads) ** 2))(heads)
+    for pair in zip(gradients, torch.autograd.grad((expected**2).sum(), tensors), strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-4)
+    with pytest.raises(tw.ShapeError, match=r"as wide as queries.*\(3, 8\), \(7, 4\), \(7, 4\)"):
+        tw.attention(normal(3, 8), normal(7, 4), normal(7, 4))

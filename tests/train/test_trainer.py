@@ -267,6 +267,21 @@ def test_what_would_silently_not_train_is_refused():
             optim.Trainer(mean_square, model, optim.SGD()).step(normal(3, 2))
 
 
+def test_a_module_that_holds_a_function_has_a_gradient():
+    model, x = nn.Sequential(nn.Linear(3, 4), tw.relu, lambda h: 2 * h), normal(5, 3)
+    found = tw.grad(lambda m: tw.sum(m(x)))(model)
+    first = model.layers[0]
+    assert found.layers[1:] == model.layers[1:]
+    np.testing.assert_allclose(found.layers[0].bias, 2 * (x @ first.weight + first.bias > 0).sum(0))
+
+
+def test_likely_slips_are_named():
+    with pytest.raises(tw.InputError, match="the loss gives a tuple"):
+        tw.optim.Trainer(lambda w: (w * w, w), np.float32(1), tw.optim.SGD(0.1)).step()
+    with pytest.raises(tw.InputError, match="in each argument, not list"):
+        nn.Sequential([tw.relu])
+
+
 def test_a_run_that_is_left_loses_no_batch(device):
     trainer = optim.Trainer(
         lambda w, x: tw.sum(w * x), np.ones(1, "f"), optim.SGD(0), device=device

@@ -115,6 +115,9 @@ class Trainable:
 
     def save(self, parameters: Parameters, out: str | os.PathLike[str]) -> None:
         """A new folder in float32, with the checkpoint's names, which transformers opens too."""
+        if not isinstance(parameters, Mapping):
+            kind = type(parameters).__name__
+            raise InputError(f"save takes a dict, such as trainer.parameters, not {kind}")
         for name, own in self.parameters.items():
             if np.shape(parameters.get(name, ())) != own.shape:
                 raise InputError(f"the parameters lack {name}, or its shape is not {own.shape}")

@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-# The language and what lies below it never count as a source.
+# The language, what lies below it and the bridges never count as a source.
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _MACHINERY = tuple(
-    os.path.join(_PACKAGE, each, "") for each in ("ir", "lang", "compiler", "formats")
+    os.path.join(_PACKAGE, each, "") for each in ("ir", "lang", "compiler", "formats", "interop")
 )
 _transparent: set[int] = set()  # identities of code, since hashing code is slow
 _outermost: set[int] = set()

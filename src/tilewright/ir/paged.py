@@ -49,8 +49,12 @@ def _check(name: str, cache: Type, heads: Type, *place: Type) -> tuple[int, int]
         and not (cache.dtype in SCALED_TYPES and known(heads.shape[2])[0] % 2)
         and 0 not in (*heads.shape[1:], cache.shape[2])
     ):
-        shapes = ", ".join(show(operand.shape) for operand in (cache, heads, *place))
-        raise ShapeError(f"{name}: the cache, the heads and their indices do not fit: {shapes}")
+        raise ShapeError(
+            f"{name}: these do not fit: heads {show(heads.shape)} must be [rows, heads, size], "
+            f"positions {show(positions.shape)} and sequences {show(sequences.shape)} [rows], "
+            f"the page table {show(table.shape)} [sequences, pages], the layer one integer, "
+            f"and the cache {show(cache.shape)} as tilewright.ir.paged.cache_shape gives"
+        )
     count, kv_count = known(heads.shape[1], cache.shape[2])
     return count, kv_count
 

@@ -7,6 +7,7 @@ Minus infinity hides a key, and a query that sees none gives zeros.
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,12 @@ from tilewright import lang as tw
 from tilewright.errors import InputError, ShapeError
 from tilewright.ir.attention import LOWEST_PEAK, MAX_HEAD_SIZE, MAX_HEADS, bias_and_starts
 from tilewright.ir.graph import Node, apply, is_contiguous
-from tilewright.ir.types import broadcast, known, show
+from tilewright.ir.types import broadcast, known, same_shape, show
 from tilewright.lang import reductions
 from tilewright.lang.eager import eager
 from tilewright.lang.functions import asarray, clip, exp, maximum, real, stop_gradient, where
-from tilewright.lang.shapes import along, arange, broadcast_to, permute_dims, reshape
-from tilewright.lang.tensor import Operand, Tensor, broadcast_node, to_node, widened
+from tilewright.lang.shapes import along, arange, broadcast_to, pad, permute_dims, reshape
+from tilewright.lang.tensor import Operand, Tensor, broadcast_node, sizes_of, to_node, widened
 
 FEW_QUERIES, MANY_KEYS = 8, 64  # for each head of keys
 
@@ -66,12 +67,35 @@ def attention(
         mask = where(mask, 0.0, -math.inf) if mask.dtype == bool else real(mask)
         heads.append(mask[(None,) * (rank - mask.ndim)])
     added = {2: (None, None), 3: (slice(None), None), 4: ()}[rank]
-    operands = [permute_dims(x[added], (0, 2, 1, 3)).node for x in heads]
+    given = ", ".join(show(x.node.type.shape) for x in heads[:3])
     options = _options(heads[0], scale, causal, window)
+    q, k, v, *masks = (x[added] for x in heads)
+    operands = [permute_dims(x, (0, 2, 1, 3)).node for x in (*_alike(q, k, v, given), *masks)]
     result = Tensor(apply("packed_attention", *operands, **options))
     if not causal and _has_few_queries(*operands[:2]):
         result = _of_few_queries(*map(Tensor, operands), **options)
-    return permute_dims(result, (0, 2, 1, 3)) if rank == 4 else reshape(result, heads[0].shape)
+    if not same_shape(result.node.type.shape[3:], v.node.type.shape[3:]):
+        result = result[..., : v.shape[3]]
+    if rank == 4:
+        return permute_dims(result, (0, 2, 1, 3))
+    return reshape(result, (*result.shape[3 - rank : 2], result.shape[3]))
+
+
+def _alike(q: Tensor, k: Tensor, v: Tensor, given: str) -> list[Tensor]:
+    """With one batch size and one width, as the kernel takes them. Zeros add nothing to a sum."""
+    queries, keys, values = (x.node.type.shape for x in (q, k, v))
+    if not (same_shape(queries[3:], keys[3:]) and same_shape(keys[1:3], values[1:3])):
+        raise ShapeError(
+            f"attention: keys are as wide as queries, and as many as values, but they are {given}"
+        )
+    (batch,) = sizes_of(
+        reduce(partial(broadcast, "attention"), (queries[:1], keys[:1], values[:1]))
+    )
+    heads = [broadcast_to(x, (batch, *x.shape[1:])) for x in (q, k, v)]
+    if same_shape(keys[3:], values[3:]):
+        return heads
+    width = max(known(keys[3], values[3]))
+    return [pad(x, [(0, 0)] * 3 + [(0, width - x.shape[3])]) for x in heads]
 
 
 def _has_few_queries(q: Node, k: Node) -> bool:

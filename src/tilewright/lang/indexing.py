@@ -17,8 +17,8 @@ from tilewright.lang.tensor import (
     NamedSize,
     Operand,
     Tensor,
+    as_indices,
     axis_of,
-    converted,
     promoted,
     reshaped,
     sliced,
@@ -120,9 +120,7 @@ def _are_columns(x: Tensor, axes: list[int], indices: Tensor) -> bool:
 
 
 def _indices(indices: Operand) -> Tensor:
-    node = to_node(indices, "int64")
-    if 0 in node.type.shape:  # as NumPy makes floats of an empty list
-        node = converted(node, "int64")
+    node = as_indices(indices)
     if node.type.dtype not in INDEX_TYPES:
         remedy = "choose by a mask with tw.where" if node.type.dtype == "bool" else "use tw.astype"
         raise InputError(f"take: takes int32 or int64 indices, not {node.type.dtype}; {remedy}")

@@ -19,7 +19,7 @@ from tilewright.lang.functions import asarray, astype, exp, log, log1p, maximum,
 from tilewright.lang.reductions import mean
 from tilewright.lang.rules import apart, with_gradient
 from tilewright.lang.shapes import along, arange, concat, repeat, reshape
-from tilewright.lang.tensor import Axes, Operand, Tensor, axes_of, elementwise, to_node
+from tilewright.lang.tensor import Axes, Operand, Tensor, as_indices, axes_of, elementwise
 
 
 @eager
@@ -201,7 +201,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """From [..., classes] and integer labels. Any other label out of range raises IndexError."""
-    x, labels = real(logits), Tensor(to_node(labels, "int64"))
+    x, labels = real(logits), Tensor(as_indices(labels))
     if reduction not in ("mean", "sum", "none"):
         raise InputError(f'cross_entropy: reduction is "mean", "sum" or "none", not {reduction!r}')
     shape, kind = x.node.type.shape, labels.node.type

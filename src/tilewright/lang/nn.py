@@ -90,6 +90,10 @@ class Checkpointed(Module):
 
 class Sequential(Module):
     def __init__(self, *layers: Callable[[Any], Any]) -> None:
+        for layer in layers:
+            if not callable(layer):
+                kind = type(layer).__name__
+                raise InputError(f"Sequential takes a layer in each argument, not {kind}")
         self.layers = list(layers)
 
     def forward(self, x: Any) -> Any:

@@ -389,6 +389,14 @@ def widened(value: Operand) -> Node:
     return node if node.type.dtype == "float64" else converted(node, "float32")
 
 
+def as_indices(value: Operand) -> Node:
+    """Narrow integers are widened. The caller refuses what is no integer."""
+    node = to_node(value, "int64")
+    if node.type.dtype in NARROW_INTEGERS or 0 in node.type.shape:  # NumPy makes floats of []
+        return converted(node, "int64")
+    return node
+
+
 def promoted(operands: Sequence[Operand], kept: Container[str]) -> list[Node]:
     """In float32; or in a type of integers or booleans, if all are such and it is `kept`.
 

@@ -65,7 +65,8 @@ def _is_array(value: Any) -> bool:
 def _is_result(value: Any) -> bool:
     if isinstance(value, NamedSize):
         raise UnknownSizeError([value.name])
-    if not isinstance(value, (Tensor, np.ndarray, np.number, float, *_SETTINGS, *_TREES)):
+    kinds = Tensor, np.ndarray, np.number, float, *_SETTINGS, *_TREES
+    if not (isinstance(value, kinds) or callable(value)):  # a module may hold functions
         raise InputError(
             f"a jit function returns tensors in tuples, lists or dicts, not {type(value).__name__}"
         )

@@ -55,7 +55,7 @@ class Profile(Report):
         rows.sort(key=METRICS[metric], reverse=True)
         steps = sum(timing.whole for timing in timings)
         seconds = steps + (around or 0)
-        outside = 0 if around is None else seconds - sum(row.seconds for row in rows)
+        outside = 0 if gpu else seconds - sum(row.seconds for row in rows)
         advice = advise(rows, seconds, outside)
         return cls(
             name,
@@ -104,8 +104,8 @@ class Profile(Report):
         yield (
             f"{counted(count, 'call')} of {duration(self.step_seconds / count)} each, "
             f"{kernels / self.step_seconds:.1%} of it in kernels{outside}. "
-            f"{amount(self.flops / kernels, 'FLOP/s')} and {amount(self.bytes / kernels, 'B/s')}, "
-            f"at {digits(self.flops_per_byte)} FLOPs a byte."
+            f"The kernels do {amount(self.flops / kernels, 'FLOP/s')} and "
+            f"{amount(self.bytes / kernels, 'B/s')}, at {digits(self.flops_per_byte)} FLOPs a byte."
         )
         yield from self.notes
         yield Chart("Time by kernel, coloured by its bound.", partial(charts.times, self.kernels))

@@ -88,6 +88,8 @@ class Step:
             seed = mixed(seed, tw.asarray(np.int32(self.sharding.rank)))
         with nn.training(seed, frozen), tw.mixed_precision(self.precision):
             loss = self.loss(parameters, *batch)
+        if isinstance(loss, tuple | list | dict):
+            raise InputError(f"the loss gives a {type(loss).__name__}, but must give one float")
         for name, array in self.tree.originals.items():
             if id(array) in constants.get():
                 raise InputError(

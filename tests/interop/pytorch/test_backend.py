@@ -189,6 +189,17 @@ def test_a_boolean_power_of_booleans_is_boolean():
     assert_close(compiled(lambda x: x**True)(x), x**True)
 
 
+def test_a_profile_has_no_line_of_the_bridge():
+    model, x = (
+        compiled(torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.GELU())),
+        torch.ones(3, 8),
+    )
+    with tw.profile() as run:
+        model(x).sum().backward()
+    files = {row.origin.file for row in run.report().kernels if row.origin}
+    assert files and not any(file.startswith(tw.__path__[0]) for file in files)
+
+
 def test_padding_keeps_large_integers():
     x = torch.tensor([2**53 + 1, 123456789])
     assert compiled(lambda x: F.pad(x, (1, 0), value=-100))(x).tolist() == [-100, *x.tolist()]

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import re
 from time import perf_counter
 from typing import Any
 
@@ -15,6 +14,7 @@ from tilewright.interop.pytorch.frozen import Freezer
 from tilewright.interop.pytorch.partition import Part, is_view, known_size
 from tilewright.interop.pytorch.segment import Segment, Uncompilable
 from tilewright.interop.pytorch.sizes import Sizes, example
+from tilewright.interop.pytorch.translation import origin_of
 from tilewright.interop.reports import Fallback, open_reports, record
 from tilewright.ir.types import resolve
 
@@ -133,5 +133,5 @@ def _computes(node: fx.Node) -> bool:
 
 
 def _source(node: fx.Node) -> str:
-    places = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    return ":".join(places[-1]) if places else ""
+    origin = origin_of(node)
+    return f"{origin.file}:{origin.line}" if origin else ""

@@ -56,11 +56,11 @@ def operands(node: fx.Node) -> list[fx.Node]:
     return found
 
 
-def _origin(node: fx.Node) -> origins.Origin | None:
-    """The innermost line outside PyTorch that it recorded for the node."""
+def origin_of(node: fx.Node) -> origins.Origin | None:
+    """The innermost line that PyTorch recorded for the node: outside itself, if there is one."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
-    own = (each for each in reversed(frames) if not each[0].startswith(torch.__path__[0]))
-    return next((origins.Origin(file, int(line)) for file, line in own), None)
+    own = [each for each in frames if not each[0].startswith(torch.__path__[0])]
+    return next((origins.Origin(file, int(line)) for file, line in reversed(own or frames)), None)
 
 
 def _is_empty(tensor: torch.Tensor) -> bool:
@@ -115,7 +115,7 @@ class Translation:
         given = [self._argument(node, each) for each in arguments(node)]
         if weight and row.weight:
             given[row.weight] = weight
-        with origins.imposed(_origin(node)):
+        with origins.imposed(origin_of(node)):
             results = row.lower(next(filter(None, specs)), *given)
         pairs = zip([results] if is_one else results, specs, strict=True)
         checked = [spec and self._checked(result, spec) for result, spec in pairs]
