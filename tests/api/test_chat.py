@@ -55,6 +55,20 @@ def test_a_real_template_gives_the_ids_of_transformers():
     assert forward.batches[0].tokens.tolist() == transformers_ids(smol_folder())
 
 
+@pytest.mark.parametrize("trims", [False, True])
+def test_a_final_message_is_continued_as_in_transformers(tmp_path, trims):
+    folder = tmp_path if trims else smol_folder()
+    if trims:
+        write_checkpoint(folder, TEMPLATE)
+    messages = [*MESSAGES, {"role": "assistant", "content": "a b "}]
+    model, forward = smol_model(folder=folder)
+    model.chat(messages, max_new_tokens=1, continue_final_message=True)
+    expected = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        messages, continue_final_message=True, return_dict=False
+    )
+    assert forward.batches[0].tokens.tolist() == expected
+
+
 @pytest.mark.parametrize("place", ["chat_template.jinja", "chat_template.json", "config", "named"])
 def test_there_is_one_bos_when_template_and_tokenizer_both_add_it(tmp_path, place):
     write_checkpoint(tmp_path, TEMPLATE, place)

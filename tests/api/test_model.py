@@ -40,7 +40,9 @@ def test_every_form_of_prompt_gives_the_same_generation(fake):
     assert model.generate(forms, max_new_tokens=5) == [expected] * 5
     assert model.generate(np.array([ids, ids]), max_new_tokens=5) == [expected] * 2
     assert model.generate([]) == model.generate(iter([])) == []
-    np.testing.assert_array_equal(model.logits(np.array(ids))[-1], forward.rule(ids))
+    for form in ids, [ids]:
+        np.testing.assert_array_equal(model.logits(np.array(form))[-1], forward.rule(ids))
+    assert model.tokenizer.encode("Once upon") == ids
 
 
 @pytest.mark.parametrize(
@@ -53,10 +55,11 @@ def test_every_form_of_prompt_gives_the_same_generation(fake):
         ([SMOL_VOCABULARY], {}, "outside the vocabulary"),
         ("word " * 300, {}, "301 tokens, but the context holds 256"),
         ("a\ud800", {}, "not valid Unicode at character 1"),
+        ([[0, 5]], {"attention_mask": [[0, 1]]}, "padding would be read as text"),
         ("hi", {"logit_bias": {-1: 1}}, "logit_bias has token id -1"),
         ("hi", {"eos_token_id": 10**6}, "eos_token_id has token id 1000000"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_requests_are_refused_before_any_text_is_read(fake, prompt, options, message):
     for method in (fake[0].generate, fake[0].stream):

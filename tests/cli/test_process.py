@@ -1,5 +1,6 @@
 """What needs a real process: signals, pipes and terminals."""
 
+import json
 import os
 import pty
 import select
@@ -47,6 +48,17 @@ def test_ctrl_c_ends_generate_without_a_traceback():
         process.send_signal(signal.SIGINT)
         out, err = process.communicate(timeout=PATIENCE)
     assert (process.returncode, out[-1:], err) == (130, b"\n", b"Preparing [weights]...\n")
+
+
+def test_a_piped_prompt_is_the_same_however_it_was_saved():
+    def answer(prompt):
+        options = "-", "--raw", "--json", "--max-new-tokens", "1"
+        with running("generate", *options, stdin=subprocess.PIPE) as process:
+            out, err = process.communicate(prompt, PATIENCE)
+        return json.loads(out)["prompt_tokens"] if out else err
+
+    assert answer(b"\xef\xbb\xbfa \r\nb") == answer(b"a \nb")
+    assert b"not valid Unicode at character 1" in answer(b"a\xff")
 
 
 def test_a_closed_pipe_is_quiet():

@@ -99,6 +99,12 @@ def test_a_bias_and_ignore_eos(server, tokenizer):
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (30, "length")
 
 
+def test_a_final_message_is_continued(server):
+    begun = [*ASK, {"role": "assistant", "content": "The capital of France is"}]
+    reply = chat(server, begun, temperature=0, extra_body={"continue_final_message": True})
+    assert reply.choices[0].message.content.startswith(" Paris")
+
+
 def test_the_client_parses_structured_output(server):
     class Capital(pydantic.BaseModel):
         city: str = pydantic.Field(max_length=20)

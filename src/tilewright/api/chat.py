@@ -10,6 +10,7 @@ from tilewright.models.hub import TOOL_TEMPLATE
 
 Message = Mapping[str, Any]
 """A "role", its "content", and whatever else the template reads."""
+_END_MARK = "TILEWRIGHT_ENDS_HERE"
 
 
 class ChatTemplate:
@@ -48,6 +49,16 @@ class ChatTemplate:
             if name in own or not isinstance(name, str):
                 raise InputError(f"chat_template_kwargs cannot set {name!r}")
         return render(source, **{"documents": None, **(variables or {}), **own})
+
+    def render_unfinished(self, messages: Sequence[Message], tools: Any, variables: Any) -> str:
+        """Likewise, but ending with the last message's text, trimmed if the template trims it."""
+        *earlier, last = checked_messages(messages)
+        marked = [*earlier, {**last, "content": f"{last['content']}{_END_MARK} "}]
+        whole = self.render(marked, tools, variables, add_generation_prompt=False)
+        text, mark, rest = whole.rpartition(_END_MARK)
+        if not mark:
+            raise InputError("continue_final_message: this chat template drops the last message")
+        return text if rest.startswith(" ") else text.rstrip()
 
 
 def read_chat_template(folder: Path) -> ChatTemplate | None:

@@ -24,7 +24,7 @@ from tilewright.errors import InputError
 type Prompt = str | Sequence[int] | NDArray[np.integer[Any]]
 _MISTAKES: dict[type, str] = {
     dict: "; messages go to chat",
-    str: "; only generate takes several prompts",
+    **dict.fromkeys((str, list), "; only generate takes several prompts"),
 }
 
 
@@ -119,9 +119,12 @@ class Generating(Loaded):
         messages: Sequence[Message],
         tools: Sequence[Tool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """The token ids that `chat` continues."""
-        text = self._require_template().render(messages, tools, chat_template_kwargs)
+        template = self._require_template()
+        render = template.render_unfinished if continue_final_message else template.render
+        text = render(messages, tools, chat_template_kwargs)
         # The template writes its own special tokens; the tokenizer's would be a second BOS.
         return self._encode(text, add_special_tokens=False)
 
@@ -160,10 +163,11 @@ class Generating(Loaded):
         rest = dict(options)
         tools, choice = rest.pop("tools", None), rest.pop("tool_choice", None)
         variables = rest.pop("chat_template_kwargs", None)
+        continues = bool(rest.pop("continue_final_message", None))
         toolbox = Toolbox(tools or [], choice, rest.pop("parallel_tool_calls", None) is not False)
         settings = self._resolve(rest, toolbox if tools else None)
-        ids = self.chat_prompt(messages, tools, variables)
-        return self._transcript(ids, settings, new_text=True)
+        ids = self.chat_prompt(messages, tools, variables, continues)
+        return self._transcript(ids, settings, new_text=not continues)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -203,7 +207,9 @@ class Generating(Loaded):
             # A decoder has nothing to continue, but special tokens alone make a source text.
             is_empty = not prompt and self.engine.start_token is None
             return [] if is_empty else self._encode(prompt, add_special_tokens=True)
-        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        ids: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if getattr(prompt, "ndim", 0) == 2 and len(ids) == 1:  # as transformers' tokenizers give
+            (ids,) = ids
         if not isinstance(ids, list | tuple | range):
             raise InputError(f"a prompt is a str or a list of token ids, not {type(ids).__name__}")
         for token in ids:

@@ -52,12 +52,13 @@ class Options(TypedDict, total=False):
 
 
 class ChatOptions(Options, total=False):
-    """The keywords of `chat`. These have the names and the meanings of OpenAI's API."""
+    """The keywords of `chat`. They have the names and meanings of OpenAI's API, or of vLLM's."""
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
 
 
 def is_integer(value: object) -> bool:
@@ -136,6 +137,8 @@ _RULES: dict[str, _Rule] = {
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _HINTS = {
+    "add_generation_prompt": "chat takes continue_final_message",
+    "attention_mask": "padding would be read as text, so pass the texts, or ids with no padding",
     "max_length": "use max_new_tokens",
     "pad_token_id": "prompts are never padded, so leave it out",
     "stop_strings": "use stop",

@@ -14,9 +14,11 @@ from tilewright.api.preparing import cache_keys, cache_label, plain_leaves, prep
 from tilewright.errors import InputError, TilewrightError
 from tilewright.models.checkpoint import FORMAT_VERSION, QUANTIZED
 from tilewright.progress import Progress
+from tilewright.sizes import format_size
 
 
-def quantize(name: str, precision: str, out: Path, progress: Progress, **settings: Any) -> None:
+def quantize(name: str, precision: str, out: Path, progress: Progress, **settings: Any) -> str:
+    """Returns a line about what it wrote."""
     if precision.lower() not in CPU.precisions:
         raise InputError(f"the precision is {precision!r}: use {', '.join(CPU.precisions)}")
     with new_folder(out) as partial:
@@ -28,6 +30,8 @@ def quantize(name: str, precision: str, out: Path, progress: Progress, **setting
         metadata = {"tilewright_format": str(FORMAT_VERSION), "precision": precision.lower()}
         write_model(partial / QUANTIZED, tensors, metadata, chosen.checkpoint.folder)
         plan(partial)  # it must open without the original
+    size = format_size((out / QUANTIZED).stat().st_size)
+    return size + ", with the original weights for the shortest texts" * chosen.needs_finer_copy
 
 
 def fill_cache(name: str, progress: Progress, **settings: Any) -> None:

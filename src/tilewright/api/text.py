@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Collection, Sequence
 from copy import copy
 from functools import cached_property
@@ -63,7 +64,9 @@ class Tokenizer:
         path = vocabulary.find_file(folder)
         return None if path is None else cls(path, lower_case)
 
-    def encode(self, text: str, *, max_context: int, add_special_tokens: bool) -> list[int]:
+    def encode(
+        self, text: str, *, max_context: int = sys.maxsize, add_special_tokens: bool = True
+    ) -> list[int]:
         """The ids of `text`. A text far past `max_context` is refused without reading it all."""
         size = 16 * max_context + 1024
         while True:

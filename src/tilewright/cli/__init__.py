@@ -14,9 +14,11 @@ def _skip_last_collection() -> None:
 
 def main() -> None:
     """Run the command in `sys.argv`, and exit."""
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # models write characters that locales lack
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # models write characters that locales lack
+    if isinstance(sys.stdin, io.TextIOWrapper):  # the tokenizer names any byte that was escaped
+        encoding = None if sys.stdin.isatty() else "utf-8-sig"
+        sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
     atexit.register(_skip_last_collection)
     try:
         from tilewright.cli.app import run  # in here, so that Ctrl-C during imports is quiet too

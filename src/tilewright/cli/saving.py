@@ -22,5 +22,5 @@ def quantize(model: str, precision: str, out: Path, **shared: Any) -> None:
     from tilewright.api.saving import quantize  # late, so that --help needs no compiler
 
     with closing(ProgressDisplay()) as progress:
-        quantize(model, precision, out, progress, **given(shared, arg.LOADING))
-    notify(f"[wrote {out}]")
+        summary = quantize(model, precision, out, progress, **given(shared, arg.LOADING))
+    notify(f"[wrote {out}: {summary}]")

@@ -115,6 +115,7 @@ class Chat(Generating):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
 
 
 class Completion(Generating):

@@ -31,6 +31,7 @@ class ChatReply(Reply):
             "tool_choice": body.tool_choice,
             "parallel_tool_calls": body.parallel_tool_calls,
             "chat_template_kwargs": body.chat_template_kwargs,
+            "continue_final_message": body.continue_final_message,
         }
         messages = [_message(each, f"messages[{n}]") for n, each in enumerate(body.messages)]
         self._begun: set[int] = set()

@@ -93,6 +93,7 @@ def test_fields_and_ids(read):
         ("in.txt", ' { "text": "a" }', "--format jsonl"),
         ("in.txt", json.dumps([{"text": "a"}, {"text": "b"}]), "one JSON document"),
         ("in.txt", json.dumps(["a", "b"]), "one JSON document"),
+        ("in.json", json.dumps([{"text": "a"}, {"text": "b"}]) + "\n", "one JSON document"),
         ("in.json", json.dumps([{"text": "a"}], indent=1), "one JSON document"),
     ],
 )

@@ -78,9 +78,9 @@ class Input:
             "--id-field": id_field,
         }
         lines = self._lines()
-        first = list(islice(lines, 1))
-        for _, _, line in first:
-            if problem := _opening_problem(line, stated):
+        first = list(islice(lines, 2))
+        for _, _, line in first[:1]:
+            if problem := _opening_problem(line, stated, is_alone=len(first) == 1):
                 raise InputError(f"{name} {problem}")
         self.rows = (self._row(*line) for line in chain(first, lines))
 
@@ -104,7 +104,10 @@ class Input:
                 id, tools = self._id(value), value.get("tools")
                 value = self._field(value)
             elif not isinstance(value, str):
-                raise InputError(f"{reprlib.repr(value)} is no object or string: {_SPLIT_ARRAY}")
+                raise InputError(
+                    f"{reprlib.repr(value)} is no object or string: "
+                    f"put it under {self._fields[0]!r}, or if it holds rows, {_SPLIT_ARRAY}"
+                )
         except InputError as error:
             return Row(number, end, id=id, error=str(error))
         return Row(number, end, value, id, tools=tools)
@@ -136,7 +139,8 @@ def _format_of(name: str) -> Format | None:
     if suffix in _TABLE_SUFFIXES:
         raise InputError(
             f"{name} is a {suffix} table, and only lines and JSON Lines are read: "
-            "convert it, or pass --format lines if each whole line is a text"
+            "convert it, as pandas does with to_json(FILE, orient='records', lines=True); "
+            "or pass --format lines if each whole line is a text"
         )
     if suffix in _ARCHIVE_SUFFIXES:
         raise InputError(f"{name} is compressed: unpack it, or pipe it in and give - as the file")
@@ -152,14 +156,15 @@ def _measure(file: BinaryIO) -> tuple[int, str]:
     return size, digest
 
 
-def _opening_problem(line: bytes, format: Format | None) -> str | None:
+def _opening_problem(line: bytes, format: Format | None, is_alone: bool) -> str | None:
     """What the first row shows to be wrong with the whole file."""
     if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line:
         return "is UTF-16, UTF-32 or binary, or has NUL bytes: save it as UTF-8 text"
     if format != "lines" and b"\r" in line.strip():
         return "ends its lines with CR alone: save it with LF or CRLF, or pass --format lines"
     is_indented = line.strip() in (b"[", b"{", b"[{")
-    if (format != "lines" and is_indented) or (format is None and _ARRAY.match(line)):
+    is_array = (format is None or is_alone) and _ARRAY.match(line)
+    if format != "lines" and (is_indented or is_array):
         return f"is one JSON document: {_SPLIT_ARRAY}; or pass --format lines to read it as text"
     if format is None and _OBJECT.match(line):
         return "looks like JSON Lines: pass --format jsonl, or --format lines to read it as text"
