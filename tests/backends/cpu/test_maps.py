@@ -214,6 +214,26 @@ def test_a_product_keeps_zeros_infinities_and_nan(device):
     assert list(map(repr, result)) == list(map(repr, expected))
 
 
+@pytest.mark.parametrize("shape", [(3_000_001,), (5, 100_003), (100_003, 5)])
+def test_the_error_of_a_sum_of_computed_terms_does_not_grow(isa, shape):
+    x, axis = 1 + normal(*shape) / 1000, int(np.argmax(shape))
+    expected = (x * x).sum(axis, np.float64)
+    np.testing.assert_allclose(tw.jit(lambda x: tw.sum(x * x, axis))(x), expected, rtol=2**-23)
+
+
+@pytest.mark.parametrize("size", [1e-21, 1e21])
+def test_pairs_of_computed_factors_may_leave_the_range(isa, size):
+    x = np.ones((64, 64), "f")  # some row has its two first factors in one pair, at any width
+    x[:, 0], x[np.arange(1, 33), np.arange(1, 33)], x[:, 41], x[:, 62] = (
+        size,
+        size,
+        1 / size,
+        1 / size,
+    )
+    expected = x[1:33].prod(1, np.float64)
+    np.testing.assert_allclose(tw.jit(lambda x: tw.prod(abs(x), 1))(x[1:33]), expected, rtol=1e-6)
+
+
 def test_parts_of_a_product_may_leave_the_range(device):
     rising, rows = np.arange(36_000, dtype="f"), np.repeat(np.float32([[0.5], [2]]), 200, 1)
     columns = tw.jit(lambda x: tw.prod(x, 0), shapes={"x": ("m", "n")})(rising.reshape(-1, 3)[::10])

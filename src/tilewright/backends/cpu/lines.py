@@ -114,6 +114,9 @@ class Reducer:
         dtype = self.dtype_of(node)
         self.neutral = k.value({"sum": 0, "prod": 1, "max": lowest(dtype)}[node.op], dtype)
         is_bare = source in frame.stored or source.kind is Kind.VIEW
+        # Widening takes longer than most expressions. Their terms have been rounded already, so
+        # little is lost if a few are combined first, and the error still does not grow with length.
+        self._is_rounded = source.type.dtype == "float32" and (self._is_dot or not is_bare)
         if node.op == "sum" and dtype == "float64" and k.isa.fma and is_bare:
             # Widening keeps the adders of AMD's cores busy, so a bare sum goes to the multipliers,
             # as x * 1 + total. If LLVM saw the one, it would turn that back into an addition.
@@ -132,7 +135,7 @@ class Reducer:
             return nan_maximum(total, value)
         if self._op == "prod":
             return total.astype("float64") * value.astype("float64")
-        if total.dtype == value.dtype and (self._is_dot or total.dtype == "int64"):
+        if total.dtype == value.dtype and (self._is_rounded or total.dtype == "int64"):
             return total + value
         is_widened = "float32" in (total.dtype, value.dtype)
         total, value = total.astype("float64"), value.astype("float64")
@@ -145,7 +148,7 @@ class Reducer:
         combined = Line(
             lines[0].width, lambda at: reduce(self.combine, [line.read(at) for line in lines])
         )
-        return combined if self._is_dot else combined.astype(self.neutral.dtype)
+        return combined if self._is_rounded else combined.astype(self.neutral.dtype)
 
     def along(self, *lines: Line) -> list[Value]:
         """Each line's total. They are alike in width and cuts, and are read side by side."""
@@ -182,14 +185,27 @@ class Reducer:
             line.sweep(k, multiply)
         return total.value
 
+    def _pairing(self, neutral: Value) -> Callable[[Value, Value], Value] | None:
+        """What joins a vector's halves before they are widened."""
+        if not (self._is_rounded and neutral.dtype == "float64" and self.k.wide > self.k.lanes):
+            return None
+        if self._op == "sum":
+            return operator.add
+        # A denormal pair has lost digits, which `_rescued` sees only if it is flushed to zero.
+        return operator.mul if self.k.isa.architecture == "x86_64" else None
+
     def _totals(self, lines: Sequence[Line], neutral: Value) -> list[Value]:
-        k = self.k
-        totals = [k.variable(neutral.splat(k.wide)) for _ in lines]
+        k, pair = self.k, self._pairing(neutral)
+        lanes = k.wide // 2 if pair else k.wide
+        totals = [k.variable(neutral.splat(lanes)) for _ in lines]
 
         def add(at: Column, first: Value) -> None:
             values = first, *(line.read(at).splat(k.wide) for line in lines[1:])
             for total, value in zip(totals, values, strict=True):
-                total.value = self.combine(total.value, _padded_with(neutral, value, at))
+                value = _padded_with(neutral, value, at)
+                if pair:
+                    value = pair(value.shuffle(range(lanes)), value.shuffle(range(lanes, k.wide)))
+                total.value = self.combine(total.value, value)
 
         lines[0].sweep(k, add)
         return [total.value.across(self.combine) for total in totals]
