@@ -226,6 +226,15 @@ def test_a_files_rows_bring_their_own_tools(caller, tmp_path):
     assert called["token_ids"] == expected.token_ids and "tools need" in refused["error"]
 
 
+def test_a_tool_with_empty_properties_gets_no_arguments(caller):
+    parameters = {"type": "object", "properties": {}}
+    tools = [{"type": "function", "function": {"name": "now", "parameters": parameters}}]
+    caller.wish = caller.spell(("now", {"city": "Oslo"}))
+    caller._start = len(caller.model.chat_prompt(ASK, tools))
+    (call,) = caller.model.chat(ASK, tools=tools, parallel_tool_calls=False).tool_calls
+    assert json.loads(call.arguments) == {}
+
+
 def test_several_calls(caller):
     if caller.style != "bare":
         calls = ("weather_now", {}), ("weather", {"city": "Oslo", "days": 1})

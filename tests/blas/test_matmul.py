@@ -388,6 +388,33 @@ def test_grouped_matmul(device, precision, groups, n, k, is_packed):
 
 
 @pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
+def test_a_repeated_grouped_product_is_checked_as_the_first_was(is_packed):
+    x, weights = values((5, 9), "f"), values((3, 9, 9), "f")
+    right = tw.pack(weights) if is_packed else weights
+    for groups in [2, 0, 3], [0, 1, 4], [5, 0, 0]:
+        own, chosen = x.copy(), np.repeat(range(3), groups)
+        for out in None, np.empty_like(x), own:
+            result = tw.grouped_matmul(own, right, groups, out=out)
+            assert_product(result[:, None], x[:, None], weights[chosen])
+    for groups, out in (
+        ([2, 2, 2], None),
+        ([5, 0], None),
+        ([6, -1, 0], None),
+        ([5, 0, 0], x[:4] + 0),
+    ):
+        with pytest.raises(tw.InputError):
+            tw.grouped_matmul(x, right, groups, out=out)
+
+
+def test_what_the_language_and_the_library_cannot_share_is_named():
+    x = values((3, 3), "f")
+    with pytest.raises(tw.InputError, match="no packed or sparse matrix"):
+        tw.jit(lambda a: a @ tw.pack(x))(x)
+    with pytest.raises(tw.ShapeError, match="must be element-wise"):
+        tw.matmul(x, x, activation=tw.softmax)
+
+
+@pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "packed"])
 def test_masked_groups_use_only_their_first_rows(device, is_packed):
     x, weights, bias = values((4, 40, 33), "f"), values((4, 33, 20), "f"), values((4, 20), "f")
     groups, right = [40, 0, 17, 1], tw.pack(weights) if is_packed else weights

@@ -229,3 +229,23 @@ def test_attention_takes_the_shapes_that_pytorchs_does(shapes):
         np.testing.assert_allclose(*pair, atol=1e-4)
     with pytest.raises(tw.ShapeError, match=r"as wide as queries.*\(3, 8\), \(7, 4\), \(7, 4\)"):
         tw.attention(normal(3, 8), normal(7, 4), normal(7, 4))
+
+
+def test_tensors_have_numpys_methods():
+    def uses(_, x):
+        shaped = x.reshape(-1, 4), x.reshape((4, 6)), x.transpose(1, 0, 2), x.transpose(), x.ravel()
+        reduced = x.sum(), x.mean(axis=1, keepdims=True), x.max(0), x.argmin(-1), (x > 3).any(1)
+        return *shaped, *reduced, x.astype("int32"), x.clip(2, 5) * x.size, x.swapaxes(0, 2)
+
+    assert_as_numpy(uses, np.arange(24, dtype="f").reshape(2, 3, 4), strict=False)
+    with pytest.raises(AttributeError, match=r"use tw\.exp"):
+        tw.jit(lambda x: x.exp())(normal(2))
+
+
+def test_a_python_integer_has_a_gradient_of_zero():
+    assert tw.grad(lambda a, b: a * b["n"], argnums=(0, 1))(2.0, {"n": 7}) == (7, {"n": 0})
+
+
+def test_an_argument_in_float64_is_named():
+    with pytest.raises(tw.InputError, match=r"not float64.*\(x came as float64\)$"):
+        tw.jit(lambda w, x: x @ w, shapes={"x": ["m", 3]})(normal(3, 1), np.ones((4, 3)))

@@ -21,7 +21,7 @@ Tool = Mapping[str, Any]
 """As in OpenAI's API: {"type": "function", "function": {"name": ..., "parameters": ...}}."""
 
 _NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_SILENT_KEYS = {"type", "properties", "required", "title", "description"}
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,10 @@ class Toolbox:
         if self.names:
             for index, name in enumerate(self.names):
                 function = self._functions[name]
-                schema = {**(function.get("parameters") or _NO_PARAMETERS), "type": "object"}
+                schema = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
+                is_bare = schema.get("properties") == {} and not schema.get("required")
+                if is_bare and schema.keys() <= _SILENT_KEYS:
+                    schema["additionalProperties"] = False  # or the model could make some up
                 rules[f"arguments_{index}"] = json_rule(schema, bool(function.get("strict")))
             rules["call"] = " | ".join(
                 f"{literal(name + form.middle)} arguments_{index}"

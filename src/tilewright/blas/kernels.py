@@ -15,7 +15,7 @@ from tilewright.backends.cpu.matmul.loading import Builtin, load_multiply, load_
 from tilewright.backends.cpu.matmul.recipe import Recipe
 from tilewright.blas import tuned
 from tilewright.blas.heard import Heard
-from tilewright.errors import InputError
+from tilewright.errors import InputError, ShapeError
 from tilewright.lang.eager import eager
 from tilewright.lang.tracing import trace_elementwise
 
@@ -96,6 +96,8 @@ def traced(activation: ActivationChoice) -> Activation | None:
     except TypeError as error:
         advice = "write it with operators and tilewright's functions, such as tw.tanh"
         raise InputError(f"activation cannot be traced ({error}): {advice}") from error
+    except ShapeError as error:
+        raise ShapeError(f"activation must be element-wise, but on one number: {error}") from None
 
 
 def _state(function: Callable[..., Any]) -> tuple[object, ...] | None:

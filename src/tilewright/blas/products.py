@@ -5,19 +5,17 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from tilewright.backends.cpu.pool import address
 from tilewright.backends.devices import gpu_for, is_on_gpu, is_tensor
 from tilewright.backends.listening import listener
 from tilewright.blas import algorithms, foreign, kernels, rules
 from tilewright.blas.dense import Product
 from tilewright.blas.kernels import ActivationChoice, heard_shortcuts, latest, shortcuts
-from tilewright.blas.options import options, options_for
+from tilewright.blas.options import for_groups, options, options_for
 from tilewright.blas.packed import PackedMatrix
 from tilewright.blas.planning import plan_into
 from tilewright.blas.right_operand import RightOperand
@@ -62,6 +60,8 @@ def matmul(
         if isinstance(a, Tensor) or isinstance(b, Tensor):
             if not is_plain or out is not None or bias is not None:
                 raise InputError("matmul: inside tw.jit it takes no options; write a @ b + bias")
+            if isinstance(b, RightOperand) or is_sparse(a) or is_sparse(b):
+                raise InputError("matmul: inside tw.jit it takes no packed or sparse matrix")
             return a @ b
         if run := _on_gpu("matmul", device, a, b, out=out, bias=bias):
             if algorithm is not None:
@@ -208,14 +208,23 @@ def grouped_matmul(
     name, activation = "grouped_matmul", kernels.settled(activation)
     if isinstance(weights, list | tuple):
         raise InputError(f"{name}: weights is one array of [groups, K, N]: stack it, and pack that")
+    key, right = None, weights.facade if type(weights) is PackedMatrix else weights
+    is_plain = type(x) is type(right) is np.ndarray and x.ndim == 2 and bias is device is None
+    if is_plain and isinstance(out, np.ndarray | None) and isinstance(precision, str | None):
+        kind = weights.dtype if right is weights else weights.token
+        key = x.dtype, kind, out is None or out.dtype, activation, precision  # as `matmul`'s
+        # A profiler must be told which matrices are used.
+        if not profiler() and (kernel := shortcuts.get(key)):
+            grouping = for_groups(_group_counts(x, right, group_sizes))
+            if (result := kernel(x, right, out, None, grouping)) is not None:
+                return result
     if run := _on_gpu(name, device, x, weights, out=out, bias=bias):
         return run(out, x, weights, precision, activation, bias, group_sizes)
     product = Product(name, x, weights, precision, activation, ("x", "weights"))
-    shape = rules.grouped_shape(product.a.shape, product.b.shape)
-    (groups, _, columns), is_masked = product.b.shape, len(shape) == 3
-    sizes = foreign.to_numpy(f"{name}: group_sizes", group_sizes)
-    sizes = rules.group_sizes(sizes, groups, shape[-2], is_masked)
-    product.used_groups = int(np.count_nonzero(sizes))
+    counts = _group_counts(product.a, product.b, group_sizes)
+    shape = *product.a.shape[:-1], (columns := product.b.shape[2])
+    groups, is_masked = len(counts), len(shape) == 3
+    product.used_groups = groups - counts.count(0)
     if bias is not None:
         bias = foreign.to_numpy(f"{name}: bias", bias)
         bias = rules.checked_bias(name, bias, (groups, columns), product.result_type)
@@ -224,23 +233,26 @@ def grouped_matmul(
     def compute(target: np.ndarray, _: None) -> None:
         if target.dtype == np.int64:
             raise InputError(f"{name}: out has the type int64, but must be int32")
-        counts, job = sizes.tolist(), (grouping := options())["job"]
-        bounds = np.array([0, *accumulate(counts)], np.int64)
-        job["groups"], job["m"] = address(bounds), max(counts, default=0)
-        # Every group sees all of the result, and writes only its own rows.
-        repeated = (groups, *target.shape), (0, *target.strides)
         own_bias = None if bias is None else bias.copy()  # it may overlap `out`
-        product.run(np.lib.stride_tricks.as_strided(target, *repeated), own_bias, grouping)
+        product.run(target, own_bias, for_groups(counts))
+        if key:
+            product.remember(key, rules.type_name(target))
 
     def compute_masked(target: np.ndarray, _: None) -> None:
-        used = np.arange(shape[1]) < sizes[:, None]
-        product.a, rows = product.a[used], np.empty((sizes.sum(), columns), target.dtype)
+        used = np.arange(shape[1]) < np.array(counts)[:, None]
+        product.a, rows = product.a[used], np.empty((sum(counts), columns), target.dtype)
         compute(rows, None)
         if out is None:
             target.fill(0)
         target[used] = rows
 
     return _into(product, shape, out, None, compute_masked if is_masked else compute, (x, weights))
+
+
+def _group_counts(x: np.ndarray, weights: np.ndarray, sizes: Any) -> list[int]:
+    shape = rules.grouped_shape(x.shape, weights.shape)
+    sizes = foreign.to_numpy("grouped_matmul: group_sizes", sizes)
+    return rules.group_sizes(sizes, len(weights), shape[-2], is_masked=len(shape) == 3)
 
 
 def _into(

@@ -83,18 +83,18 @@ def grouped_shape(x: Shape, weights: Shape) -> Shape:
     return *x[:-1], weights[2]
 
 
-def group_sizes(sizes: np.ndarray, groups: int, rows: int, is_masked: bool) -> np.ndarray:
+def group_sizes(sizes: np.ndarray, groups: int, rows: int, is_masked: bool) -> list[int]:
     where = "grouped_matmul: group_sizes"
     if sizes.shape != (groups,) or (groups and sizes.dtype.kind not in "iu"):
         raise ShapeError(f"{where} must be {groups} integers, not {sizes.shape} of {sizes.dtype}")
-    counts = sizes.tolist()
+    counts: list[int] = sizes.tolist()
     if min(counts, default=0) < 0:
         raise InputError(f"{where} holds the negative size {min(counts)}")
     if is_masked and max(counts, default=0) > rows:
         raise ShapeError(f"{where} holds {max(counts)}, but a group has {rows} rows")
     if not is_masked and sum(counts) != rows:
         raise ShapeError(f"{where} adds up to {sum(counts)}, but x has {rows} rows")
-    return np.array(counts, np.int64)
+    return counts
 
 
 def check_out(where: str, own: Shape, dtype: str, shape: Shape, result: str) -> None:

@@ -75,7 +75,7 @@ def value_and_grad(
             else astype(g, source.type.dtype)
             for source in sources
         )
-        tree = trees.unflatten(skeleton, gradients)
+        tree = trees.unflatten(trees.with_zeros(skeleton), gradients)
         return result, tree[0] if isinstance(argnums, int) else tuple(tree)
 
     return _compiled(differentiated, function)

@@ -1,10 +1,11 @@
 """The value that a traced function computes with."""
 
+import math
 import operator
 from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partialmethod
+from functools import partial, partialmethod
 from importlib import import_module
 from types import EllipsisType
 from typing import Any, NoReturn
@@ -69,6 +70,13 @@ class NamedSize:
     __lshift__ = __rshift__ = __and__ = __abs__ = __array__ = __array_ufunc__ = _needed
 
 
+# NumPy's methods that are the language's functions of the same name.
+_METHODS = {
+    "all", "any", "argmax", "argmin", "astype", "clip", "cumsum", "max", "mean", "min", "prod",
+    "repeat", "round", "squeeze", "std", "sum", "swapaxes", "var",
+}  # fmt: skip
+
+
 @dataclass(frozen=True)
 class Annotation:
     """What `Tensor["m", 64]` stands for."""
@@ -114,8 +122,31 @@ class Tensor:
             raise ShapeError(f"mT: {show(self.node.type.shape)} is no matrix")
         return Tensor(permuted(self.node, (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)))
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"a tensor has no {name!r}: use functions, as in tw.sum(x)")
+    @property
+    def size(self) -> int:
+        return int(math.prod(self.shape))
+
+    def reshape(self, *shape: Any) -> Tensor:
+        result: Tensor = _language().reshape(self, _spread(shape))
+        return result
+
+    def transpose(self, *axes: Any) -> Tensor:
+        result: Tensor = _language().transpose(self, _spread(axes) if axes else None)
+        return result
+
+    def flatten(self) -> Tensor:
+        return self.reshape(-1)
+
+    ravel = flatten
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            return partial(getattr(_language(), name), self)
+        remedy = f"use tw.{name}" if name in _language().__all__ else "use tw's functions"
+        raise AttributeError(f"a tensor has no {name!r}: {remedy}")
+
+    def __format__(self, specification: str) -> str:
+        return repr(self)
 
     def __bool__(self) -> NoReturn:
         raise InputError(
@@ -239,6 +270,11 @@ class Tensor:
 
 Operand = Tensor | np.ndarray | float
 Axes = int | Sequence[int] | None
+
+
+def _spread(arguments: tuple[Any, ...]) -> Any:
+    """NumPy's methods take one sequence, or its items."""
+    return arguments[0] if len(arguments) == 1 and not isinstance(arguments[0], int) else arguments
 
 
 def _language() -> Any:

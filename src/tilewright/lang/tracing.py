@@ -84,6 +84,10 @@ class Call(NamedTuple):
     gpu: Device | None
     stored: tuple[Stored | None, ...] = ()  # where the arrays and types are those of the memory
 
+    def parameters_in(self, dtype: str) -> list[str]:
+        pairs = zip(self.parameters, self.types, strict=True)
+        return sorted({name for name, kind in pairs if kind.dtype == dtype})
+
     def as_stored(self, donated: Container[str], gapped: set[Stored]) -> Call:
         """With each large, transposed or sliced array as it lies in memory.
 
@@ -277,6 +281,8 @@ class Jitted:
             except (InputError, AttributeError, TypeError) as error:
                 if "'Tensor' does not support ufuncs" in str(error):
                     error.args = ("NumPy's functions cannot be traced: use tw's, such as tw.exp",)
+                if "not float64" in str(error) and (wide := call.parameters_in("float64")):
+                    error.args = (f"{error} ({', '.join(wide)} came as float64)",)
                 # Any other error is met again with every size fixed, so that it shows numbers.
                 wanted = error.names if isinstance(error, UnknownSizeError) else set(call.sizes)
                 if not isinstance(error, ShapeError) or wanted.isdisjoint(call.sizes):

@@ -54,6 +54,20 @@ def names(skeleton: Any, prefix: str = "") -> list[str]:
     return [name for key, child in pairs for name in names(child, f"{prefix}{key}.")]
 
 
+def with_zeros(skeleton: Any) -> Any:
+    """In place of Python's integers, except a module's, which are its settings."""
+    if skeleton is LEAF:
+        return LEAF
+    kind, payload, children = skeleton
+    if children is None:
+        return setting(0) if kind is int else skeleton
+    return (
+        skeleton
+        if issubclass(kind, Structure)
+        else (kind, payload, tuple(map(with_zeros, children)))
+    )
+
+
 def unflatten(skeleton: Any, leaves: Iterator[Any], made: list[Any] | None = None) -> Any:
     if skeleton is LEAF:
         return next(leaves)

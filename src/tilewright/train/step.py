@@ -110,7 +110,10 @@ class Step:
         """What the model has changed in itself, such as a batch norm's statistics."""
         after = trees.flatten(parameters, lambda x: isinstance(x, Tensor), leaves := list[Tensor]())
         if after != self.tree.skeleton:
-            raise InputError("the loss adds to its parameters, or changes their settings")
+            added = ", ".join(name for name in trees.names(after) if name not in self.tree.names)
+            if added:
+                raise InputError(f"the loss adds {added} to its parameters: return it instead")
+            raise InputError("the loss changes its parameters' settings, or removes one")
         pairs = zip(self.tree.names, given, leaves, strict=True)
         changed = {name: new for name, old, new in pairs if new is not old}
         for name in changed.keys() & self.tree.trained:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
 from tilewright.backends.cpu.matmul.recipe import deepest_exact
@@ -118,7 +119,9 @@ class Product:
                 raise ShapeError(f"{where} must be {groups} integers, not {sizes!r:.60}")
             return torch.as_tensor(sizes).contiguous()
         sizes = foreign.to_numpy(where, sizes.cpu() if is_tensor(sizes) else sizes)
-        return self.gpu.upload(rules.group_sizes(sizes, groups, rows, is_masked))
+        return self.gpu.upload(
+            np.array(rules.group_sizes(sizes, groups, rows, is_masked), np.int64)
+        )
 
     def _bias(self, bias: Any, shape: rules.Shape) -> torch.Tensor | None:
         if bias is not None:

@@ -134,13 +134,15 @@ def _multiply(k: Builder, recipe: Recipe, words: Pointer, arguments: Pointer) ->
         with k.loop(0, axes + 2) as axis:
             _require(k, other[axis].equals(shape[axis]) | other[axis].equals(1))
 
-    result = k.variable(out)
+    # Every group sees all of the result, and writes only its own rows.
+    absent = job.groups.equals(0).select(0, axes)
+    result, rank = k.variable(out), rank - absent
     with k.either(out.equals(context.objects.none)) as (new, existing):
         with new:
             with k.loop(0, axes + 2) as axis:
                 other[axis] = shape[axis]
-            other[axes] = has_rows.select(job.m, job.n)
-            result.value = context.objects.new_array(rank, other, context.c_type)
+            other[axes] = has_rows.select(shape[axes], job.n)
+            result.value = context.objects.new_array(rank, other + absent, context.c_type)
             k.return_if(result.value.equals(0), -1)
         with existing:
             array = _checked(k, out, context, context.c_type)
@@ -149,7 +151,7 @@ def _multiply(k: Builder, recipe: Recipe, words: Pointer, arguments: Pointer) ->
                 _require(k, _is_disjoint(k, recipe, context, arguments))
     k.outline(_describe, job.c.words, result.value, has_rows, has_columns, axes, other)
     with k.when(~out.equals(context.objects.none)):
-        with k.loop(0, axes + 2) as axis:
+        with k.loop(absent, axes + 2) as axis:
             _require(k, other[axis].equals(shape[axis]))
         k.call("Py_IncRef", out)
 
