@@ -23,6 +23,10 @@ def test_a_transposition_goes_by_blocks(shape, isa):
     x, y = normal(*shape), normal(*shape, seed=1).mT.copy()
     np.testing.assert_array_equal(tw.jit(lambda x, y: x.mT - y)(x, y), x.mT - y)
 
+    copy = tw.jit(lambda x: x.mT, shapes={"x": ("b", "m", "n")})
+    for each in x, y, x[:, :, :1].copy(), normal(2, 512, 9):
+        np.testing.assert_array_equal(copy(each), each.mT)
+
     def mixed(x, integers):
         """One operand is staged, one is broadcast, and one has another type."""
         return x.mT + x[0].T, x.mT * 2 + integers.mT

@@ -1,6 +1,7 @@
 """The map kernel's way with operands whose neighbouring lines share the cache lines that they read.
 
-A tile is a block of lines and columns. Floats are first turned in registers, into a buffer in L1.
+A tile is a block of lines and columns. Floats are first turned in registers, into a buffer in L1,
+or for a plain copy straight into the result.
 """
 
 from collections import defaultdict
@@ -17,6 +18,8 @@ from tilewright.ir.graph import Node
 from tilewright.ir.ops import Kind
 
 LINES, COLUMNS, MOST_STAGED = 32, 128, 4
+CROWDING = 512  # rows that are a multiple of this long fall in too few cache sets to write in turn
+MOST_DIRECT = 4 << 20  # elements: beyond L3, memory wants longer runs than a vector
 _LONG = defaultdict[str, int](lambda: 256)  # as named sizes are taken to be
 
 
@@ -50,20 +53,28 @@ class Transposition(Template):
         top, left = down * LINES, across * COLUMNS
         rows, columns = minimum(height - top, LINES), minimum(width - left, COLUMNS)
         staged = list(filter(self._can_stage, views))[:MOST_STAGED]
-        blocks = {view: k.stack("float32", LINES * COLUMNS) for view in staged}
-        for view, block in blocks.items():
+        first = tile.number // product(tiles[-2:]) * height + top
+
+        def source(view: Node) -> View:
             memory = frame.memory(view)
             strides = (k.value(4 * stride) for stride in memory.strides[-2:])
-            stage(
-                View(memory.at(*batch, top, left), *strides),
-                rows,
-                columns,
-                Target(block, 4 * COLUMNS),
-            )
+            return View(memory.at(*batch, top, left), *strides)
+
+        root = self.kernel.root
+        if root.op == "copy" and root.operands[0] in staged and not self.kernel.extras:
+            # Dense rows would be stored in whole vectors, past the end of the result's.
+            whole = source(root.operands[0])
+            is_direct = ~whole.has_dense_rows & (width % CROWDING > 0)
+            is_direct &= product(frame.shape(root)) <= MOST_DIRECT
+            with k.when(is_direct):
+                stage(whole, rows, columns, Target(frame.out + (first * width + left), 4 * width))
+            k.return_if(is_direct)
+        blocks = {view: k.stack("float32", LINES * COLUMNS) for view in staged}
+        for view, block in blocks.items():
+            stage(source(view), rows, columns, Target(block, 4 * COLUMNS))
 
         # Any others are gathered, so the lines take each vector of columns in turn.
         step = COLUMNS if len(blocks) == len(views) else k.wide
-        first = tile.number // product(tiles[-2:]) * height + top
         with k.blocks(left, left + columns, step) as (column, length), k.loop(0, rows) as row:
             given = {
                 view: memory_line(block + (row * COLUMNS - left), width)
