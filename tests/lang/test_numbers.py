@@ -1,5 +1,7 @@
 """Types and values at the edges, against NumPy and PyTorch."""
 
+import importlib
+
 import numpy as np
 import pytest
 import torch
@@ -249,3 +251,14 @@ def test_a_python_integer_has_a_gradient_of_zero():
 def test_an_argument_in_float64_is_named():
     with pytest.raises(tw.InputError, match=r"not float64.*\(x came as float64\)$"):
         tw.jit(lambda w, x: x @ w, shapes={"x": ["m", 3]})(normal(3, 1), np.ones((4, 3)))
+
+
+def test_a_module_outside_jit_gets_arrays():
+    layer, x = tw.nn.Linear(2, 3), normal(4, 2)
+    np.testing.assert_allclose(layer(x), x @ layer.weight + layer.bias, atol=1e-6, strict=True)
+    assert importlib.import_module("tilewright.nn") is tw.nn
+    assert importlib.import_module("tilewright.optim") is tw.optim
+
+
+def test_nested_lists_may_hold_tensors():
+    assert tw.jit(lambda rows: tw.sum(rows, 0) @ [1, 10])([[1.0, 2.0], [3.0, 4.0]]) == 64

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tilewright.cli import arguments as arg
 from tilewright.cli.arguments import argument
-from tilewright.errors import InputError
+from tilewright.errors import InputError, TilewrightError
 
 
 @arg.command(
@@ -16,6 +16,7 @@ from tilewright.errors import InputError
 )
 def run_file(file: Path, arguments: tuple[str, ...]) -> None:
     """Run a program in the tensor language."""
+    from tilewright.lang.blame import theirs
     from tilewright.lang.dialect import import_file  # late, so that --help needs no compiler
 
     sys.argv[:] = str(file), *arguments
@@ -24,3 +25,12 @@ def run_file(file: Path, arguments: tuple[str, ...]) -> None:
         import_file(file, "__main__")
     except SyntaxError as error:
         raise InputError(f"{error.filename}:{error.lineno}:{error.offset}: {error.msg}") from None
+    except TilewrightError, OSError:
+        raise
+    except Exception as error:  # the program's own mistake, among twenty frames of the tracer
+        import traceback
+
+        report = traceback.TracebackException.from_exception(error)
+        report.stack[:] = theirs(report.stack) or report.stack
+        report.print()
+        sys.exit(1)

@@ -54,7 +54,8 @@ def _infer_batched(queries: Type, keys: Type, values: Type, *mask: Type) -> Type
     scores = texts, rows, heads, length
     for each in mask:
         if not same_shape(broadcast("attention", each.shape, scores), scores):
-            raise ShapeError(f"attention: the mask is larger than the scores, {show(scores)}")
+            as_given = show((texts, heads, rows, length))
+            raise ShapeError(f"attention: the mask is larger than the scores, {as_given}")
     check_queries("attention", queries._replace(shape=queries.shape[1:]), known(kv_heads)[0])
     return queries
 

@@ -19,7 +19,9 @@ from tilewright.lang.tracing import Call, Jitted
 
 
 def _takes_tensors(annotation: Any) -> bool:
-    return annotation in (Tensor, Parameter.empty) or any(map(_takes_tensors, get_args(annotation)))
+    if isinstance(annotation, type):
+        return issubclass(annotation, (Tensor, trees.Structure, Parameter.empty))
+    return any(map(_takes_tensors, get_args(annotation)))
 
 
 class SelfNaming(Jitted):

@@ -57,7 +57,7 @@ def _uniform(inputs: int, *shape: int) -> np.ndarray:
 
 
 @eager
-def _forward(module: Module, *args: Any, **kwargs: Any) -> Any:
+def _forward(module: Module, *args: Tensor | Any, **kwargs: Tensor | Any) -> Any:
     return module.forward(*args, **kwargs)
 
 

@@ -139,6 +139,9 @@ class Tensor:
 
     ravel = flatten
 
+    def copy(self) -> Tensor:
+        return self
+
     def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
             return partial(getattr(_language(), name), self)
@@ -255,7 +258,7 @@ class Tensor:
     def __matmul__(self, other: Any) -> Tensor:
         from tilewright.lang.products import matmul
 
-        if not (isinstance(other, Tensor | np.ndarray | Packed) or is_tensor(other)):
+        if not (isinstance(other, Tensor | np.ndarray | Packed | list) or is_tensor(other)):
             return NotImplemented
         return matmul(self, other)
 
@@ -360,9 +363,14 @@ def to_node(value: Operand | Packed, number_type: str | None = None) -> Node:
 
 
 def _listed(items: Sequence[Any]) -> Node:
-    if any(isinstance(item, Tensor) for item in items):
+    if _holds_tensor(items):
         return to_node(_language().stack(items))
     return constant(listed_numbers(items))
+
+
+def _holds_tensor(value: object) -> bool:
+    is_nested = isinstance(value, list | tuple) and any(map(_holds_tensor, value))
+    return is_nested or isinstance(value, Tensor)
 
 
 def listed_numbers(items: Sequence[Any]) -> np.ndarray:

@@ -79,7 +79,10 @@ class Sharding:
             own[1:] = _checksum(work()), 0
         finally:
             slots = [0] * 3 * self.rank + own + [0] * 3 * (size - self.rank - 1)
-            calls, results, failures = np.reshape(self._host.totals(*slots), (size, 3)).T
+            try:
+                calls, results, failures = np.reshape(self._host.totals(*slots), (size, 3)).T
+            except RankError as error:
+                raise RankError(f"{error} (every rank must call {call})") from None
         if len(set(calls)) > 1:
             raise RankError(f"only some ranks have called {call}, but all must, in the same order")
         if failures.any():
