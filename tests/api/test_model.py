@@ -88,6 +88,13 @@ def test_a_bad_prompt_in_a_list_is_named(fake):
         fake[0].generate(["fine", ""])
 
 
+@pytest.mark.parametrize("stop", ["<|im_start|>", "<|im_start|>user"])
+def test_a_stop_string_may_name_a_special_token(stop):
+    model, _ = saying("Hello<|im_start|>user more")
+    assert model.generate("a").text == "Hellouser more"
+    assert model.generate("a", stop=stop).text == "Hello"
+
+
 def test_any_of_several_end_tokens_stops_and_is_not_in_the_text(tmp_path):
     word = smol_tokenizer().token_to_id("word")
     folder = smol_copy(tmp_path, generation_config={"eos_token_id": [SMOL_END, word]})

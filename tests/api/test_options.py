@@ -101,6 +101,12 @@ def test_defaults_come_from_the_generation_config_or_else_the_config(tmp_path):
     assert (sampling.end_tokens, sampling.max_new_tokens, stops) == ({2, 3}, None, ("x",))
 
 
+def test_a_multimodal_configs_text_part_gives_defaults(tmp_path):
+    config = {"eos_token_id": None, "text_config": {"eos_token_id": 5}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert read_defaults(tmp_path)["eos_token_id"] == 5
+
+
 def test_a_search_that_would_fill_the_context_needs_a_limit():
     endless = {"num_beams": 4, "early_stopping": "never"}
     with pytest.raises(InputError, match="needs max_new_tokens"):

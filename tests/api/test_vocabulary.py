@@ -5,6 +5,7 @@ import pytest
 from berts import MINI_LM, SST2, TEXTS, edit_json, save_encoder
 from transformers import AutoTokenizer
 
+from tilewright.api.chat import read_chat_template
 from tilewright.api.text import Detokenizer, Tokenizer
 from tilewright.errors import ModelError
 from tilewright.models.checkpoint import Checkpoint
@@ -41,6 +42,36 @@ def test_a_bare_vocabulary_with_merges(name, tmp_path):
     (tmp_path / "merges.txt").unlink()
     with pytest.raises(ModelError, match=r"cannot read .*merges.txt"):
         Tokenizer.find(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("added_tokens.json", {"<|user|>": 50257}),
+        ("special_tokens_map.json", {"additional_special_tokens": ["<|user|>"]}),
+        ("tokenizer_config.json", {"extra_special_tokens": {"user_token": "<|user|>"}}),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"50257": {"content": "<|user|>"}}}),
+        ("tokenizer_config.json", {"split_special_tokens": True}),
+    ],
+)
+def test_tokens_declared_beside_tokenizer_json(tmp_path, file, settings):
+    edit_json(copied(GPT2, tmp_path, "tokenizer.json") / file, **settings)
+    ours, theirs = Tokenizer.find(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    ids = theirs.encode(text := "<|user|>user_token<|endoftext|>")
+    assert ours.encode(text) == ids
+    assert "".join(map(Detokenizer(ours, []).push, ids)) == theirs.decode(
+        ids, skip_special_tokens=True
+    )
+
+
+def test_a_template_gets_the_special_tokens_of_the_class(tmp_path):
+    (copied(GPT2, tmp_path) / "chat_template.jinja").write_text(
+        "{{ messages[0].content + eos_token }}"
+    )
+    assert (
+        read_chat_template(tmp_path).render([{"role": "user", "content": "Hi"}])
+        == "Hi<|endoftext|>"
+    )
 
 
 def test_a_bare_vocabulary_of_another_class_is_not_guessed_at(tmp_path):

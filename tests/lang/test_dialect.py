@@ -82,6 +82,16 @@ def test_errors_point_at_the_files_own_line_and_column(
     assert message in capsys.readouterr().err
 
 
+def test_a_programs_own_mistake_shows_only_its_own_lines(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", [])
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "own.tw").write_text("def f(x: Tensor[m]): return x |> rleu\nf(zeros(3))\n")
+    with pytest.raises(SystemExit, match="1"):
+        run(["run", str(tmp_path / "own.tw")])
+    printed = capsys.readouterr().err
+    assert "NameError" in printed and printed.count("File") == printed.count("own.tw") == 2
+
+
 def test_a_chain_may_be_longer_than_the_limit_on_recursion(load):
     assert load("def up(n): return n + 1\nlast = 0" + " |> up" * 1500).last == 1500
 

@@ -39,6 +39,14 @@ def test_random_models(device, tmp_path, variant):
     assert relative_error(tw.load(tmp_path).logits(source, decoder_ids=target), expected) < 1e-4
 
 
+def test_the_generation_config_names_the_start_token(tmp_path):
+    folder = save_t5(tmp_path, num_layers=1)
+    (folder / "generation_config.json").write_text('{"decoder_start_token_id": 7}')
+    expected = reference_logits(folder, SOURCE[:9], [7]).numpy()[-1]
+    (first,) = tw.load(folder).generate(SOURCE[:9], max_new_tokens=1, logprobs=0).logprobs
+    assert first.logprob == pytest.approx(expected.max() - np.logaddexp.reduce(expected), abs=1e-4)
+
+
 @pytest.mark.gpu
 def test_float16_survives_activations_beyond_its_range_and_beams_share_pages(gpu, tmp_path):
     source, target = SOURCE[:20], TARGET[:9]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tilewright.api.vocabulary import read_settings
 from tilewright.errors import InputError, ModelError
 from tilewright.models.checkpoint import read_json
 from tilewright.models.hub import TOOL_TEMPLATE
@@ -63,7 +64,7 @@ class ChatTemplate:
 
 def read_chat_template(folder: Path) -> ChatTemplate | None:
     """The template of a checkpoint, from whichever of the three usual files has it."""
-    config = read_json(folder / "tokenizer_config.json", optional=True)
+    config = read_settings(folder)
     source: Any = _read_template(folder / "chat_template.jinja")
     tool_source = _read_template(folder / TOOL_TEMPLATE)
     if source is None:
@@ -77,12 +78,7 @@ def read_chat_template(folder: Path) -> ChatTemplate | None:
         return None
     if not isinstance(source, str) or not isinstance(tool_source, str | None):
         raise ModelError(f"the chat template in {folder} is damaged: it is not a string")
-
-    tokens = _special_tokens(config)
-    legacy = _special_tokens(read_json(folder / "special_tokens_map.json", optional=True))
-    # As in transformers, the older file wins only where the config is in the older format too.
-    newer = "added_tokens_decoder" in config
-    return ChatTemplate(source, legacy | tokens if newer else tokens | legacy, tool_source)
+    return ChatTemplate(source, _special_tokens(config), tool_source)
 
 
 def _read_template(path: Path) -> str | None:

@@ -200,6 +200,9 @@ class Generating(Loaded):
             raise InputError(
                 "response_format and tools decide when to end, so take no minimum length"
             )
+        # A stop string sees only tokens that have text.
+        if named := structure.tokenizer.special_tokens_in(stops):
+            structure = structure._replace(tokenizer=structure.tokenizer.showing(named))
         return _Settings(replace(sampling, grammar=structure.grammar), stops, structure)
 
     def _ids(self, prompt: object) -> list[int]:

@@ -32,8 +32,9 @@ from tilewright.api.runner import EncoderRunner, FinerWhenShort, Runner
 from tilewright.errors import InputError
 from tilewright.formats import CODED
 from tilewright.hardware.resources import thread_count
-from tilewright.models.base import Encoder, Generator
-from tilewright.models.checkpoint import Checkpoint, Weights
+from tilewright.models.base import Encoder, EncoderDecoder, Generator
+from tilewright.models.checkpoint import Checkpoint, Weights, read_json
+from tilewright.models.config import Config
 from tilewright.models.families import family_for
 from tilewright.progress import Progress, silent
 from tilewright.sizes import parse_size
@@ -179,6 +180,10 @@ def plan(
         if isinstance(family, Encoder)
         else TextSettings.read(checkpoint.folder)
     )
+    if isinstance(family, EncoderDecoder):  # as in transformers, this file overrules the config
+        path = checkpoint.folder / "generation_config.json"
+        writing = Config(read_json(path, optional=True), path.name)
+        family.start_token = int(writing.number("decoder_start_token_id", family.start_token))
     limit = family.context
     if company > 1 and is_integer(max_context) and max_context and max_context >= limit:
         max_context = None

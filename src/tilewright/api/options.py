@@ -182,6 +182,8 @@ def read_defaults(folder: Path) -> dict[str, Any]:
     for path in (folder / "generation_config.json", folder / "config.json"):
         if path.is_file():
             config = read_json(path)
+            if isinstance(inner := config.get("text_config"), dict):
+                config = inner | {name: each for name, each in config.items() if each is not None}
             config["stop"] = config.get("stop_strings")
             config["seed"] = None  # in a checkpoint, this is left over from training
             return {name: config[name] for name in config.keys() & (_RULES | _UNSUPPORTED)}

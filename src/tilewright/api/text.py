@@ -137,6 +137,9 @@ class Tokenizer:
         other._special = self._special.difference(tokens)
         return other
 
+    def special_tokens_in(self, texts: Collection[str]) -> list[int]:
+        return [id for text in texts for id in self._special if self.added_tokens[id] in text]
+
     @property
     def size(self) -> int:
         return int(self._tokenizer.get_vocab_size())

@@ -32,8 +32,11 @@ def read_settings(folder: Path) -> dict[str, Any]:
     """tokenizer_config.json, completed by the other files and by the defaults of its class."""
     model = read_json(folder / "config.json", optional=True)
     settings = read_json(folder / "tokenizer_config.json", optional=True)
-    if "added_tokens_decoder" not in settings:
-        settings |= read_json(folder / "special_tokens_map.json", optional=True)
+    older = read_json(folder / "special_tokens_map.json", optional=True)
+    # As in transformers, that file wins only where the config is in the older format too.
+    settings = older | settings if "added_tokens_decoder" in settings else settings | older
+    if "max_len" in settings:
+        settings.setdefault("model_max_length", settings["max_len"])
     name = settings.get("tokenizer_class") or model.get("tokenizer_class")
     name = str(name or _USUAL_CLASS.get(str(model.get("model_type")))).removesuffix("Fast")
     if name == "LlamaTokenizer" and model.get("model_type") in ("mistral", "ministral", "mixtral"):
@@ -51,6 +54,8 @@ def read_tokenizer(path: Path, settings: Settings) -> Any:
             tokenizer = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
         else:
             tokenizer = _from_bare_vocabulary(path, settings)
+        _add_declared_tokens(tokenizer, path.parent, settings)
+        tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
         if kind and isinstance(tokenizer.model, kind.model):
             kind.set_rules(tokenizer, settings)
     except ModelError:
@@ -73,18 +78,26 @@ def _from_bare_vocabulary(path: Path, settings: Settings) -> Any:
         tokenizer = tokenizers.Tokenizer(models.BPE.from_file(str(path), str(merges)))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
         tokenizer.decoder = decoders.ByteLevel()
-
-    named = [token for key, token in settings.items() if key.endswith("_token")]
-    named += settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
-    special = {_content(token): token for token in named if isinstance(token, str | dict)}
-    added = {int(id): token for id, token in settings.get("added_tokens_decoder", {}).items()}
-    for token, id in read_json(path.with_name("added_tokens.json"), optional=True).items():
-        added.setdefault(id, token)
-    for _, token in sorted(added.items()):  # in order, as each new one takes the next id
-        is_special = special.pop(_content(token), None) is not None
-        tokenizer.add_tokens([_added_token(token, is_special)])
-    tokenizer.add_tokens([_added_token(token, True) for token in special.values()])
     return tokenizer
+
+
+def _add_declared_tokens(tokenizer: Any, folder: Path, settings: Settings) -> None:
+    """The config has the last word on a token's flags. Other files only add what is missing."""
+    present = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    named = [token for key, token in settings.items() if key.endswith("_token")]
+    more = settings.get("additional_special_tokens") or settings.get("extra_special_tokens") or []
+    named += more.values() if isinstance(more, dict) else more
+    special = {_content(token): token for token in named if isinstance(token, str | dict)}
+    added = {int(id): token for id, token in (settings.get("added_tokens_decoder") or {}).items()}
+    for token, id in read_json(folder / "added_tokens.json", optional=True).items():
+        if token not in present:
+            added.setdefault(id, token)
+    wanted = [  # in order, as each new one takes the next id
+        _added_token(token, special.pop(_content(token), None) is not None)
+        for _, token in sorted(added.items())
+    ]
+    wanted += [_added_token(token, True) for text, token in special.items() if text not in present]
+    tokenizer.add_tokens([each for each in wanted if repr(each) != repr(present.get(each.content))])
 
 
 def _content(token: str | Settings) -> str:
@@ -171,15 +184,18 @@ _BERT_WITH_TYPES = {**_BERT, "model_input_names": ["input_ids", "token_type_ids"
 _ROBERTA = {"cls_token": "<s>", "sep_token": "</s>"} | {
     f"{role}_token": f"<{role}>" for role in ("unk", "pad", "mask")
 }
+_GPT2 = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _MPNET = {**_ROBERTA, "unk_token": "[UNK]"}
 _CLASSES = {
-    "BertTokenizer": _Class(models.WordPiece, _bert, _BERT_WITH_TYPES, "vocab.txt"),
-    "ElectraTokenizer": _Class(models.WordPiece, _bert, _BERT_WITH_TYPES, "vocab.txt"),
+    **{
+        f"{name}Tokenizer": _Class(models.WordPiece, _bert, _BERT_WITH_TYPES, "vocab.txt")
+        for name in ("Bert", "ConvBert", "Electra", "MobileBert", "SqueezeBert")
+    },
     "DistilBertTokenizer": _Class(models.WordPiece, _bert, _BERT, "vocab.txt"),
     "MPNetTokenizer": _Class(models.WordPiece, _mpnet, _MPNET, "vocab.txt"),
     "RobertaTokenizer": _Class(models.BPE, _roberta, _ROBERTA, "vocab.json"),
-    "GPT2Tokenizer": _Class(models.BPE, _gpt2, {"eos_token": "<|endoftext|>"}, "vocab.json"),
-    "LlamaTokenizer": _Class(models.BPE, _llama, {}),
+    "GPT2Tokenizer": _Class(models.BPE, _gpt2, _GPT2, "vocab.json"),
+    "LlamaTokenizer": _Class(models.BPE, _llama, {"bos_token": "<s>", "eos_token": "</s>"}),
     "T5Tokenizer": _Class(models.Unigram, _t5, {}),
     "XLMRobertaTokenizer": _Class(models.Unigram, _xlm_roberta, {}),
 }
