@@ -182,12 +182,9 @@ def test_a_subscript_that_keeps_an_array_as_it_is(shapes):
         tw.jit(lambda x: tw.parallel_for(3, lambda i: x[i] + x))(x)
 
 
-def test_a_new_list_compiles_nothing():
-    tw.sum([1.0, 2.0, 3.0])
-    before = {*tw.sum._compiled._programs}
-    assert [tw.sum([1.0, 2.0, float(n)]) for n in range(3)] == [3, 4, 5]
-    assert {*tw.sum._compiled._programs} <= before
-    for shape in ([2, 3], [3, 2]):  # as many arrays are given as are passed on, but other ones
+def test_lists_as_operands_beside_arrays_as_options():
+    assert tw.asarray([np.ones(2), np.zeros(2)]).dtype == np.float64
+    for shape in ([2, 3], [3, 2]):
         values = list(range(6))
         np.testing.assert_array_equal(
             tw.reshape(values, np.array(shape)), np.reshape(values, shape)

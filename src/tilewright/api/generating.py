@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tilewright.api.chat import ChatTemplate, Message, read_chat_template
 from tilewright.api.generation import Generation, Reader, Stream, Transcript, transcribe
 from tilewright.api.loaded import Loaded
-from tilewright.api.options import ChatOptions, Options, is_integer, read_defaults, resolve
+from tilewright.api.options import ChatOptions, Options, is_integer, plain, read_defaults, resolve
 from tilewright.api.structure import Structure, Structures
 from tilewright.api.text import Detokenizer, StopFilter, Tokenizer
 from tilewright.api.tools import Tool, Toolbox
@@ -210,7 +210,7 @@ class Generating(Loaded):
             # A decoder has nothing to continue, but special tokens alone make a source text.
             is_empty = not prompt and self.engine.start_token is None
             return [] if is_empty else self._encode(prompt, add_special_tokens=True)
-        ids: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        ids = plain(prompt)
         if getattr(prompt, "ndim", 0) == 2 and len(ids) == 1:  # as transformers' tokenizers give
             (ids,) = ids
         if not isinstance(ids, list | tuple | range):

@@ -78,7 +78,7 @@ def _is_bias(value: object) -> bool:
     )
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """An array, a tensor or one of NumPy's scalars as Python's own."""
     return value.tolist() if hasattr(value, "tolist") else value
 
@@ -199,7 +199,7 @@ def resolve(
             close = difflib.get_close_matches(name, _RULES, n=1)
             hint = f"did you mean {close[0]}?" if close else f"the options are {', '.join(_RULES)}"
             raise InputError(f"unknown generation option {name!r}: {_HINTS.get(name, hint)}")
-    given = {name: _plain(value) for name, value in options.items() if value is not None}
+    given = {name: plain(value) for name, value in options.items() if value is not None}
     chosen = {name: value for name, value in defaults.items() if value is not None}
 
     if not given.get("do_sample", chosen.get("do_sample")):

@@ -32,9 +32,9 @@ def read_settings(folder: Path) -> dict[str, Any]:
     """tokenizer_config.json, completed by the other files and by the defaults of its class."""
     model = read_json(folder / "config.json", optional=True)
     settings = read_json(folder / "tokenizer_config.json", optional=True)
-    older = read_json(folder / "special_tokens_map.json", optional=True)
-    # As in transformers, that file wins only where the config is in the older format too.
-    settings = older | settings if "added_tokens_decoder" in settings else settings | older
+    if "added_tokens_decoder" not in settings:  # which replaces these older files
+        settings |= read_json(folder / "special_tokens_map.json", optional=True)
+        settings["added_tokens"] = read_json(folder / "added_tokens.json", optional=True)
     if "max_len" in settings:
         settings.setdefault("model_max_length", settings["max_len"])
     name = settings.get("tokenizer_class") or model.get("tokenizer_class")
@@ -54,7 +54,7 @@ def read_tokenizer(path: Path, settings: Settings) -> Any:
             tokenizer = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
         else:
             tokenizer = _from_bare_vocabulary(path, settings)
-        _add_declared_tokens(tokenizer, path.parent, settings)
+        _add_declared_tokens(tokenizer, settings)
         tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
         if kind and isinstance(tokenizer.model, kind.model):
             kind.set_rules(tokenizer, settings)
@@ -81,7 +81,7 @@ def _from_bare_vocabulary(path: Path, settings: Settings) -> Any:
     return tokenizer
 
 
-def _add_declared_tokens(tokenizer: Any, folder: Path, settings: Settings) -> None:
+def _add_declared_tokens(tokenizer: Any, settings: Settings) -> None:
     """The config has the last word on a token's flags. Other files only add what is missing."""
     present = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
     named = [token for key, token in settings.items() if key.endswith("_token")]
@@ -89,7 +89,7 @@ def _add_declared_tokens(tokenizer: Any, folder: Path, settings: Settings) -> No
     named += more.values() if isinstance(more, dict) else more
     special = {_content(token): token for token in named if isinstance(token, str | dict)}
     added = {int(id): token for id, token in (settings.get("added_tokens_decoder") or {}).items()}
-    for token, id in read_json(folder / "added_tokens.json", optional=True).items():
+    for token, id in settings.get("added_tokens", {}).items():
         if token not in present:
             added.setdefault(id, token)
     wanted = [  # in order, as each new one takes the next id
@@ -195,7 +195,7 @@ _CLASSES = {
     "MPNetTokenizer": _Class(models.WordPiece, _mpnet, _MPNET, "vocab.txt"),
     "RobertaTokenizer": _Class(models.BPE, _roberta, _ROBERTA, "vocab.json"),
     "GPT2Tokenizer": _Class(models.BPE, _gpt2, _GPT2, "vocab.json"),
-    "LlamaTokenizer": _Class(models.BPE, _llama, {"bos_token": "<s>", "eos_token": "</s>"}),
+    "LlamaTokenizer": _Class(models.BPE, _llama, {}),
     "T5Tokenizer": _Class(models.Unigram, _t5, {}),
     "XLMRobertaTokenizer": _Class(models.Unigram, _xlm_roberta, {}),
 }

@@ -2,11 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from inspect import Parameter
-from itertools import starmap
 from operator import methodcaller
-from typing import Any, get_args, get_origin
+from typing import Any, get_args
 
 import numpy as np
 
@@ -14,11 +13,12 @@ from tilewright.compiler.reductions import TINY_LINE
 from tilewright.ir.types import Shape, Size
 from tilewright.lang import trees
 from tilewright.lang.orders import FEWEST_ELEMENTS
-from tilewright.lang.tensor import Tensor, constants, listed_numbers
+from tilewright.lang.tensor import Tensor, constants
 from tilewright.lang.tracing import Call, Jitted
 
 
 def _takes_tensors(annotation: Any) -> bool:
+    """A parameter is an option unless its annotation names a tensor or a module, or is absent."""
     if isinstance(annotation, type):
         return issubclass(annotation, (Tensor, trees.Structure, Parameter.empty))
     return any(map(_takes_tensors, get_args(annotation)))
@@ -47,18 +47,10 @@ class _OneOperation(SelfNaming):
     _takes_floats = False
 
     def _plain(self, parameter: str, value: Any) -> Any:
-        """An option is compiled in, even if it is NumPy's. An operand's list of numbers is not."""
-        if not _takes_tensors(self._signature.parameters[parameter].annotation):
-            return trees.replace(value, (np.generic, np.ndarray), methodcaller("tolist"))
-        return listed_numbers(value) if self._is_listed(parameter, value) else value
-
-    def _is_listed(self, parameter: str, value: Any) -> bool:
-        kind = self._signature.parameters[parameter].annotation
-        is_operand = _takes_tensors(kind) and get_origin(kind) is not Sequence
-        return is_operand and type(value) is list and len(value) > 0
-
-    def _escapes_key(self, given: dict[str, Any]) -> bool:
-        return super()._escapes_key(given) or any(starmap(self._is_listed, given.items()))
+        """An option is compiled in, even if it is NumPy's."""
+        if _takes_tensors(self._signature.parameters[parameter].annotation):
+            return value
+        return trees.replace(value, (np.generic, np.ndarray), methodcaller("tolist"))
 
     def _split(self, arguments: dict[str, Any], fixed: frozenset[str]) -> Call:
         """Many short lines have kernels of their own, which need to know their length."""

@@ -365,17 +365,13 @@ def to_node(value: Operand | Packed, number_type: str | None = None) -> Node:
 def _listed(items: Sequence[Any]) -> Node:
     if _holds_tensor(items):
         return to_node(_language().stack(items))
-    return constant(listed_numbers(items))
+    array = np.array(items)
+    return constant(array.astype(np.float32) if array.dtype == np.float64 else array)
 
 
 def _holds_tensor(value: object) -> bool:
     is_nested = isinstance(value, list | tuple) and any(map(_holds_tensor, value))
     return is_nested or isinstance(value, Tensor)
-
-
-def listed_numbers(items: Sequence[Any]) -> np.ndarray:
-    array = np.array(items)
-    return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
 def constant(value: Any) -> Node:

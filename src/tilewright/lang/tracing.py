@@ -185,9 +185,7 @@ class Jitted:
         if not (seen := self._seen_calls.get(key)):
             call, (executable, skeleton) = self._prepare(args, kwargs)
             is_described = key is not None and len(arrays) == len(call.arrays)
-            if not is_described or self._escapes_key(
-                self._signature.bind(*args, **kwargs).arguments
-            ):
+            if not is_described or self._takes_changing_default(args, kwargs):
                 return executable(call.arrays, call.sizes), skeleton
             shortcut = _NO_SHORTCUT
             if not (kwargs or call.gpu) and all(type(each) is np.ndarray for each in args):
@@ -199,8 +197,9 @@ class Jitted:
         executable, sizes, skeleton, stored, self._latest = seen
         return executable(_memories(arrays, stored) if stored else arrays, sizes), skeleton
 
-    def _escapes_key(self, given: dict[str, Any]) -> bool:
+    def _takes_changing_default(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """A key omits the defaults, so none may be an operand or hold one later."""
+        given = self._signature.bind(*args, **kwargs).arguments
         omitted = (p.default for name, p in self._signature.parameters.items() if name not in given)
         return any(map(self._may_change, omitted))
 
