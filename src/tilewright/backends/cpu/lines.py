@@ -116,7 +116,10 @@ class Reducer:
         is_bare = source in frame.stored or source.kind is Kind.VIEW
         # Widening takes longer than most expressions. Their terms have been rounded already, so
         # little is lost if a few are combined first, and the error still does not grow with length.
-        self._is_rounded = source.type.dtype == "float32" and (self._is_dot or not is_bare)
+        # A norm's input is an addition or comes from another rank, and must give the same bits.
+        is_exempt = source.op == "copy" or (node.op, source.op) == ("sum", "add")
+        is_computed = source.kind is Kind.ELEMENTWISE and not is_exempt
+        self._is_rounded = source.type.dtype == "float32" and (self._is_dot or is_computed)
         if node.op == "sum" and dtype == "float64" and k.isa.fma and is_bare:
             # Widening keeps the adders of AMD's cores busy, so a bare sum goes to the multipliers,
             # as x * 1 + total. If LLVM saw the one, it would turn that back into an addition.
