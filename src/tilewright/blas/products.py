@@ -215,15 +215,16 @@ def grouped_matmul(
         key = x.dtype, kind, out is None or out.dtype, activation, precision  # as `matmul`'s
         # A profiler must be told which matrices are used.
         if not profiler() and (kernel := shortcuts.get(key)):
-            grouping = for_groups(_group_counts(x, right, group_sizes))
+            shape = rules.grouped_shape(x.shape, right.shape)
+            grouping = for_groups(_group_counts(group_sizes, len(right), shape))
             if (result := kernel(x, right, out, None, grouping)) is not None:
                 return result
     if run := _on_gpu(name, device, x, weights, out=out, bias=bias):
         return run(out, x, weights, precision, activation, bias, group_sizes)
     product = Product(name, x, weights, precision, activation, ("x", "weights"))
-    counts = _group_counts(product.a, product.b, group_sizes)
-    shape = *product.a.shape[:-1], (columns := product.b.shape[2])
-    groups, is_masked = len(counts), len(shape) == 3
+    shape = rules.grouped_shape(product.a.shape, product.b.shape)
+    (groups, _, columns), is_masked = product.b.shape, len(shape) == 3
+    counts = _group_counts(group_sizes, groups, shape)
     product.used_groups = groups - counts.count(0)
     if bias is not None:
         bias = foreign.to_numpy(f"{name}: bias", bias)
@@ -249,10 +250,9 @@ def grouped_matmul(
     return _into(product, shape, out, None, compute_masked if is_masked else compute, (x, weights))
 
 
-def _group_counts(x: np.ndarray, weights: np.ndarray, sizes: Any) -> list[int]:
-    shape = rules.grouped_shape(x.shape, weights.shape)
+def _group_counts(sizes: Any, groups: int, shape: rules.Shape) -> list[int]:
     sizes = foreign.to_numpy("grouped_matmul: group_sizes", sizes)
-    return rules.group_sizes(sizes, len(weights), shape[-2], is_masked=len(shape) == 3)
+    return rules.group_sizes(sizes, groups, shape[-2], is_masked=len(shape) == 3)
 
 
 def _into(

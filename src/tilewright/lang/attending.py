@@ -21,7 +21,8 @@ from tilewright.lang import reductions
 from tilewright.lang.eager import eager
 from tilewright.lang.functions import asarray, clip, exp, maximum, real, stop_gradient, where
 from tilewright.lang.shapes import along, arange, broadcast_to, pad, permute_dims, reshape
-from tilewright.lang.tensor import Operand, Tensor, broadcast_node, sizes_of, to_node, widened
+from tilewright.lang.tensor import Operand, Tensor, sizes_of, to_node, widened
+from tilewright.lang.views import broadcast_node
 
 FEW_QUERIES, MANY_KEYS = 8, 64  # for each head of keys
 

@@ -7,7 +7,8 @@ from tilewright.ir.graph import Node, apply, next_serial
 from tilewright.ir.types import HALF_TYPES
 from tilewright.lang import reductions
 from tilewright.lang.rules import Gradients, Rule
-from tilewright.lang.tensor import Tensor, broadcast_node, reshaped
+from tilewright.lang.tensor import Tensor
+from tilewright.lang.views import broadcast_node, reshaped
 
 
 def is_real(node: Node) -> bool:

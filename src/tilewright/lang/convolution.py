@@ -15,7 +15,8 @@ from tilewright.lang.functions import maximum, real, where
 from tilewright.lang.products import contract, factor, like_factors
 from tilewright.lang.rules import with_gradient
 from tilewright.lang.shapes import moveaxis, pad, permute_dims, reshape
-from tilewright.lang.tensor import Operand, Tensor, sliced
+from tilewright.lang.tensor import Operand, Tensor
+from tilewright.lang.views import sliced
 from tilewright.lang.windows import (
     Window,
     Windows,

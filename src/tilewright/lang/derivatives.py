@@ -21,7 +21,8 @@ from tilewright.lang.orders import inverse
 from tilewright.lang.products import contract, like_factors
 from tilewright.lang.reductions import max_gradient
 from tilewright.lang.rules import Gradients, remembered
-from tilewright.lang.tensor import Tensor, padded, sliced, take_rows, taken_along
+from tilewright.lang.tensor import Tensor, take_rows, taken_along
+from tilewright.lang.views import padded, sliced
 
 RADIX = 4  # neighbours that each level of a product's tree multiplies
 

@@ -20,12 +20,11 @@ from tilewright.lang.tensor import (
     as_indices,
     axis_of,
     promoted,
-    reshaped,
-    sliced,
     take_rows,
     taken_along,
     to_node,
 )
+from tilewright.lang.views import reshaped, sliced
 
 
 def index(x: Tensor, key: Any) -> Tensor:

@@ -16,8 +16,9 @@ from tilewright.ir.types import Size, known, show
 from tilewright.lang import reductions, trees
 from tilewright.lang.functions import asarray
 from tilewright.lang.shapes import arange, broadcast_to, permute_dims, reshape, squeeze
-from tilewright.lang.tensor import NamedSize, Operand, Tensor, shape_of, sliced, to_node
+from tilewright.lang.tensor import NamedSize, Operand, Tensor, shape_of, to_node
 from tilewright.lang.tracing import jit
+from tilewright.lang.views import sliced
 
 
 class _Loops(NamedTuple):

@@ -12,7 +12,8 @@ from tilewright.ir.ops import Kind
 from tilewright.ir.types import HALF_TYPES
 from tilewright.lang.attending import recognized
 from tilewright.lang.eager import eager
-from tilewright.lang.tensor import Operand, Tensor, constants, converted, reshaped, to_node, widened
+from tilewright.lang.tensor import Operand, Tensor, constants, converted, to_node, widened
+from tilewright.lang.views import reshaped
 
 _product_type: ContextVar[str | None] = ContextVar("product_type", default=None)
 

@@ -20,16 +20,12 @@ from tilewright.lang.tensor import (
     Tensor,
     axes_of,
     axis_of,
-    broadcast_node,
     dtype_name,
-    padded,
-    permuted,
     promoted,
-    reshaped,
     shape_of,
-    sliced,
     to_node,
 )
+from tilewright.lang.views import broadcast_node, padded, permuted, reshaped, sliced
 
 
 def _sizes(name: str, shape: Any) -> tuple[int | str, ...]:

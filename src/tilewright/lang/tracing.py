@@ -31,15 +31,8 @@ from tilewright.lang.blame import blame
 from tilewright.lang.calls import describe_call
 from tilewright.lang.inspection import Inspection
 from tilewright.lang.orders import Stored, how_stored
-from tilewright.lang.tensor import (
-    Annotation,
-    NamedSize,
-    Tensor,
-    as_given,
-    constants,
-    dtype_name,
-    to_node,
-)
+from tilewright.lang.tensor import Annotation, NamedSize, Tensor, constants, dtype_name, to_node
+from tilewright.lang.views import as_given
 
 if TYPE_CHECKING:
     from tilewright.backends.gpu.device import Device

@@ -61,11 +61,9 @@ def with_zeros(skeleton: Any) -> Any:
     kind, payload, children = skeleton
     if children is None:
         return setting(0) if kind is int else skeleton
-    return (
-        skeleton
-        if issubclass(kind, Structure)
-        else (kind, payload, tuple(map(with_zeros, children)))
-    )
+    if issubclass(kind, Structure):
+        return skeleton
+    return kind, payload, tuple(map(with_zeros, children))
 
 
 def unflatten(skeleton: Any, leaves: Iterator[Any], made: list[Any] | None = None) -> Any:

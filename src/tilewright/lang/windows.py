@@ -11,7 +11,8 @@ from tilewright.errors import InputError, ShapeError
 from tilewright.ir.graph import apply
 from tilewright.ir.types import known
 from tilewright.lang.shapes import reshape, zeros
-from tilewright.lang.tensor import Tensor, padded, sliced, view
+from tilewright.lang.tensor import Tensor
+from tilewright.lang.views import padded, sliced, view
 
 FEW_TAPS = 9
 

@@ -15,7 +15,8 @@ from tilewright.errors import InputError
 from tilewright.ir.graph import Node
 from tilewright.ir.types import Shape, Size, known, volume
 from tilewright.lang.orders import inverse
-from tilewright.lang.tensor import Tensor, permuted, reshaped
+from tilewright.lang.tensor import Tensor
+from tilewright.lang.views import permuted, reshaped
 
 Dims = Sequence[Shape]
 """PyTorch's axes, each as the sizes whose product it is. An axis of 1 has none."""

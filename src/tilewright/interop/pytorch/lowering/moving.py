@@ -13,7 +13,8 @@ from tilewright.lang.functions import real
 from tilewright.lang.indexing import as_one_axis, scattered
 from tilewright.lang.orders import inverse
 from tilewright.lang.shapes import along
-from tilewright.lang.tensor import padded, sliced, take_rows
+from tilewright.lang.tensor import take_rows
+from tilewright.lang.views import padded, sliced
 
 ALL = 2**62  # PyTorch ends an open slice beyond this
 
