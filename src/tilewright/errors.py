@@ -39,6 +39,10 @@ class ShapeError(InputError):
     """The operands of a tensor operation do not fit together."""
 
 
+class Float64Error(InputError):
+    """An operation was given float64, which users seldom choose: it is NumPy's default."""
+
+
 class OutOfRangeError(InputError, IndexError):
     """An index lies outside the array that it selects from."""
 

@@ -170,14 +170,12 @@ def _gradients(
 class Bridge:
     """A user's function, whose arguments may be trees, and may hold settings."""
 
-    def __init__(
-        self, function: Callable[..., Any], array_types: tuple[type, ...], has_int64: bool = True
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], array_types: tuple[type, ...]) -> None:
         if not callable(function):
             raise InputError(f"a bridge takes a function, not {type(function).__name__}")
         self.jitted = function if isinstance(function, Jitted) else tw.jit(function)
         self.name: str = getattr(function, "__name__", "function")
-        self.signature, self._has_int64 = signature_of(function), has_int64
+        self.signature = signature_of(function)
         self._leaf_types = *array_types, np.ndarray, np.number, float
         self._operations: dict[Hashable, Operation] = {}
         self._calls: dict[Hashable, Call] = {}
@@ -189,17 +187,25 @@ class Bridge:
         skeleton = trees.flatten(tree, lambda x: isinstance(x, self._leaf_types), leaves)
         return skeleton, [np.array(x, np.float32) if type(x) is float else x for x in leaves]
 
-    def call(self, skeleton: Hashable, kinds: tuple[Kind, ...], device: object = None) -> Call:
+    def call(
+        self,
+        skeleton: Hashable,
+        kinds: tuple[Kind, ...],
+        device: object = None,
+        has_int64: bool = True,
+    ) -> Call:
         try:
-            call: Call | None = self._calls.get(key := (skeleton, kinds, device))
+            call: Call | None = self._calls.get(key := (skeleton, kinds, device, has_int64))
         except TypeError as error:
             raise InputError(f"{self.name} takes arrays, numbers and settings: {error}") from None
         if call is None:
-            call = self._make_call(skeleton, kinds, device or self.jitted.device)
+            call = self._make_call(skeleton, kinds, device or self.jitted.device, has_int64)
             self._calls = with_entry(self._calls, key, call)
         return call
 
-    def _make_call(self, skeleton: Hashable, kinds: tuple[Kind, ...], device: object) -> Call:
+    def _make_call(
+        self, skeleton: Hashable, kinds: tuple[Kind, ...], device: object, has_int64: bool
+    ) -> Call:
         dtypes = [dtype_name(dtype) for _, dtype in kinds]
         shapes = [tuple(shape) for shape, _ in kinds]
         wide = [shape for shape, dtype in zip(shapes, dtypes, strict=True) if dtype == "float64"]
@@ -217,9 +223,9 @@ class Bridge:
         def function(*operands: Tensor) -> Any:
             args, kwargs = trees.unflatten(skeleton, iter(operands))
             results = self.jitted(*args, **kwargs)
-            return results if self._has_int64 else trees.replace(results, Tensor, _narrowed)
+            return results if has_int64 else trees.replace(results, Tensor, _narrowed)
 
-        if (operation := self._operations.get(key := (skeleton, types, device))) is None:
+        if (operation := self._operations.get(key := (skeleton, types, device, has_int64))) is None:
             operation = Operation(self.name, function, types, device)
             self._operations = with_entry(self._operations, key, operation)
         return Call(operation, named_sizes(types, shapes), bool(wide))

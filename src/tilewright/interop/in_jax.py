@@ -35,7 +35,7 @@ mlir.register_lowering(_native, _lower)
 
 
 def bridged(function: Callable[..., Any]) -> Callable[..., Any]:
-    bridges = [Bridge(function, (jax.Array,), has_int64) for has_int64 in (False, True)]
+    bridge = Bridge(function, (jax.Array,))
 
     @functools.lru_cache(KEPT_PROGRAMS)  # JAX compiles anew for each function that it has not seen
     def in_jax(call: Call) -> Callable[..., Any]:
@@ -76,10 +76,10 @@ def bridged(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        bridge = bridges[jax.config.jax_enable_x64]
         skeleton, leaves = bridge.flatten(args, kwargs)
         arrays = [x if isinstance(x, jax.Array) else jax.numpy.asarray(x) for x in leaves]
-        call = bridge.call(skeleton, tuple([(x.shape, x.dtype) for x in arrays]))
+        kinds = tuple([(x.shape, x.dtype) for x in arrays])
+        call = bridge.call(skeleton, kinds, has_int64=jax.config.jax_enable_x64)
         return trees.unflatten(call.skeleton, iter(in_jax(call)(*arrays)))
 
     return wrapper

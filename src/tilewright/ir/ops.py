@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.errors import InputError, OutOfRangeError, ShapeError
+from tilewright.errors import Float64Error, InputError, OutOfRangeError, ShapeError
 from tilewright.formats.int8 import DEPTH_MULTIPLE, MAX_DEPTH
 from tilewright.ir import attention, paged
 from tilewright.ir.elementwise import ELEMENTWISE, Row
@@ -54,7 +54,7 @@ class Op(NamedTuple):
 
 def _require(name: str, operand: Type, *dtypes: str) -> None:
     if operand.dtype not in dtypes:
-        raise InputError(
+        raise (Float64Error if operand.dtype == "float64" else InputError)(
             f"{name}: takes {' or '.join(dtypes)}, not {operand.dtype}; convert with tw.astype"
         )
 

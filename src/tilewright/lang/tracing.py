@@ -22,7 +22,7 @@ from tilewright.backends.listening import listener
 from tilewright.compiler.plan import Plan, make_plan
 from tilewright.compiler.report import describe
 from tilewright.compiler.simplify import merge_duplicates
-from tilewright.errors import InputError, ShapeError
+from tilewright.errors import Float64Error, InputError, ShapeError
 from tilewright.ir import origins
 from tilewright.ir.graph import Graph, Node
 from tilewright.ir.types import Shape, Type, UnknownSizeError, same_shape, show
@@ -273,7 +273,7 @@ class Jitted:
             except (InputError, AttributeError, TypeError) as error:
                 if "'Tensor' does not support ufuncs" in str(error):
                     error.args = ("NumPy's functions cannot be traced: use tw's, such as tw.exp",)
-                if "not float64" in str(error) and (wide := call.parameters_in("float64")):
+                if isinstance(error, Float64Error) and (wide := call.parameters_in("float64")):
                     error.args = (f"{error} ({', '.join(wide)} came as float64)",)
                 # Any other error is met again with every size fixed, so that it shows numbers.
                 wanted = error.names if isinstance(error, UnknownSizeError) else set(call.sizes)

@@ -1,10 +1,12 @@
 """From a strip's sums to the result: scales, alpha and beta, bias, activation and type."""
 
+from typing import NamedTuple
+
 from tilewright.backends.activation import Activation
 from tilewright.backends.cpu.activation import activate
 from tilewright.backends.cpu.builder import Builder
 from tilewright.backends.cpu.matmul.arithmetic import Arithmetic
-from tilewright.backends.cpu.matmul.job import View
+from tilewright.backends.cpu.matmul.job import Job, View
 from tilewright.backends.cpu.microkernel import Rows
 from tilewright.backends.cpu.values import Int, Pointer, Value
 
@@ -34,19 +36,31 @@ def fold(
         k.sweep(0, columns, k.wide, add)
 
 
+class Addends(NamedTuple):
+    """What joins the product in the result, and the factors."""
+
+    c: View
+    bias: View
+    has_bias: Value
+    alpha: Value
+    beta: Value
+
+    @staticmethod
+    def of(job: Job, c: View, bias: View, beta: Value) -> Addends:
+        factors = (bits.view("float64").astype(bias.start.dtype) for bits in (job.alpha, beta))
+        return Addends(c, bias, ~job.bias.address.equals(0), *factors)
+
+
 def finish(
     k: Builder,
     activation: Activation | None,
     totals: Rows,
-    c: View,
-    bias: View,
-    has_bias: Value,
-    alpha: Value,
-    beta: Value,
+    addends: Addends,
     count: Value,
     columns: Value,
 ) -> None:
     """By BLAS's rules, a term whose factor is zero is left out even if it is NaN."""
+    c, bias, has_bias, alpha, beta = addends
     dtype = alpha.dtype
     lanes = 2 * k.lanes_of(dtype)
     with k.loop(0, count) as row:

@@ -86,6 +86,5 @@ def add_up(k: Builder, recipe: Recipe, words: Pointer, address: Value) -> None:
 
     k.sweep(0, job.m * job.n, lanes, add)
     totals = Rows(first, job.n * item_bytes(recipe.c))
-    terms = job.c.view(recipe.c), job.bias.view(recipe.final), ~job.bias.address.equals(0)
-    factors = (bits.view("float64").astype(recipe.final) for bits in (job.alpha, job.beta))
-    k.outline(epilogue.finish, None, totals, *terms, *factors, job.m, job.n)
+    addends = epilogue.Addends.of(job, job.c.view(recipe.c), job.bias.view(recipe.final), job.beta)
+    k.outline(epilogue.finish, None, totals, addends, job.m, job.n)

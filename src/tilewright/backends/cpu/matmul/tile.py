@@ -198,15 +198,16 @@ class LibraryNest(Nest):
     def finish(self, place: Place, sums: list[Rows], is_last: Value) -> None:
         k, job, totals = self.k, self.job, self._totals(place)
         sizes = place.rows.length, place.columns.length
-        corner, dtype = (place.rows.start, place.columns.start), self.recipe.final
+        corner = place.rows.start, place.columns.start
         if self.arithmetic.folds:
             parts = place.encoded, *sums, self.terms, totals
             k.outline(epilogue.fold, self.arithmetic, *parts, *sizes, self._continues(place))
         with k.when(is_last & self.route.has_epilogue):
             beta = self.route.sums_in_c.select(0, job.beta)
-            factors = (bits.view("float64").astype(dtype) for bits in (job.alpha, beta))
-            terms = self.c.moved(*corner), self.bias.moved(*corner), ~job.bias.address.equals(0)
-            k.outline(epilogue.finish, self.recipe.activation, totals, *terms, *factors, *sizes)
+            addends = epilogue.Addends.of(
+                job, self.c.moved(*corner), self.bias.moved(*corner), beta
+            )
+            k.outline(epilogue.finish, self.recipe.activation, totals, addends, *sizes)
 
     def _totals(self, place: Place) -> Rows:
         """Where the sums of all blocks so far lie. With one block, strips share one buffer."""
