@@ -111,6 +111,72 @@ def check_a_keras_layer_learns(tf, tw, np):
     assert losses[-1] < 1e-3 * losses[0]
 
 
+def check_a_trial_size_reaches_no_result(tf, tw, np):
+    def with_unknown_rows(function, *known):
+        bridged = tw.interop.to_tensorflow(function)
+        return tf.function(lambda x: bridged(x, *known), input_signature=[tf.TensorSpec([None, 3])])
+
+    for function in (
+        lambda x: {"total": tw.sum(x), "count": x.shape[0]},
+        lambda x: {"a": x} if x.shape[0] > 10 else {"b": x * 2},
+    ):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="leaves unknown"):
+            with_unknown_rows(function)(tf.ones([2, 3]))
+    table = tf.random.normal([16, 3], seed=0)
+    first = with_unknown_rows(lambda x, table: x + table[: x.shape[0]], table)
+    np.testing.assert_array_equal(first(tf.zeros([5, 3])), table[:5])
+    np.testing.assert_array_equal(with_unknown_rows(lambda x: x[:10])(table[:2]), table[:2])
+    with pytest.raises(tw.OutOfRangeError, match="were tried as 24"):
+        with_unknown_rows(lambda x: x[30])(table)
+
+
+def check_known_sizes_stay_known(tf, tw, np):
+    traced = []
+
+    @tw.interop.to_tensorflow
+    def add(a, b):
+        traced.append(a)
+        return a + b
+
+    inputs = tf.keras.Input((3,))
+    assert tf.keras.layers.Lambda(lambda x: add(x, x))(inputs).shape == (None, 3)
+    function, before = tf.function(add, input_signature=[tf.TensorSpec([None, 3])] * 2), len(traced)
+    for rows in 2, 5, 7:
+        np.testing.assert_array_equal(function(*tf.ones([2, rows, 3])), np.full((rows, 3), 2))
+    assert len(traced) == before
+    assert function(tf.ones([1, 3]), tf.ones([4, 3])).shape == (4, 3)
+
+
+def check_tapes_outside_a_graph(tf, tw, np):
+    cube, x = tw.interop.to_tensorflow(lambda x: x * x * x), tf.Variable([1.0, 2.0])
+    with tf.GradientTape() as outer:
+        with tf.GradientTape() as tape:
+            y = tf.function(cube)(x + 0)
+        first = tape.gradient(y, x)
+    assert outer.gradient(first, x).numpy().tolist() == [6, 12]
+    scaled = tw.interop.to_tensorflow(lambda x, factor: x * factor)
+    assert scaled(tf.ones([], tf.float64), 0.1).numpy() == 0.1
+
+
+def check_a_graph_never_runs_another_function(tf, tw, np):
+    """As if it were saved and loaded where its Python function's number means another."""
+    spec = [tf.TensorSpec([None])]
+    graphs = [
+        tf.function(tw.interop.to_tensorflow(f), input_signature=spec).get_concrete_function().graph
+        for f in (lambda x: x * 2, lambda x: x + 100)
+    ]
+    saved, other = (graph.as_graph_def() for graph in graphs)
+    own, foreign = (next(n for n in each.node if "PyFunc" in n.op) for each in (saved, other))
+    own.attr["token"].s = foreign.attr["token"].s
+
+    @tf.function
+    def loaded(x):
+        return tf.import_graph_def(saved, {graphs[0].inputs[0].name: x}, [f"{own.name}:0"])
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="another process"):
+        loaded(tf.ones(2))
+
+
 if __name__ == "__main__":
     import numpy
     import tensorflow
@@ -123,5 +189,9 @@ if __name__ == "__main__":
         check_known_sizes_need_no_python,
         check_an_array_that_is_closed_over_may_change,
         check_a_keras_layer_learns,
+        check_a_trial_size_reaches_no_result,
+        check_known_sizes_stay_known,
+        check_tapes_outside_a_graph,
+        check_a_graph_never_runs_another_function,
     ):
         check(tensorflow, tilewright, numpy)

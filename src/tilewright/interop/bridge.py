@@ -28,6 +28,8 @@ from tilewright.lang.tracing import Jitted, Program, signature_of, with_entry
 Kind = tuple[tuple[int, ...], Any]
 """A shape, and a type of NumPy's or PyTorch's."""
 Mask = tuple[bool, ...]
+Axes = tuple[tuple[int, int], ...]
+"""Each is an operand's number, and one of its axes."""
 MAX_CHECKED = 1 << 20  # float64 values in a call
 
 
@@ -185,7 +187,11 @@ class Bridge:
         bound, leaves = self.signature.bind(*args, **kwargs), list[Any]()
         tree = bound.args, bound.kwargs
         skeleton = trees.flatten(tree, lambda x: isinstance(x, self._leaf_types), leaves)
-        return skeleton, [np.array(x, np.float32) if type(x) is float else x for x in leaves]
+        if float not in map(type, leaves):
+            return skeleton, leaves
+        is_wide = any("float64" in str(getattr(x, "dtype", "")) for x in leaves)
+        dtype = np.float64 if is_wide else np.float32
+        return skeleton, [np.array(x, dtype) if type(x) is float else x for x in leaves]
 
     def call(
         self,
@@ -193,18 +199,29 @@ class Bridge:
         kinds: tuple[Kind, ...],
         device: object = None,
         has_int64: bool = True,
+        varying: Axes = (),
     ) -> Call:
+        """The `varying` sizes get names if they have none, so that they are not compiled in."""
         try:
-            call: Call | None = self._calls.get(key := (skeleton, kinds, device, has_int64))
+            call: Call | None = self._calls.get(
+                key := (skeleton, kinds, device, has_int64, varying)
+            )
         except TypeError as error:
             raise InputError(f"{self.name} takes arrays, numbers and settings: {error}") from None
         if call is None:
-            call = self._make_call(skeleton, kinds, device or self.jitted.device, has_int64)
+            call = self._make_call(
+                skeleton, kinds, device or self.jitted.device, has_int64, varying
+            )
             self._calls = with_entry(self._calls, key, call)
         return call
 
     def _make_call(
-        self, skeleton: Hashable, kinds: tuple[Kind, ...], device: object, has_int64: bool
+        self,
+        skeleton: Hashable,
+        kinds: tuple[Kind, ...],
+        device: object,
+        has_int64: bool,
+        varying: Axes,
     ) -> Call:
         dtypes = [dtype_name(dtype) for _, dtype in kinds]
         shapes = [tuple(shape) for shape, _ in kinds]
@@ -218,7 +235,7 @@ class Bridge:
             hollow, shapes, [each.replace("float64", "float32") for each in dtypes], strict=True
         )
         args, kwargs = trees.unflatten(skeleton, arrays)
-        types = self.jitted.operand_types(*args, **kwargs)
+        types = _with_names(self.jitted.operand_types(*args, **kwargs), varying)
 
         def function(*operands: Tensor) -> Any:
             args, kwargs = trees.unflatten(skeleton, iter(operands))
@@ -229,6 +246,15 @@ class Bridge:
             operation = Operation(self.name, function, types, device)
             self._operations = with_entry(self._operations, key, operation)
         return Call(operation, named_sizes(types, shapes), bool(wide))
+
+
+def _with_names(types: Sequence[Type], axes: Axes) -> tuple[Type, ...]:
+    """Sizes that are equal share a name, since the function may need them to be."""
+    shapes, names = [list(kind.shape) for kind in types], dict[int, str]()
+    for number, axis in axes:
+        if isinstance(size := shapes[number][axis], int):
+            shapes[number][axis] = names.setdefault(size, f"unknown{len(names)}")
+    return tuple(kind._replace(shape=tuple(s)) for kind, s in zip(types, shapes, strict=True))
 
 
 def _narrowed(x: Tensor) -> Tensor:
