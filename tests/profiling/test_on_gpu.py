@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import devices
@@ -66,6 +67,30 @@ def test_a_timeline_has_kernels_and_copies(tmp_path, tracer):
     names = " ".join(each["name"] for each in events)
     copies = ["HtoD", "DtoH"] if devices.HAS_GPU else []
     assert all(name in names for name in ("gemm 64x80x96", "map exp", *copies))
+
+
+def test_another_threads_calls_do_not_start_the_profiler(hardware, tracer):
+    function, x = tw.jit(lambda x: x * 2, device="cuda"), normal(2, 64)
+    function(x)
+
+    async def profiled():
+        with tw.profile() as run:
+            await asyncio.to_thread(function, x)  # which takes the listener along
+            function(x)
+            await asyncio.to_thread(function, x)
+        return run.report()
+
+    assert len(asyncio.run(profiled()).calls) == 1
+
+
+def test_a_full_trace_keeps_the_calls_that_it_has(hardware, tracer, monkeypatch):
+    monkeypatch.setattr(gpu_trace, "MOST_LAUNCHES", 3)
+    function, x = tw.jit(lambda x: x * 2, device="cuda"), normal(2, 64)
+    function(x)
+    with tw.profile() as run:
+        for _ in range(5):
+            function(x)
+    assert len(run.report().calls) == 3 and "became full" in str(run.report())
 
 
 def test_every_kernel_is_found_inside_a_graph(tmp_path, hardware, tracer):

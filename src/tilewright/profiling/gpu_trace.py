@@ -24,6 +24,7 @@ Event = dict[str, Any]  # in Chrome's format, with times in microseconds
 _MARK, _WORK = "tilewright call ", ("kernel", "gpu_memcpy", "gpu_memset")
 _numbers, _starting = count(), threading.Lock()
 USUAL_BYTES = 1 << 20  # of a trace
+MOST_LAUNCHES = 100_000  # PyTorch's profiler drops all that comes after its buffers are full
 
 
 class GpuTrace:
@@ -37,9 +38,14 @@ class GpuTrace:
         activities = torch.profiler.ProfilerActivity
         self._profiler = torch.profiler.profile(activities=[activities.CPU, activities.CUDA])
         self._device, self._text, self.users, self.thread = device, b"", 0, threading.get_ident()
+        self._launches = 0
         self._profiler.start()
 
-    def hear(self, call: Call, launches: Launches) -> GpuCall:
+    def hear(self, call: Call, launches: Launches) -> GpuCall | None:
+        """None once the trace is full."""
+        if self._launches >= MOST_LAUNCHES:
+            return None
+        self._launches += len(launches) if launches else 1
         return GpuCall(call, launches, self._device, self, next(_numbers))
 
     def stop(self) -> None:

@@ -39,9 +39,10 @@ class Run:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._outer = recorder, listener.get()
         self._trace: GpuTrace | None = None
+        self._thread = threading.get_ident()
         self._unrun: set[int] = set()  # plans that it has seen compiled
         self.calls = self.inside = self.end = 0  # `inside` is nanoseconds in the CPU's calls
-        self.has_compiled = False
+        self.has_compiled = self.has_missed = False
         self._token, self.start = listener.set(self), now()
 
     def close(self) -> None:
@@ -70,12 +71,16 @@ class Run:
         """PyTorch has one profiler, so all runs that are open share one trace."""
         from tilewright.profiling import gpu_trace
 
+        # That crashes if it is stopped by another thread than the one that started it.
+        listens = not self.end and self._thread == threading.get_ident()
         with ExitStack() as stack:
-            if not self.end and (trace := self._trace or gpu_trace.start(device)):
-                heard = trace.hear(call, launches)
-                self._keep(heard, 0 if self._trace else gpu_trace.USUAL_BYTES)
+            if listens and (trace := self._trace or gpu_trace.start(device)):
+                if heard := trace.hear(call, launches):
+                    self._keep(heard, 0 if self._trace else gpu_trace.USUAL_BYTES)
+                    stack.enter_context(heard.marked())
+                else:
+                    self.calls, self.has_missed = self.calls + 1, True
                 self._trace = trace
-                stack.enter_context(heard.marked())
             if self._outer:
                 stack.enter_context(self._outer.on_gpu(call, launches, device))
             return stack.pop_all()
@@ -146,6 +151,8 @@ class Recorder:
             notes.append(
                 f"Only the last {len(self._entries):,} of {self._count:,} calls were kept."
             )
+        if any(run.has_missed for run, _ in kept):
+            notes.append("The GPU's trace became full, so the calls after that are left out.")
         if runs:
             outside = sum(run.end - run.start - run.inside for run in runs) / 1e9
             around = outside * len(calls) / sum(run.calls for run in runs)

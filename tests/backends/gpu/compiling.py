@@ -82,6 +82,20 @@ def gated(kind, rows):
     return planned(layer, rows, ("float32", "rows", WIDTH))
 
 
+def projection(rows):
+    down = weights("bfloat16", 14336, WIDTH)
+    types = (("float32", "rows", width) for width in (14336, WIDTH))
+    return planned(lambda x, residual: [x @ down + residual], rows, *types)
+
+
+def wide_heads():
+    def gradients(*heads):
+        return tw.grad(lambda *x: tw.sum(tw.attention(*x, causal=True) ** 2), (0, 1, 2))(*heads)
+
+    launches = planned(gradients, 1, *[("float32", 2, 4, 256, 128)] * 3)
+    return [each for each in launches if each.kernel.fn.__name__ == "packed_attention"]
+
+
 def experts(rows):
     stack = weights("bfloat16", 64, 2048, 768)
 
@@ -161,6 +175,13 @@ def product(dtype, precision=None, rows=WIDTH, groups=0, is_masked=False, **opti
     return [*earlier[:1], *launches, library.launch(prepared, TARGET, out, **options)]
 
 
+def widened_row():
+    a, out = (imagine((1, 1, WIDTH), "float32") for _ in range(2))
+    b, _ = library.encode_weights(imagine((1, WIDTH, WIDTH), "float16"), None, TARGET, imagine)
+    prepared, _ = library.prepare(a, b, out, None, TARGET, imagine, None, False)
+    return [library.launch(prepared, TARGET, out)]
+
+
 def sampler():
     chooser = Sampler(Device(torch.device("cpu"), TARGET), 151936)
     return [chooser.launch(imagine((151936,), "float32"), imagine((1,), "int32"))]
@@ -177,6 +198,7 @@ CASES = {
     "int4 layer, 16 rows": lambda: gated("int4", 16),
     "int4 layer, 2048 rows": lambda: gated("int4", 2048),
     "attention on bytes": lambda: attention(1, "int8", 128),
+    "projection": lambda: projection(2048),
     "experts": lambda: experts(4),
     "prompt attention": lambda: attention(2048, "bfloat16", 128),
     "decode attention": lambda: attention(1, "float16", 64, window=900, bias=np.ones((32, 9), "f")),
@@ -190,6 +212,7 @@ CASES = {
     ),
     "bfloat16 product": lambda: product("bfloat16", bias=BIAS, activation=traced("gelu")),
     "float32 product": lambda: product("float32", alpha=2.0, beta=0.5),
+    "float32 product of a row": widened_row,
     "float64 product": lambda: product("float64", activation=traced("tanh")),
     "tf32 product": lambda: product("float32", "tf32"),
     "uint8 product": lambda: product("uint8"),
@@ -197,6 +220,7 @@ CASES = {
     "masked float16 product": lambda: product("float16", rows=64, groups=64, is_masked=True),
     "sampler": sampler,
     "training": training,
+    "training, wide heads": wide_heads,
 }
 
 
@@ -204,7 +228,7 @@ if sys.argv[1] == "sm_80":  # it differs from sm_90 only in how it multiplies
     for name in ("arithmetic", "along lines", "short named lines", "sampler"):
         del CASES[name]
 if sys.argv[1] != "sm_90":  # it takes a third of the time, and has no template of its own
-    del CASES["training"]
+    del CASES["training"], CASES["training, wide heads"]
 
 
 def stack_bytes(kernel):
@@ -233,6 +257,8 @@ def facts(launch):
         "rows": launch.named.get("ROWS") or launch.named.get("QUERIES"),
         "is_pipelined": "cp.async" in text,
         "spills": spills(kernel) if "mma" in text else 0,
+        "stack_bytes": stack_bytes(kernel) if TARGET.backend == "cuda" else 0,
+        "may_fuse": bool(re.search(r"\bmul\.f32", text)),  # unlike mul.rn.f32
     }
 
 

@@ -43,18 +43,24 @@ def test_every_kernel_compiles_and_fits(compiled):
     for name, facts in launches:
         assert facts["shared_bytes"] <= target.shared_bytes, name
         assert facts["spills"] == 0, name
+        assert facts["stack_bytes"] <= 512 or facts["kernel"] not in MULTIPLYING, name
+
+
+def test_no_product_is_fused_unasked(compiled):
+    """`softmax(x * 0.3)` would give NaN for a row of -1e30."""
+    assert not [name for name, facts in compiled[1] if facts["may_fuse"]]
 
 
 def test_products_use_the_matrix_units(compiled):
     target, launches = compiled
     for name, facts in launches:
-        if name == "training":  # its attention is float32, and its windows are gathered
+        if "training" in name:  # its attention is float32, and its windows are gathered
             assert facts["matrix"] or facts["kernel"] != "gemm"
-        if facts["kernel"] not in MULTIPLYING or name == "training":
+        if facts["kernel"] not in MULTIPLYING or "training" in name:
             continue
         instructions = " ".join(facts["matrix"])
-        if name == "float32 product":  # NVIDIA's units would round it
-            assert not instructions if target.backend == "cuda" else "x2_f32" in instructions
+        if "float32 product" in name:  # NVIDIA's units would round it
+            assert not instructions if target.backend == "cuda" else "_f32" in instructions
             continue
         # Hopper's own instruction takes 64 rows, and no float64.
         is_older = target.has_tma and (facts["rows"] < 64 or name == "float64 product")

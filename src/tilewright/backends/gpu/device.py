@@ -1,6 +1,5 @@
 """A GPU: its memory, and graphs of launches. Under TRITON_INTERPRET=1, main memory stands in."""
 
-import gc
 import math
 import threading
 import warnings
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 import triton
 
+from tilewright import collector
 from tilewright.backends.gpu.targets import TARGETS, Target, row_for
 from tilewright.errors import DeviceError
 from tilewright.hardware.resources import available_memory
@@ -20,6 +20,7 @@ from tilewright.sizes import format_size
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 _UPLOAD_BYTES = 64 << 20  # at a time, which bounds any copy on the host
+_one_capture = threading.Lock()
 
 
 def torch_type(dtype: str) -> torch.dtype:
@@ -105,6 +106,8 @@ class Accelerator(Device):
         self._module, self._index = torch.get_device_module(kind), index
         self._thread = threading.local()
         with self.active():
+            # PyTorch lends 32 streams in turn, so new ones would soon be other threads' too.
+            self._capturing, self._uploading = self._module.Stream(), self._module.Stream()
             driver = triton.runtime.driver.active
             found, counts = driver.get_current_target(), driver.utils.get_device_properties(index)
         target = row_for(found.backend, found.arch)._replace(
@@ -132,26 +135,26 @@ class Accelerator(Device):
         return int(gpu.mem_get_info(index)[0] + kept)
 
     def record(self, launch: Callable[[], None]) -> Callable[[], None]:
-        graph, stream = self._module.CUDAGraph(), self._module.Stream()
+        graph = self._module.CUDAGraph()
         # Not `torch.cuda.graph`, which waits for every stream and empties PyTorch's cache.
-        with self._module.stream(stream):
-            collects = gc.isenabled()
+        # A collection might free another graph, which would end the capture.
+        with _one_capture, self._module.stream(self._capturing), collector.paused():
             try:
-                gc.disable()  # freeing another graph would end the capture
                 graph.capture_begin(capture_error_mode="thread_local")
                 launch()
             finally:
-                if collects:
-                    gc.enable()
                 if self._module.is_current_stream_capturing():
                     graph.capture_end()
-        replay: Callable[[], None] = graph.replay
+
+        def replay(held: object = launch) -> None:  # the graph has only its buffers' addresses
+            graph.replay()
+
         return replay
 
     def upload_ahead(self, array: np.ndarray) -> Callable[[], torch.Tensor]:
         gpu, pinned = self._module, self.staging(array.nbytes)
         pinned.numpy().view(array.dtype.name).reshape(array.shape)[...] = array
-        with self.active(), gpu.stream(stream := gpu.Stream()):
+        with self.active(), gpu.stream(stream := self._uploading):
             tensor = pinned.to(self.place, non_blocking=True)
 
         def arrive() -> torch.Tensor:

@@ -86,7 +86,7 @@ def _step(sums, x, y, scale, DOT: tl.constexpr, IS_TF32: tl.constexpr):
         if not DOT.is_fp8():
             x, y = numbers.convert(x, DOT), numbers.from_float8(y, DOT)
         # Hopper sums float8 products in about 14 bits, so each block starts from zero.
-        sums += numbers.dot(x, y, tl.full(sums.shape, 0, tl.float32), False) * scale
+        sums = tl.fma(numbers.dot(x, y, tl.full(sums.shape, 0, tl.float32), False), scale, sums)
     elif tl.int8 == DOT:
         # The units take signed bytes. Unsigned ones give up 128, and its products are added.
         if x.dtype == tl.uint8:

@@ -29,7 +29,9 @@ class Launch:
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
         self.kernel, self.grid, self.arguments = kernel, grid, arguments
-        self.named: dict[str, Any] = named | {"enable_fp_fusion": True}  # the default varies
+        # Fused, `x * c - max(x * c)` would be the product's rounding error and not 0, which gives
+        # NaN in a softmax. So kernels ask for each `tl.fma`, and round as the interpreter does.
+        self.named: dict[str, Any] = named | {"enable_fp_fusion": False}
 
     def run(self) -> None:
         while all(self.grid):

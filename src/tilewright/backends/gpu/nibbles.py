@@ -57,12 +57,13 @@ def _add_products(sums, a, b):
 
 
 @triton.jit
-def _multiply(lines, piece, word, low, high, offset, scale, DEPTH: tl.constexpr):
-    """[pieces, columns, 1]. Past the depth, the scale is zero."""
+def _multiply(totals, lines, piece, word, low, high, offset, scale, DEPTH: tl.constexpr):
+    """Adds to [pieces, columns, 1]. Past the depth, the scale is zero."""
     codes = tl.load(lines.to(tl.pointer_type(tl.int32)) + word)
     multiplier = tl.load(lines + DEPTH // 2 + piece // (_GROUP // _PIECE))
     sums = _add_products(_add_products(0, codes & _HALVES, low), codes >> 4 & _HALVES, high)
-    return ((tl.sum(sums, 2, keep_dims=True) - offset) * multiplier).to(tl.float32) * scale
+    product = (tl.sum(sums, 2, keep_dims=True) - offset) * multiplier
+    return tl.fma(product.to(tl.float32), scale, totals)
 
 
 @triton.jit
@@ -88,9 +89,10 @@ def multiply_nibbles(
         low, high = tl.load(words + word), tl.load(words + DEPTH // _RUN + word)
         offset = tl.load(offsets + row * count + piece)
         scale = tl.load(scales + row * count + piece, wanted < count, 0)
-        sums += _multiply(b + starts, piece, word, low, high, offset, scale, DEPTH)
+        row_parts = piece, word, low, high, offset, scale
+        sums = _multiply(sums, b + starts, *row_parts, DEPTH)
         if twin is not None:
-            twin_sums += _multiply(twin + starts, piece, word, low, high, offset, scale, DEPTH)
+            twin_sums = _multiply(twin_sums, twin + starts, *row_parts, DEPTH)
 
     results = tl.sum(sums, 0).reshape(1, COLUMNS)
     twin_results = tl.sum(twin_sums, 0).reshape(1, COLUMNS)

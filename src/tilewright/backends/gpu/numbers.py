@@ -214,7 +214,7 @@ def normal_cdf(x):
         distance = tl.minimum(tl.abs(x), _TAIL_END, tl.PropagateNan.ALL)
         logarithm = tl.full(x.shape, _LOG2_TAIL[_DEGREE], x.dtype)
         for power in tl.static_range(_DEGREE - 1, -1, -1):
-            logarithm = logarithm * distance + _LOG2_TAIL[power]
+            logarithm = tl.fma(logarithm, distance, _LOG2_TAIL[power])
         tail = tl.where(x <= -_TAIL_END, 0, tl.exp2(logarithm))
         return tl.where(x < 0, tail, 1 - tail)
 

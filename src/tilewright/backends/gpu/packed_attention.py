@@ -17,6 +17,7 @@ from tilewright.backends.gpu.launch import Launch, ceil_div
 from tilewright.backends.gpu.lines import GIVEN_COLUMNS, ROW, Lines
 from tilewright.backends.gpu.scatter import clearing
 from tilewright.backends.gpu.source import Expr
+from tilewright.backends.gpu.targets import Target
 from tilewright.compiler.fusion import Kernel
 from tilewright.ir.attention import bias_and_starts
 from tilewright.ir.types import known
@@ -130,7 +131,7 @@ def packed_attention(
                 is_hidden = ~sees | numbers.truth(mask == float("-inf"))  # even a NaN
                 scores = tl.where(is_hidden, float("-inf"), scores + mask)
             if again:
-                weights = tl.exp(scores - peak) / total
+                weights = softmax.weight(scores, peak) / total
                 changes = weights * (_times(gradient, values.T) - mean) * scale
                 sums = numbers.dot(changes, keys, sums, False)
                 place = key_line * SIZE + channel
@@ -157,9 +158,7 @@ def launches(frame: Frame) -> list[Launch]:
     bias, starts = bias_and_starts(len(queries.type.shape), rest)
     *outer, heads, size = queries.type.shape
     (heads, size), dtype = known(heads, size), "float32" if is_gradient else frame.attention_type
-    # Keys and values come as float32, whatever they are multiplied in, so they take more room.
-    blocks = softmax.choose_blocks(frame.target, 32 if is_gradient else 64, size, dtype)
-    blocks = blocks._replace(keys=min(blocks.keys, 32), stages=min(blocks.stages, 2))
+    blocks = _blocks(frame.target, size, dtype)
     counts = sizes.exact(tuple(outer)), sizes.exact([*starts, queries][0].type.shape[:1])
     wanted = {n.attributes["of"]: frame.buffers[n] for n in kernel.writes} if is_gradient else {}
 
@@ -179,6 +178,16 @@ def launches(frame: Frame) -> list[Launch]:
         HEADS=heads, KV_HEADS=keys.type.shape[-2], SIZE=size, **blocks.named(),
     )  # fmt: skip
     return [*(clearing(out) for of, out in wanted.items() if of), launch]
+
+
+def _blocks(target: Target, size: int, dtype: str) -> softmax.Blocks:
+    """Keys and values come as float32, whatever they are multiplied in, so they take more room."""
+    blocks = softmax.choose_blocks(target, 32 if dtype == "float32" else 64, size, dtype)
+    blocks = blocks._replace(keys=min(blocks.keys, 32), stages=min(blocks.stages, 2))
+    if dtype == "float32" and target.backend == "cuda":
+        # With no matrix unit, a thread holds whole lines for each of its scores, or spills them.
+        return blocks._replace(keys=32 if blocks.channels <= 64 else 16, warps=8)
+    return blocks
 
 
 def _mask(kernel: Kernel) -> Any:

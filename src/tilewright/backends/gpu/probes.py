@@ -7,7 +7,8 @@ import triton.language as tl
 from tilewright.backends.gpu.launch import Launch
 from tilewright.backends.gpu.targets import Target
 
-BLOCK, PROGRAMS_EACH = 4096, 8  # words; for each unit
+BLOCK = 4096  # words
+PROGRAMS_EACH = 4  # that a unit holds at once: a second wave would find the first one's data in L2
 
 
 @triton.jit

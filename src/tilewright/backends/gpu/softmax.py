@@ -1,5 +1,6 @@
 """The online softmax that both attention kernels run, one block of keys at a time."""
 
+import math
 from typing import Any, NamedTuple
 
 import triton
@@ -17,7 +18,7 @@ from tilewright.ir.graph import Node
 from tilewright.ir.paged import PAGE
 from tilewright.ir.types import ITEM_BYTES, known
 
-LOWEST = tl.constexpr(LOWEST_PEAK)
+LOWEST, _LOG2_E = tl.constexpr(LOWEST_PEAK), tl.constexpr(math.log2(math.e))
 FEWEST_QUERIES = 16
 
 
@@ -79,10 +80,16 @@ def score(queries, keys, sees, scale, bias, reach, head, distance):
 
 
 @triton.jit
+def weight(scores, peak):
+    """`tl.exp` spends three more instructions on denormal results, which add nothing here."""
+    return tl.exp2((scores - peak) * _LOG2_E)
+
+
+@triton.jit
 def attend(sums, peak, total, scores, values):
     """`values` is [keys, channels]."""
     higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-    weights, decay = tl.exp(scores - higher), tl.exp(peak - higher)
+    weights, decay = weight(scores, higher), weight(peak, higher)
     sums = numbers.dot(numbers.convert(weights, values.dtype), values, sums * decay, False)
     return sums, higher, total * decay + tl.sum(weights, 1, keep_dims=True)
 

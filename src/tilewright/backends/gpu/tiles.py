@@ -12,7 +12,8 @@ from tilewright.formats.int4 import GROUP
 FEW_ROWS = 16
 """The least that the matrix units take. Up to here, reading the weights is all that counts."""
 
-_REORDERED = 128 * 128  # the most results that go through shared memory at once, for wide stores
+# Results go through shared memory, for wide stores: all at once, or so many of 16 bits.
+_REORDERED = 128 * 128
 _SHAPES = [(128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (32, 32)]
 
 
@@ -78,7 +79,8 @@ def default_tiles(work: Work, target: Target) -> Tiles:
         share = work.groups * work.columns // target.units
         rows, columns = FEW_ROWS, min(max(power_of_two(share * 2 // 3), 16), 64)
         depth = (16 << 10) // (columns * work.b_bytes * work.products)
-        depth = min(depth, 1024 // work.a_bytes)
+        is_widened = work.kind == "float32" and min(work.a_bytes, work.b_bytes) < 4  # in registers
+        depth = min(depth, 32 if is_widened else 1024 // work.a_bytes)
     else:
         shapes = [shape for shape in _SHAPES if _fits(work, target, *shape)] or _SHAPES[-1:]
         rows, columns = min(shapes, key=lambda shape: _cost(work, target, *shape))
@@ -103,7 +105,8 @@ def fitted(work: Work, target: Target, wanted: Tiles) -> Tiles:
 def stages_that_fit(work: Work, target: Target, rows: int, columns: int, depth: int) -> int:
     free = target.shared_bytes - 1024
     if target.has_tma:  # the next tile's loads are under way while this one is stored
-        free -= min(rows * columns, _REORDERED) * work.out_bytes
+        results = rows * columns if work.out_bytes > 2 else min(rows * columns, _REORDERED)
+        free -= results * work.out_bytes
         if work.is_by_rows and work.b_bytes != 2:  # only 16-bit tiles can be read transposed
             free -= columns * depth * work.b_bytes
     return free // work.stage_bytes(rows, columns, depth) + (not target.has_tma)
