@@ -1,10 +1,13 @@
 """Grammars, on fake models that write noise or recite. jsonschema judges what comes out."""
 
 import calendar
+import datetime
 import json
 import re
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 import toolboxes
 from fake_model import SMOL_END, scrambled, smol_model, smol_tokenizer
@@ -79,16 +82,61 @@ def test_bounds_that_float64_cannot_hold_are_kept(noisy, bounds):
         jsonschema.validate(json.loads(text), schema)
 
 
+def allows(model, schema, value):
+    chat = model.chat_transcript(ASK, {"response_format": schema_format(schema)})
+    grammar = chat.request.sampling.grammar.fork()
+    for token in smol_tokenizer().encode(json.dumps(value)).ids:
+        if not grammar.allowed()[token]:
+            return False
+        grammar.push(token)
+    return True
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+UUID = "a204a8d6-21d0-4151-94a1-d1293162d5f9"
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        (datetime.date, ["0000-01-01", "0001-01-01", "1000-12-31"]),
+        (datetime.time, ["10:30:59Z", "10:30:60Z"]),
+        (datetime.datetime, ["2024-01-01T10:30:60Z", "2024-02-29T23:59:59.5+01:00"]),
+        (pydantic.UUID4, [UUID, UUID.replace("-4", "-1"), UUID.replace("-9", "-0")]),
+        (pydantic.SecretStr, ["any text", 1]),
+        (Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], [{"kind": "dog"}, {}]),
+    ],
+)
+def test_what_is_allowed_is_what_pydantic_takes(noisy, kind, values):
+    adapter = pydantic.TypeAdapter(kind)
+    for value in values:
+        if allows(noisy, adapter.json_schema(), value):
+            adapter.validate_json(json.dumps(value))
+        else:
+            with pytest.raises(pydantic.ValidationError):
+                adapter.validate_json(json.dumps(value))
+
+
+def test_a_format_that_is_not_strict_passes_over_what_cannot_be_enforced(noisy):
+    form = schema_format({"oneOf": [{"type": "boolean"}, {"enum": [True, None]}]})
+    with pytest.raises(InputError, match='Give "strict": false'):
+        noisy.chat(ASK, response_format=form)
+    form["json_schema"]["strict"] = False
+    assert noisy.chat(ASK, response_format=form).text in ("true", "false", "null")
+
+
 @pytest.mark.parametrize(("format", "time"), [("date", ""), ("date-time", "T10:00:00Z")])
 @pytest.mark.parametrize("day", ["2023-02-28", "2023-02-29", "2024-02-29"])
 def test_only_leap_years_have_a_leap_day(noisy, format, time, day):
     schema = {"type": "string", "format": format, "pattern": f"^{day[:9]}"}
-    chat = noisy.chat_transcript(ASK, {"response_format": schema_format(schema)})
-    grammar, is_allowed = chat.request.sampling.grammar.fork(), True
-    for token in smol_tokenizer().encode(json.dumps(day + time)).ids:
-        if is_allowed := is_allowed and grammar.allowed()[token]:
-            grammar.push(token)
-    assert is_allowed == (day != "2023-02-29")
+    assert allows(noisy, schema, day + time) == (day != "2023-02-29")
 
 
 def test_leap_days_follow_the_calendar():

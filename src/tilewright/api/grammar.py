@@ -50,8 +50,8 @@ def answer_rule(response_format: object) -> str | None:
             return None
         case {"type": "json_object", **rest} if not rest:
             return json_rule({"type": "object"})
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return json_rule(schema)
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema), **rest}}:
+            return json_rule(schema, rest.get("strict") is not False)
     raise InputError(
         'response_format must be {"type": "text"}, {"type": "json_object"} or '
         '{"type": "json_schema", "json_schema": {"schema": {...}}}'
@@ -131,4 +131,5 @@ class Matcher:
             first, *rest = self._matcher.get_error().strip().splitlines()
             cause = " ".join([first, *(line for line in rest if line.startswith("error:"))])[:300]
             cause = re.sub(r"^at \d+\(\d+\): ", "", cause)  # a place in our own grammar
+            cause = cause.replace("Enable 'coerce_one_of' option", 'Give "strict": false')
             raise InputError(f"{self._subject} cannot be enforced: {cause}")

@@ -15,10 +15,13 @@ _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum
 # Looking around, word boundaries, references to groups, and JavaScript's class of all characters.
 _UNSUPPORTED_PATTERN = re.compile(r"\(\?<?[=!]|(?<!\\)(\\\\)*\\[bBk1-9]|\[\^\]")
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
-# llguidance's own dates have a 29 February in every year.
-_TRUE_LEAP_DAYS = (
-    f"^([0-9]{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
-)
+# llguidance's own dates have a year 0 and a 29 February in every year, and its minutes 61 seconds.
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_DATE = f"({_YEAR}-(0[13-9]|1|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
+_TIME = "[0-9:]{6}[0-5]"
+_STRICTER = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}[0-9-]*[Tt]{_TIME}"}
+_STRICTER |= {f"uuid{version}": f"^.{{14}}{version}.{{4}}[89ab]" for version in range(1, 9)}
+_ANY_STRING = "binary", "password", "path"  # formats of pydantic's, as the UUIDs above are
 
 
 def enforceable(schema: Mapping[str, Any], is_strict: bool) -> Schema:
@@ -31,8 +34,8 @@ def enforceable(schema: Mapping[str, Any], is_strict: bool) -> Schema:
         _limit_min_properties(part, is_strict)
         if not is_strict and _UNSUPPORTED_PATTERN.search(str(part.get("pattern"))):
             del part["pattern"]
-        if part.get("format") in ("date", "date-time") and type(part.get("allOf", [])) is list:
-            part.setdefault("allOf", []).append({"pattern": _TRUE_LEAP_DAYS})
+        _mend_format(part)
+        _require_tag(part)
     return mended
 
 
@@ -47,6 +50,21 @@ def _parts(schema: Schema) -> Iterator[Schema]:
                 is_table = keyword in _BY_NAME and isinstance(part[keyword], dict)
                 pending += part[keyword].values() if is_table else [part[keyword]]
             yield part
+
+
+def _mend_format(part: Schema) -> None:
+    if (format := str(part.get("format"))) in _ANY_STRING:
+        del part["format"]
+    elif format in _STRICTER and type(part.get("allOf", [])) is list:
+        part.setdefault("allOf", []).append({"pattern": _STRICTER[format]})
+        part["format"] = format.rstrip("12345678")
+
+
+def _require_tag(part: Schema) -> None:
+    """A tag that has a default is optional, and then llguidance cannot tell the cases apart."""
+    match part:
+        case {"discriminator": {"propertyName": str(tag)}, "oneOf": list()}:
+            part.setdefault("required", [tag])
 
 
 def _move_bounds_inward(part: Schema) -> None:
