@@ -266,8 +266,10 @@ def test_eviction_takes_the_least_recently_used_and_only_our_files(cache, monkey
     store.read("a")
     store.write("d", noise(100_000))
     assert names(cache) == ["a", "c", "d", "thesis"]
-    assert store.write("oversized", noise(MIB))
-    assert names(cache) == ["oversized", "thesis"]
+    monkeypatch.setattr(store, "_warned", False)
+    with pytest.warns(UserWarning, match=r"weights would take 1\.0 MiB.*TILEWRIGHT_CACHE_SIZE"):
+        assert not store.write("oversized", noise(MIB), "weights")
+    assert names(cache) == ["a", "c", "d", "thesis"]
 
 
 def test_a_full_cache_stays_under_its_limit_with_few_scans(cache, monkeypatch):

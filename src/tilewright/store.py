@@ -24,7 +24,7 @@ import numpy as np
 
 from tilewright.errors import InputError
 from tilewright.hardware.resources import thread_count
-from tilewright.sizes import parse_size
+from tilewright.sizes import format_size, parse_size
 
 # The folder may be one that the user keeps other things in. Only these suffixes are ours.
 _ENTRY, _PARTIAL = ".twentry", ".twpartial"
@@ -111,25 +111,29 @@ def write(key: str, arrays: Mapping[str, np.ndarray], about: str = "arrays") -> 
 
     `about` says what it is, to someone who lists the cache.
     """
-    global _warned
     layout = [(name, str(a.dtype), a.shape) for name, a in arrays.items()]
     header = json.dumps({"about": about, "source": source_digest(), "arrays": layout}).encode()
     parts = [np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8), *arrays.values()]
     size = _round_up(sum(_round_up(part.nbytes, _ALIGNMENT) for part in parts), _BLOCK)
+    if size + _CHECKSUM_SIZE > size_limit():  # it would push out all others, and go with the next
+        _warn(f"{about} would take {format_size(size)}", "raise TILEWRIGHT_CACHE_SIZE")
+        return False
     try:
         path = made_folder() / (key + _ENTRY)
         _make_room(path, size + _CHECKSUM_SIZE)
         _publish(path, key, size, _packed_chunks(parts, size))
     except OSError as error:
-        if not _warned:
-            _warned = True
-            warnings.warn(
-                f"cannot write to the cache ({error}), so each start repeats its preparation: "
-                "set TILEWRIGHT_CACHE to a writable folder with free space",
-                stacklevel=2,
-            )
+        _warn(error, "set TILEWRIGHT_CACHE to a writable folder with free space")
         return False
     return True
+
+
+def _warn(cause: object, remedy: str) -> None:
+    global _warned
+    if not _warned:
+        _warned = True
+        problem = f"cannot write to the cache ({cause}), so each start repeats its preparation"
+        warnings.warn(f"{problem}: {remedy}", stacklevel=3)
 
 
 def entries() -> list[Entry]:

@@ -1,4 +1,4 @@
-"""Figures as people read them, to about three digits."""
+"""Figures as people read them, to about three digits, and names as a terminal can show them."""
 
 import math
 
@@ -22,3 +22,8 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """A terminal would obey the control characters in a name."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

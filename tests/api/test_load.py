@@ -11,6 +11,7 @@ from support import run_python
 import tilewright as tw
 from tilewright.api import memory
 from tilewright.backends.cpu import executable
+from tilewright.models import hub
 from tilewright.models.checkpoint import Checkpoint
 
 
@@ -162,6 +163,26 @@ def test_a_full_disk_leaves_no_partial_files_and_the_model_still_runs(folder, tm
     assert not [
         path for path in (tmp_path / "cache").rglob("*") if path.is_file() and os.path.getsize(path)
     ]
+
+
+def test_a_model_with_no_cache_does_not_depend_on_its_checkpoint(folder, tmp_path):
+    script = """
+    import os, sys, tilewright as tw
+    model = tw.load(sys.argv[1])
+    expected = model.logits([1, 2, 3])
+    os.truncate(sys.argv[1] + "/model.safetensors", 0)
+    print((model.logits([1, 2, 3]) == expected).all())
+    """
+    assert run_python(script, folder, TILEWRIGHT_CACHE=os.devnull) == "True"
+
+
+def test_nothing_is_cached_of_a_file_that_differs_from_the_hubs(folder, monkeypatch):
+    monkeypatch.setattr(hub, "fetch_small_files", lambda name: folder)
+    monkeypatch.setattr(hub, "fetch_files", lambda *_: None)
+    monkeypatch.setattr(hub, "checksums", lambda _: {"model.safetensors": "0" * 64})
+    for _ in range(2):
+        with pytest.raises(tw.ModelError, match="differs from the file on the Hub"):
+            tw.load("owner/tiny")
 
 
 def test_a_model_refuses_to_be_pickled_before_copying_anything(folder):

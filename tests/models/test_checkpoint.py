@@ -67,11 +67,10 @@ def test_a_missing_misshapen_or_quantised_tensor_is_named_when_read(folder):
     assert "is I8" in refusal(weights.read, "packed", (3,))
 
 
-@pytest.mark.parametrize("stray", ["consolidated.safetensors", "model.safetensors"])
-def test_only_what_the_index_names_is_read(folder, stray):
+def test_only_what_the_index_names_is_read(folder):
     save(folder, "one.safetensors", a=GRID)
     second = save(folder, "two.safetensors", a=-GRID, b=GRID + 1)
-    save(folder, stray, a=-GRID, b=-GRID, c=-GRID)
+    save(folder, "consolidated.safetensors", a=-GRID, b=-GRID, c=-GRID)
     index(folder, a="one.safetensors", b="two.safetensors")
     weights = Checkpoint(folder).weights()
     assert sorted(weights) == ["a", "b"]
@@ -82,8 +81,10 @@ def test_only_what_the_index_names_is_read(folder, stray):
 
 
 def test_an_index_left_over_from_an_earlier_save_is_ignored(folder):
-    index(folder, a="gone.safetensors")
+    index(folder, a="old.safetensors")
     save(folder, b=GRID)
+    assert list(Checkpoint(folder).weights()) == ["b"]
+    save(folder, "old.safetensors", a=GRID)  # transformers takes the single file even so
     assert list(Checkpoint(folder).weights()) == ["b"]
 
 

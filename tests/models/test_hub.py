@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+from tokenizers import Tokenizer, models
 
 from tilewright.models.checkpoint import Checkpoint
 
@@ -41,10 +42,17 @@ try:
     checkpoint = Checkpoint("owner/tiny", record)
     checkpoint.fetch({extra})
     report["tensors"] = {weights} and sorted(checkpoint.weights())
+    {after}
 except (ModelError, KeyboardInterrupt) as error:
     report["error"] = str(error)
 print(json.dumps(report | dict(client="huggingface_hub.utils" in sys.modules)))
 """
+
+
+def listed(name, content):
+    entry = {"type": "file", "path": name, "size": len(content), "oid": "0"}
+    large = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 1}
+    return entry | {"lfs": large} if name.endswith(".safetensors") else entry
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -53,14 +61,12 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, path))
         commit = next((commit for commit in hub.commits if commit in path), hub.main)
         files = hub.commits[commit]
-        if hub.silent:
+        if hub.silent or (hub.stalled and hub.stalled in path):
             hub.closing.wait()
         elif hub.refusal:
             self.reply(hub.refusal[0], b"", {"X-Error-Code": hub.refusal[1]})
         elif "/tree/" in path:
-            tree = [
-                {"type": "file", "path": n, "size": len(c), "oid": "0"} for n, c in files.items()
-            ]
+            tree = [listed(name, content) for name, content in files.items()]
             self.reply(200, json.dumps(tree).encode(), {})
         elif path.startswith("/api/"):
             self.reply(200, json.dumps({"id": "owner/tiny", "sha": commit}).encode(), {})
@@ -92,11 +98,11 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.home, self.closing, self.requests = home, threading.Event(), []
         self.commits, self.main = {FIRST: SMALL_FILES | SHARDS | UNWANTED}, FIRST
-        self.silent, self.refusal = False, None
+        self.silent, self.refusal, self.stalled = False, None, None
         self.repository = home / "hub/models--owner--tiny"
         self.snapshot = self.repository / "snapshots" / FIRST
 
-    def load(self, weights=True, before="", extra=(), **settings):
+    def load(self, weights=True, before="", after="", extra=(), **settings):
         self.requests.clear()
         environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
         environment |= settings | {
@@ -105,7 +111,7 @@ class Hub(ThreadingHTTPServer):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
         }
-        script = LOAD.format(weights=weights, before=before, extra=extra)
+        script = LOAD.format(weights=weights, before=before, after=after, extra=extra)
         command = [sys.executable, "-c", script]
         run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
         assert run.stderr == ""
@@ -227,6 +233,34 @@ def test_a_hub_that_never_answers_is_given_up_on(hub):
     assert "check the connection" in hub.load(HF_HUB_ETAG_TIMEOUT="1")["error"]
 
 
+def test_a_hub_that_stops_answering_is_given_up_on(hub):
+    hub.stalled = "/revision/"
+    assert "check the connection" in hub.load(HF_HUB_ETAG_TIMEOUT="1")["error"]
+
+
+def test_a_file_that_differs_from_the_hubs_is_refused(hub):
+    verify = "checkpoint.weights().verify()"
+    assert "error" not in hub.load(after=verify)
+    blob = (hub.snapshot / "b.safetensors").resolve()
+    blob.write_bytes(blob.read_bytes()[:-8] + bytes(8))
+    assert f"differs from the file on the Hub: delete {blob}" in hub.load(after=verify)["error"]
+    blob.unlink()
+    assert "error" not in hub.load(after=verify)
+
+
+def test_generation_settings_that_another_client_left_out_are_fetched(hub):
+    hub.commits[FIRST] |= {"generation_config.json": b'{"repetition_penalty": 1.5}'}
+    hub.load()
+    for file in "generation_config.json", "tokenizer.json":
+        hub.remove(file)
+    hub.commits[FIRST]["tokenizer.json"] = Tokenizer(models.BPE()).to_str().encode()
+    (hub.snapshot / "tokenizer.json").write_bytes(hub.commits[FIRST]["tokenizer.json"])
+    shutil.rmtree(hub.repository / "trees")
+    before = "from tilewright.api.generating import TextSettings"
+    after = "report['defaults'] = TextSettings.fetch(checkpoint).defaults"
+    assert hub.load(before=before, after=after)["defaults"]["repetition_penalty"] == 1.5
+
+
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
@@ -280,4 +314,6 @@ def test_a_quantised_folder_is_recognised_unless_the_original_is_beside_it(hub):
     assert hub.load()["tensors"] == ["a", "b"]
     shutil.rmtree(hub.repository)
     del hub.commits[FIRST]["model.safetensors.index.json"]
+    report = hub.load(weights=False, after="report['precision'] = checkpoint.stored_precision()")
+    assert report["precision"] == "int8" and not (hub.snapshot / "tilewright.safetensors").exists()
     assert hub.load()["tensors"] == hub.load(HF_HUB_OFFLINE="1")["tensors"] == ["q"]

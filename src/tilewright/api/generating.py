@@ -20,6 +20,8 @@ from tilewright.api.tools import Tool, Toolbox
 from tilewright.engine.engine import Engine
 from tilewright.engine.sampling import Sampling
 from tilewright.errors import InputError
+from tilewright.models.checkpoint import Checkpoint
+from tilewright.models.hub import GENERATION_CONFIG
 
 type Prompt = str | Sequence[int] | NDArray[np.integer[Any]]
 _MISTAKES: dict[type, str] = {
@@ -38,6 +40,11 @@ class TextSettings(NamedTuple):
     @classmethod
     def read(cls, folder: Path) -> Self:
         return cls(Tokenizer.find(folder), read_chat_template(folder), read_defaults(folder))
+
+    @classmethod
+    def fetch(cls, checkpoint: Checkpoint) -> Self:
+        checkpoint.fetch([GENERATION_CONFIG])  # transformers' AutoModel caches all but this
+        return cls.read(checkpoint.folder)
 
 
 class _Settings(NamedTuple):

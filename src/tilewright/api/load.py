@@ -36,6 +36,7 @@ from tilewright.models.base import Encoder, EncoderDecoder, Generator
 from tilewright.models.checkpoint import Checkpoint, Weights, read_json
 from tilewright.models.config import Config
 from tilewright.models.families import family_for
+from tilewright.models.hub import GENERATION_CONFIG
 from tilewright.progress import Progress, silent
 from tilewright.sizes import parse_size
 
@@ -178,10 +179,10 @@ def plan(
     text = (
         EncoderSettings.read(checkpoint, family)
         if isinstance(family, Encoder)
-        else TextSettings.read(checkpoint.folder)
+        else TextSettings.fetch(checkpoint)
     )
     if isinstance(family, EncoderDecoder):  # as in transformers, this file overrules the config
-        path = checkpoint.folder / "generation_config.json"
+        path = checkpoint.folder / GENERATION_CONFIG
         writing = Config(read_json(path, optional=True), path.name)
         family.start_token = int(writing.number("decoder_start_token_id", family.start_token))
     limit = family.context

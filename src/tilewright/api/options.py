@@ -12,6 +12,7 @@ from tilewright.engine.rules import NAMED_BANS
 from tilewright.engine.sampling import Sampling
 from tilewright.errors import InputError, ModelError
 from tilewright.models.checkpoint import read_json
+from tilewright.models.hub import GENERATION_CONFIG
 
 DRAFT_TOKENS = 16  # the default of prompt_lookup_num_tokens
 MAX_SEQUENCES = 256  # of one prompt: they all run in one step, with a row of logits each
@@ -179,7 +180,7 @@ _UNSUPPORTED: dict[str, object] = {
 
 def read_defaults(folder: Path) -> dict[str, Any]:
     """The generation settings of a checkpoint, under our names."""
-    for path in (folder / "generation_config.json", folder / "config.json"):
+    for path in (folder / GENERATION_CONFIG, folder / "config.json"):
         if path.is_file():
             config = read_json(path)
             if isinstance(inner := config.get("text_config"), dict):

@@ -20,6 +20,7 @@ def prepared(precision: Precision, weights: Weights) -> Arrays:
     if (cached := store.read(key)) is not None:
         return cached
 
+    weights.verify()  # what is made of a damaged file would outlast a new download
     arrays = _small_arrays(tensors)
     stored: Mapping[str, np.ndarray] | None = store.read(portable_key)
     if weights.precision and not precision.is_copy:
@@ -35,7 +36,9 @@ def prepared(precision: Precision, weights: Weights) -> Arrays:
         portable.unpack(precision, stored, arrays)
     precision.add_tied_tables(weights, arrays)
     precision.progress("Saving", 0, 1)
-    arrays = (store.write(key, arrays, cache_label(precision)) and store.read(key)) or arrays
+    saved = store.write(key, arrays, cache_label(precision)) and store.read(key)
+    # What cannot be written to is a view of the checkpoint, which may be overwritten later.
+    arrays = saved or {name: np.require(each, requirements="W") for name, each in arrays.items()}
     precision.progress("Saving", 1, 1)
     weights.release()
     return arrays

@@ -45,7 +45,7 @@ class Trainable:
         self._tokenizer = (
             EncoderSettings.read(checkpoint, family)
             if isinstance(family, Encoder)
-            else TextSettings.read(checkpoint.folder)
+            else TextSettings.fetch(checkpoint)
         ).tokenizer
         self._weights, self._tree = checkpoint.weights(family.rename), family.parameters()
         trees.flatten(self._tree, lambda x: isinstance(x, Weight), leaves := list[Weight]())

@@ -13,6 +13,7 @@ from tilewright.cli.loading import given
 from tilewright.cli.output import notify
 from tilewright.progress import ProgressDisplay
 from tilewright.sizes import format_size
+from tilewright.units import printable
 
 if TYPE_CHECKING:
     from tilewright.store import Entry
@@ -76,7 +77,9 @@ def _table(entries: Iterable[Entry]) -> str:
     """Like entries share a row, since there may be thousands of kernels."""
     groups = defaultdict(list)
     for entry in entries:
-        groups[entry.about + ("" if entry.current else " (another version)")].append(entry)
+        groups[printable(entry.about) + ("" if entry.current else " (another version)")].append(
+            entry
+        )
     sizes = {about: sum(entry.nbytes for entry in group) for about, group in groups.items()}
     lines = [f"{'size':>10}  entries  last used   what"]
     for about in sorted(sizes, key=lambda about: -sizes[about]):

@@ -120,6 +120,8 @@ def _check_outputs(html: Path | None, *others: Path | None) -> None:
 
 
 def _show(report: Report, as_json: bool, html: Path | None) -> None:
-    print(json.dumps(report.as_dict()) if as_json else report, flush=True)
-    if html:
-        report.save_html(html)
+    try:
+        print(json.dumps(report.as_dict()) if as_json else report, flush=True)
+    finally:  # even if the reader has gone, as `head` does
+        if html:
+            report.save_html(html)

@@ -64,7 +64,9 @@ def _on_trial(call_for: Callable[[Shapes], Call], shapes: Shapes) -> Call:
         except InputError as error:
             errors.append(error)
     # Not as a note, which AutoGraph would drop.
-    errors[0].args = (f"{errors[0]} (unknown sizes were tried as {TRIAL_SIZE}: use tf.ensure_shape)",)
+    errors[0].args = (
+        f"{errors[0]} (unknown sizes were tried as {TRIAL_SIZE}: use tf.ensure_shape)",
+    )
     raise errors[0]
 
 

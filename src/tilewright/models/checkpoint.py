@@ -96,17 +96,17 @@ class Checkpoint:
 
     def stored_precision(self) -> str | None:
         """If the folder is one that `tilewright quantize` wrote."""
-        if self._on_hub:
-            if not hub.has_only(self.folder, QUANTIZED):
-                return None
-            hub.fetch_weights(self.name, self.folder, [QUANTIZED], self._progress)
-        if not self._has(QUANTIZED):
+        has_original = self._offers(hub.WEIGHTS) or self._offers(hub.INDEX)
+        if not self._offers(QUANTIZED) or (has_original and self._on_hub):
             return None
-        if self._has(hub.WEIGHTS) or self._has(hub.INDEX):
+        if has_original:
             raise ModelError(
                 f"{self.name} has both original weights and {QUANTIZED}: move one away"
             )
-        metadata = _Shard(self.folder / QUANTIZED).metadata
+        if self._has(QUANTIZED):
+            metadata = _Shard(self.folder / QUANTIZED).metadata
+        else:
+            metadata = hub.weights_metadata(self.name, self.folder, QUANTIZED)
         if not {"tilewright_format", "precision"} <= metadata.keys():
             raise ModelError(f"{self.folder / QUANTIZED} is damaged: it lacks its metadata")
         if (version := metadata["tilewright_format"]) != str(FORMAT_VERSION):
@@ -123,12 +123,13 @@ class Checkpoint:
 
     def weights(self, rename: Rename = str) -> Weights:
         """Map the weights, after downloading those that are not here yet."""
-        if precision := self.stored_precision():  # its names are already the family's
-            return Weights(self.name, {"": _Shard(self.folder / QUANTIZED)}, {}, str, precision)
-        # transformers would read the file that this names, whatever else is there.
-        self.config.require("transformers_weights", hub.WEIGHTS, hub.INDEX)
-        homes = self._shard_index()
-        files = sorted(set(homes.values())) or [hub.WEIGHTS]
+        if precision := self.stored_precision():
+            homes, rename = {}, str  # its names are already the family's
+        else:
+            # transformers would read the file that this names, whatever else is there.
+            self.config.require("transformers_weights", hub.WEIGHTS, hub.INDEX)
+            homes = self._shard_index()
+        files = sorted(set(homes.values())) or [QUANTIZED if precision else hub.WEIGHTS]
         if self._on_hub:
             hub.fetch_weights(self.name, self.folder, files, self._progress)
         missing = [file for file in files if not self._has(file)]
@@ -139,15 +140,23 @@ class Checkpoint:
                 f"{self.name} has neither {hub.WEIGHTS} nor {hub.INDEX}, and Tilewright reads only "
                 "safetensors: save the model again with transformers' save_pretrained"
             )
-        shards = {file: _Shard(self.folder / file) for file in files}
-        return Weights(self.name, shards, homes, rename)
+        checksums = hub.checksums(self.folder) if self._on_hub else {}
+        shards = {file: _Shard(self.folder / file, checksums.get(file)) for file in files}
+        return Weights(self.name, shards, homes, rename, precision)
 
     def _has(self, file: str) -> bool:
         return os.path.exists(self.folder / file)
 
+    def _offers(self, file: str) -> bool:
+        return file in hub.offered(self.folder) if self._on_hub else self._has(file)
+
     def _shard_index(self) -> dict[str, str]:
-        """The file of each tensor; nothing for a checkpoint in one file."""
-        if not self._has(hub.INDEX):
+        """The file of each tensor; nothing for a checkpoint in one file.
+
+        Saving one file over a sharded checkpoint can leave the old ones behind, so it comes first,
+        as in transformers.
+        """
+        if self._offers(hub.WEIGHTS) or not self._has(hub.INDEX):
             return {}
         index = self.folder / hub.INDEX
         homes = read_json(index).get("weight_map")
@@ -157,9 +166,7 @@ class Checkpoint:
             # Judged by name, not by where it resolves: the Hub's cache is made of links.
             if not isinstance(file, str) or file.startswith("/") or ".." in file.split("/"):
                 raise ModelError(f"{index} names {file!r}, which is not a file inside its folder")
-        # Saving one file over a sharded checkpoint can leave the old index behind.
-        stale = self._has(hub.WEIGHTS) and not any(map(self._has, set(homes.values())))
-        return {} if stale else homes
+        return homes
 
 
 class Weights:
@@ -214,6 +221,11 @@ class Weights:
             with suppress(OSError):  # refused in a process that locks its memory
                 shard.mapping.madvise(mmap.MADV_DONTNEED)
 
+    def verify(self) -> None:
+        """Read all of each file whose checksum the Hub gave. `fingerprint` takes that on trust."""
+        for shard in self._shards:
+            shard.verify()
+
     def fingerprint(self) -> str:
         """A hash that changes when the weights do, without reading them all."""
         digest = hashlib.sha256()
@@ -236,8 +248,8 @@ class _Shard:
     The safetensors package copies each tensor that it reads, so the file is mapped here instead.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, sha256: str | None = None) -> None:
+        self.path, self._sha256 = path, sha256
         try:
             with path.open("rb") as file:
                 self._status = os.fstat(file.fileno())
@@ -282,6 +294,13 @@ class _Shard:
             )
         return np.ndarray(shape, _DTYPES[tensor.dtype], self.mapping, tensor.start)
 
+    def verify(self) -> None:
+        if self._sha256:
+            with self.path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != self._sha256:
+                    raise self._damaged("differs from the file on the Hub")
+            self._sha256 = None  # once is enough
+
     def evidence(self) -> Iterator[bytes]:
         """Size, time, header, and samples, which tell fine-tunes apart where times are fixed.
 
@@ -307,7 +326,7 @@ class _Shard:
             raise self._damaged(f"is truncated to {self._status.st_size:,} bytes of {size:,}")
 
     def _damaged(self, problem: str) -> ModelError:
-        if self.path.name == QUANTIZED:
+        if self.path.name == QUANTIZED and not self._sha256:
             return ModelError(f"{self.path} {problem}: copy it or quantise it again")
         # In the Hub's cache, deleting only the link would bring the same damaged file back.
         target = self.path.resolve() if self.path.is_symlink() else "it"

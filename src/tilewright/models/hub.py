@@ -19,12 +19,13 @@ from tilewright.sizes import format_size
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 LONGEST_TIMEOUT = 2**31 // 1000  # seconds, which epoll takes as milliseconds in an int32
 _ESSENTIAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 SMALL_FILES = (
     *_ESSENTIAL_FILES,
-    "generation_config.json",
+    GENERATION_CONFIG,
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -70,17 +71,30 @@ def fetch_files(name: str, snapshot: Path, files: Sequence[str]) -> None:
         _download(name, snapshot, missing, missing[0])
 
 
-def has_only(snapshot: Path, weights: str) -> bool:
-    """Whether its revision has this file in place of the usual weights."""
-    files = _listing(snapshot) or {path.name for path in snapshot.iterdir()}
-    return weights in files and files.isdisjoint((WEIGHTS, INDEX))
+def offered(snapshot: Path) -> set[str]:
+    """The files of its revision, as far as they are known."""
+    return set(_listing(snapshot) or (path.name for path in snapshot.iterdir()))
+
+
+def weights_metadata(name: str, snapshot: Path, file: str) -> dict[str, str]:
+    """From its header alone."""
+    with _explained(name, file):
+        from huggingface_hub import parse_safetensors_file_metadata
+
+        return parse_safetensors_file_metadata(name, file, revision=snapshot.name).metadata
+
+
+def checksums(snapshot: Path) -> dict[str, str]:
+    """The SHA-256 of each large file, as far as it has been recorded."""
+    files = (_listing(snapshot) or {}).items()
+    return {file: facts["lfs_sha256"] for file, facts in files if "lfs_sha256" in facts}
 
 
 def fetch_weights(name: str, snapshot: Path, files: list[str], progress: Progress) -> None:
     """Add the files that the snapshot lacks; or none, if its revision does not have them all."""
     missing = [file for file in files if not (snapshot / file).exists()]
     listing = _listing(snapshot) if missing else None
-    if not missing or (listing is not None and not listing.issuperset(missing)):
+    if not missing or (listing is not None and not listing.keys() >= {*missing}):
         return
     with _explained(name, missing[0]):
         import shutil
@@ -120,7 +134,6 @@ def _download(name: str, snapshot: Path | None, files: Sequence[str], missing: s
     with _explained(name, missing):
         from huggingface_hub import snapshot_download
 
-        # This fails within a time limit, where snapshot_download would wait for ever.
         if _remote_size(name, revision, "config.json") is None:
             raise ModelError(
                 f"{name} has no config.json: choose a repository in transformers' format, "
@@ -144,11 +157,11 @@ def _cached_snapshot(repository: Path) -> Path | None:
         return None
 
 
-def _listing(snapshot: Path) -> set[str] | None:
+def _listing(snapshot: Path) -> dict[str, Any] | None:
     """The files of the snapshot's revision, where snapshot_download has recorded them."""
     try:
         record = snapshot.parents[1] / "trees" / f"{snapshot.name}.json"
-        return set(json.loads(record.read_bytes())["files"])
+        return dict(json.loads(record.read_bytes())["files"])
     except OSError, ValueError, KeyError, TypeError:
         return None
 
@@ -158,8 +171,8 @@ def _missing_small_files(snapshot: Path, offline: bool) -> list[str]:
     listing = _listing(snapshot)
     if listing is not None:
         return [file for file in absent if file in listing]
-    # Another client cached this. If it took the tokenizer and the weights, it took what goes with
-    # them; offline, what it took is all there is.
+    # Another client cached this. If it took the tokenizer and the weights, it took their templates
+    # and index; offline, what it took is all there is.
     missing = [file for file in absent if file in _ESSENTIAL_FILES]
     if offline:
         return [file for file in missing if file == "config.json"]
@@ -218,7 +231,7 @@ def _explained(name: str, missing: str | None) -> Iterator[None]:
     if verbosity >= logging.WARNING:  # leave HF_HUB_VERBOSITY=debug working
         set_verbosity(logging.CRITICAL)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _time_limit(constants.HF_HUB_ETAG_TIMEOUT):
             warnings.filterwarnings("ignore", module="huggingface_hub")
             yield
     except ModelError:
@@ -227,6 +240,22 @@ def _explained(name: str, missing: str | None) -> Iterator[None]:
         raise ModelError(_explanation(name, error)) from error
     finally:
         set_verbosity(verbosity)
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """For those of the client's requests that would wait for ever."""
+    from huggingface_hub import get_session
+
+    def limit(request: Any) -> None:
+        given = request.extensions["timeout"]
+        request.extensions["timeout"] = {phase: own or seconds for phase, own in given.items()}
+
+    (hooks := get_session().event_hooks["request"]).append(limit)
+    try:
+        yield
+    finally:
+        hooks.remove(limit)
 
 
 def _explanation(name: str, error: BaseException) -> str:

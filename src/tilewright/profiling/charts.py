@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewright.hardware.description import Cache, Hardware
-from tilewright.profiling.document import printable
 from tilewright.sizes import format_size
-from tilewright.units import amount, digits, duration
+from tilewright.units import amount, digits, duration, printable
 
 if TYPE_CHECKING:
     from markupsafe import Markup

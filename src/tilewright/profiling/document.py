@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.errors import InputError, require_extra
+from tilewright.units import printable
 
 BUSY = (
     "The threads had to share cores while the machine was measured, so its limits may be too low."
@@ -50,11 +51,6 @@ class Chart(NamedTuple):
 
 
 Block = Heading | Table | Chart | str
-
-
-def printable(text: str) -> str:
-    """A terminal would obey the control characters in a name."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 class Report(ABC):

@@ -10,8 +10,8 @@ from tilewright.compiler.plan import Plan
 from tilewright.errors import InputError
 from tilewright.ir.graph import Node
 from tilewright.ir.ops import Kind
-from tilewright.profiling.document import printable
 from tilewright.profiling.names import kernel_name, origin_of
+from tilewright.units import counted, printable
 
 FEWEST_SAVED = 3  # boxes, for a fold to be worth its frame
 MOST_BOXES = 2000  # after folding; more would take Graphviz minutes
@@ -139,7 +139,7 @@ def fusion_graph(plans: Mapping[str, Plan]) -> graphviz.Digraph:
         operations = _operations(plan)
         count = len(operations) - len(plan.graph.inputs)
         before = f"{heading}Before fusion: {count:,} operations"
-        after = f"{heading}After fusion: {len(plan.kernels):,} kernels"
+        after = f"{heading}After fusion: {counted(len(plan.kernels), 'kernel')}"
         _draw(graph, f"operation{number}_", before, operations)
         _draw(graph, f"kernel{number}_", after, _kernels(plan))
     return graph

@@ -53,6 +53,7 @@ class Planning(Report):
         yield "Every speed is modelled. Rates are tokens a second, for the whole batch."
         yield "Memory is what one device would need alone. A layout shares that out."
         yield from self.notes
+        yield from (BUSY for each in self.products.values() if each.hardware.was_busy)
         if self.goal:
             yield from self._ranking()
         for name in self.detailed:
@@ -66,7 +67,6 @@ class Planning(Report):
         yield from self._training()
         yield Heading("The devices")
         yield "Devices from the catalog have published peaks, scaled down. Others are measured."
-        yield from (BUSY for each in self.products.values() if each.hardware.was_busy)
         listed = {name: each for name, each in self.products.items() if each.sources}
         for name, each in listed.items():
             if each.note and (name in self.detailed or not each.is_supported):
@@ -279,7 +279,7 @@ def _ranked(cases: Sequence[Forecast]) -> list[Forecast]:
 
 
 def _precisions(checkpoint: Checkpoint, names: Sequence[str]) -> list[str]:
-    stored = checkpoint.stored_precision() if os.path.isdir(checkpoint.name) else None
+    stored = checkpoint.stored_precision()
     wanted = list(dict.fromkeys(map(str.lower, names or ([stored] if stored else PRECISIONS))))
     if unknown := [each for each in wanted if each not in MOST_EXACT]:
         raise InputError(f"the precision {unknown[0]!r} is not one of {', '.join(MOST_EXACT)}")
