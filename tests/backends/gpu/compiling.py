@@ -107,14 +107,13 @@ def experts(rows):
 
 
 def attention(rows, dtype, size, **options):
-    def layer(qkv, angles, cache, positions, table):
-        cos, sin = tw.cos(angles), tw.sin(angles)
+    def layer(qkv, cos, sin, cache, positions, table):
         q, k = (tw.rope(part, cos, sin) for part in (qkv[:, :32], qkv[:, 32:40]))
         return tw.paged_attention(
             q, k, qkv[:, 40:], cache, 1, positions, positions, table, **options
         )
 
-    heads = ("float32", "rows", 48, size), ("float32", "rows", size // 2)
+    heads = ("float32", "rows", 48, size), *[("float32", "rows", size // 2)] * 2
     cache = dtype, *cache_shape(4, 2, 8, size, dtype)
     return planned(layer, rows, *heads, cache, ("int32", "rows"), ("int32", 1, 64))
 
@@ -258,6 +257,7 @@ def facts(launch):
         "is_pipelined": "cp.async" in text,
         "spills": spills(kernel) if "mma" in text else 0,
         "stack_bytes": stack_bytes(kernel) if TARGET.backend == "cuda" else 0,
+        "fetches_widely": bool(re.search(r"cp\.async\.cg.*, 0x10\b", text)),
         "may_fuse": bool(re.search(r"\bmul\.f32", text)),  # unlike mul.rn.f32
     }
 

@@ -46,6 +46,13 @@ def test_every_kernel_compiles_and_fits(compiled):
         assert facts["stack_bytes"] <= 512 or facts["kernel"] not in MULTIPLYING, name
 
 
+def test_attention_loads_its_keys_and_values_widely(compiled):
+    target, launches = compiled
+    for name, facts in launches:
+        if "attention" in facts["kernel"] and "training" not in name:
+            assert facts["fetches_widely"] or target.backend != "cuda", name
+
+
 def test_no_product_is_fused_unasked(compiled):
     """`softmax(x * 0.3)` would give NaN for a row of -1e30."""
     assert not [name for name, facts in compiled[1] if facts["may_fuse"]]

@@ -9,6 +9,7 @@ from support import relative_error, run_python
 import tilewright as tw
 from tilewright import store
 from tilewright.api import calibration, int4, on_gpu
+from tilewright.backends.gpu import attention
 from tilewright.backends.gpu.launch import Launch
 
 pytestmark = pytest.mark.gpu
@@ -60,6 +61,16 @@ def test_every_way_to_decode_agrees_with_the_cpu(gpu, folder, options):
     assert [s.token_ids for s in ours.sequences] == [s.token_ids for s in theirs.sequences]
     for own, other in zip(ours.logprobs or (), theirs.logprobs or (), strict=True):
         assert own.top == pytest.approx(other.top, abs=1e-4)
+
+
+@pytest.mark.parametrize("kv_precision", [None, "int8"])
+def test_queries_that_are_stored_first_give_the_same(gpu, folder, monkeypatch, kv_precision):
+    fused = tw.load(folder, kv_precision=kv_precision).logits([*range(70)])
+    monkeypatch.setattr(attention, "MOST_COMPUTED", 0)
+    assert (
+        relative_error(tw.load(folder, kv_precision=kv_precision).logits([*range(70)]), fused)
+        < 1e-6
+    )
 
 
 def test_pytorchs_modes_leave_no_trace(gpu, folder):

@@ -6,6 +6,8 @@ that leaves units idle, as in decoding, the context is split too, and a second k
 parts. The parts are cut on the device, so one graph serves every length.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -20,11 +22,15 @@ from tilewright.backends.gpu.kv_cache import (
     read,
 )
 from tilewright.backends.gpu.launch import Launch, ceil_div, power_of_two
+from tilewright.backends.gpu.map_kernel import choose_tile, over_lines, rows_of, store_lines
+from tilewright.backends.gpu.targets import Target
 from tilewright.compiler.strides import view_of
 from tilewright.ir import paged
-from tilewright.ir.types import known
+from tilewright.ir.types import ITEM_BYTES, known
 
 MOST_LANES, MOST_PARTS = 8, 32
+MOST_COMPUTED = 64 * 64  # of a program's queries: rotating more at once would spill
+STAGES_AHEAD = 7  # the fewest that give two buffers, since the page table's loads take stages too
 _NO_SEQUENCE = tl.constexpr(2**31 - 1)
 
 
@@ -61,12 +67,12 @@ def attention(
         for start in range(begin + part * share, tl.minimum(begin + (part + 1) * share, end), KEYS):
             offset, has_page = FIND(context, table_row, start // PAGE, start < end)
             page, key = cache + offset, start + tl.arange(0, KEYS)
-            slot = tl.multiple_of(start - start // PAGE * PAGE, KEYS) + tl.arange(0, KEYS)
+            block = page, kv_head, tl.multiple_of(start - start // PAGE * PAGE, KEYS), has_page
             # A mask along the keys would narrow their loads, and `sees` hides the extra ones.
-            exists = slot[None, :] < tl.where(has_page, PAGE, 0)
-            keys = read(page, kv_head, slot[None, :], channel[:, None], exists, KEY_PART, SIZE)
+            exists = tl.arange(0, KEYS)[None, :] < tl.where(has_page, PAGE, 0)
+            keys = read(*block, exists, KEY_PART, SIZE, KEYS, CHANNELS)
             exists = key[:, None] < tl.where(has_page, end, 0)
-            values = read(page, kv_head, slot[:, None], channel[None, :], exists, VALUE_PART, SIZE)
+            values = read(*block, exists, VALUE_PART, SIZE, KEYS, CHANNELS)
             keys, values = numbers.convert(keys, DOT), numbers.convert(values, DOT)
             sees = is_member & (key[None, :] <= position) & (key[None, :] >= first)
             distance = key[None, :] - position
@@ -97,6 +103,32 @@ def merge_parts(
         softmax.finish(out + line * SIZE + channel, merged, tl.sum(total * decay), channel < SIZE)
 
 
+@triton.jit
+def _read_stored(context, line, live, column, inside):
+    return tl.load(context[-1] + line * context[-2] + column, live & inside, 0)
+
+
+def _queries(frame: Frame, blocks: softmax.Blocks, dtype: str) -> tuple[list[Launch], Any, Any]:
+    """Any launch that comes first, the context, and the reader."""
+    queries = frame.kernel.root.operands[1]
+    is_computed = view_of(queries, frame.sizes.bounds).base not in frame.buffers
+    if not is_computed or blocks.queries * blocks.channels <= MOST_COMPUTED:
+        return [], frame.context(), frame.generated(softmax.head_reader, 1, blocks.queries)
+    rows = rows_of(frame, queries, tile := choose_tile(frame, queries))
+    stored = frame.scratch((rows.most, rows.widest), dtype)
+    storing = over_lines(store_lines, rows, tile, stored, rows.widest)
+    return [storing], frame.context(rows.widest, stored), _read_stored
+
+
+def _blocks(target: Target, wanted_queries: int, size: int, dtype: str) -> softmax.Blocks:
+    blocks = softmax.choose_blocks(target, wanted_queries, size, dtype)
+    # Decoding is bound by memory, so it fetches a block ahead where three programs then fit.
+    twice = 4 * blocks.keys * blocks.channels * ITEM_BYTES[dtype]
+    decodes = blocks.queries == softmax.FEWEST_QUERIES and dtype != "float32"
+    fetches_ahead = decodes and blocks.stages == 3 and 3 * twice <= target.shared_bytes
+    return blocks._replace(stages=STAGES_AHEAD) if fetches_ahead else blocks
+
+
 def launches(frame: Frame) -> list[Launch]:
     root, sizes, target = frame.kernel.root, frame.sizes, frame.target
     cache, queries, *bias, _, _, _, table = root.operands
@@ -107,7 +139,7 @@ def launches(frame: Frame) -> list[Launch]:
 
     # With a token for each sequence, no two tokens could share their keys.
     wanted = group * (rows if rows > sequences else 1)
-    blocks = softmax.choose_blocks(target, wanted, size, dtype)
+    blocks = _blocks(target, wanted, size, dtype)
     step = min(wanted, blocks.queries // group * group or blocks.queries)
     lanes = min(ceil_div(step, group), sequences, MOST_LANES)
     tiles = ceil_div(rows * group, step)
@@ -117,17 +149,18 @@ def launches(frame: Frame) -> list[Launch]:
 
     partial = frame.scratch((rows * heads, parts, size), "float32") if parts > 1 else None
     weights = frame.scratch((rows * heads, parts, 2), "float32") if parts > 1 else None
+    earlier, context, reader = _queries(frame, blocks, dtype)
     launch = Launch(
-        attention, (tiles * lanes, kv_heads, parts), frame.context(),
+        attention, (tiles * lanes, kv_heads, parts), context,
         frame.buffers[view_of(cache, sizes.bounds).base], partial, weights,
         *softmax.bias_arguments(frame, *bias), root.attributes["scale"], root.attributes["window"],
         sizes.exact(queries.type.shape[:1]), step, lanes,
-        READ_QUERIES=frame.generated(softmax.head_reader, 1, blocks.queries),
+        READ_QUERIES=reader,
         LOCATE=frame.generated(locator), FIND=frame.generated(pager), DOT=getattr(tl, dtype),
         HEADS=heads, GROUP=group, SIZE=size, **blocks.named(),
     )  # fmt: skip
     if parts == 1:
-        return [launch]
+        return [*earlier, launch]
     arguments = frame.out, partial, weights, sizes.exact(queries.type.shape[:2])
     named = {"PARTS": parts, "SIZE": size, "CHANNELS": blocks.channels}
-    return [launch, Launch(merge_parts, (rows * heads,), *arguments, **named)]
+    return [*earlier, launch, Launch(merge_parts, (rows * heads,), *arguments, **named)]

@@ -70,7 +70,7 @@ class Frame:
     def out(self) -> torch.Tensor:
         return self.buffers[self.kernel.root]
 
-    def context(self, *more: torch.Tensor) -> tuple[Any, ...]:
+    def context(self, *more: torch.Tensor | int) -> tuple[Any, ...]:
         """As `lines.py` describes it."""
         reads = [self.buffers[node] for node in (*self.kernel.reads, *self.kernel.extras)]
         names = self.generated(size_names)

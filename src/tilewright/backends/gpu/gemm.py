@@ -122,7 +122,7 @@ def gemm(
     FLOAT8_GAIN: tl.constexpr, SLOTS: tl.constexpr, IS_MASKED: tl.constexpr,
     FETCH_A: tl.constexpr, FETCH_B: tl.constexpr, OVERLAPS: tl.constexpr,
     GATHER_A: tl.constexpr, GATHER_B: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, num_stages: tl.constexpr,
 ):  # fmt: skip
     """Each program takes tiles until none is left. `twin` is a second B for the same A.
 
@@ -156,7 +156,8 @@ def gemm(
         row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
 
         sums, twin_sums = tl.zeros((ROWS, COLUMNS), SUM), tl.zeros((ROWS, COLUMNS), SUM)
-        for start in range(0, depth, DEPTH):
+        # Only a loop that has stages of its own fetches ahead what is no operand, as scales are.
+        for start in tl.range(0, depth, DEPTH, num_stages=num_stages if FLOAT8_GAIN else None):
             strip = group, top, bottom, start, depth
             x = _fetch(a, a_strides, *strip, ROWS, DEPTH, FETCH_A, True, context, GATHER_A)
             place = group, left, columns, start, depth

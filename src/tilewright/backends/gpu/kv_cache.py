@@ -59,13 +59,40 @@ def places(cache, kv_head, slot, channel, WHICH: tl.constexpr, SIZE: tl.constexp
 
 
 @triton.jit
-def read(cache, kv_head, slot, channel, exists, WHICH: tl.constexpr, SIZE: tl.constexpr):
-    """A slot that does not exist may hold an earlier sequence's NaN, so it gives zeros."""
+def read(
+    cache, kv_head, first, has_page, exists,
+    WHICH: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    """From the slot `first`: keys as [CHANNELS, KEYS], or values as [KEYS, CHANNELS].
+
+    A slot that does not exist may hold an earlier sequence's NaN, so it gives zeros.
+    """
+    if WHICH == KEY_PART:
+        slot, channel = first + tl.arange(0, KEYS)[None, :], tl.arange(0, CHANNELS)[:, None]
+    else:
+        slot, channel = first + tl.arange(0, KEYS)[:, None], tl.arange(0, CHANNELS)[None, :]
     addresses, scales = places(cache, kv_head, slot, channel, WHICH, SIZE)
-    heads = tl.load(addresses, exists & (channel < SIZE), 0)
-    if heads.dtype.is_int():
-        heads = heads.to(tl.float32) * tl.load(scales, exists, 0)
+    if cache.dtype.element_ty.is_int():
+        start, _ = places(cache, kv_head, 0, 0, WHICH, SIZE)
+        size = tl.where(has_page, SIZE, 0)
+        if WHICH == KEY_PART:
+            codes = _unpaired(start + 2 * first, PAGE, size, KEYS, CHANNELS, KEYS)
+        else:
+            codes = _unpaired(start + first * SIZE, SIZE, KEYS, size, KEYS, CHANNELS)
+        heads = codes.to(tl.float32) * tl.load(scales, exists, 0)
+    else:
+        heads = tl.load(addresses, exists & (channel < SIZE), 0)
     return heads
+
+
+@triton.jit
+def _unpaired(
+    start, STRIDE: tl.constexpr, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """Of a matrix whose rows are interleaved in twos. In the order of memory, loads are wide."""
+    row, at = 2 * tl.arange(0, ROWS // 2)[:, None], tl.arange(0, 2 * COLUMNS)[None, :]
+    pairs = tl.load(start + row * STRIDE + at, (row < rows) & (at < 2 * columns), 0)
+    return pairs.reshape(ROWS // 2, COLUMNS, 2).permute(0, 2, 1).reshape(ROWS, COLUMNS)
 
 
 @triton.jit

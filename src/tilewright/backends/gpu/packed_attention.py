@@ -114,8 +114,8 @@ def packed_attention(
             total = tl.where(total == 0, 1, total)
             mean = tl.sum(gradient * sums, 1, keep_dims=True) / total
             sums = tl.zeros((QUERIES, CHANNELS), tl.float32)
-        for start in range(begin, end, KEYS):
-            key = start + tl.arange(0, KEYS)
+        for passed in range(0, end - begin, KEYS):  # from `begin`, Triton would not vectorise loads
+            key = begin + passed + tl.arange(0, KEYS)
             exists = key[:, None] < end
             key_line = tl.where(exists, key[:, None], begin).to(tl.int64) * KV_HEADS
             key_line += head // (HEADS // KV_HEADS)

@@ -87,7 +87,12 @@ def default_tiles(work: Work, target: Target) -> Tiles:
         depth = _depth(work)
     sums = rows * columns * work.products * _words_per_sum(work)
     warps = 8 if sums > 64 * 4 * target.warp_size else 4
-    return fitted(work, target, Tiles(rows, columns, depth, warps, target.stages))
+    tiles = fitted(work, target, Tiles(rows, columns, depth, warps, target.stages))
+    if work.rows > FEW_ROWS or work.groups * ceil_div(work.columns, columns) <= target.units:
+        return tiles
+    # A unit must hold two programs, or the last few would stream their weights alone.
+    buffers = (target.shared_bytes // 2 - 1024) // work.stage_bytes(*tiles[:3])
+    return tiles._replace(stages=min(tiles.stages, max(buffers + 1, 3)))
 
 
 def fitted(work: Work, target: Target, wanted: Tiles) -> Tiles:
