@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -115,8 +116,8 @@ def test_a_rank_holds_only_its_share(tmp_path):
 
 def test_a_rank_that_stalls_ends_the_request_in_time(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_RANK_TIMEOUT", "5")
-    before = set(children(os.getpid()))
-    parallel = tw.load(save_llama(tmp_path), pipeline_parallel=2)
+    folder, before = save_llama(tmp_path), set(children(os.getpid()))
+    parallel = tw.load(folder, pipeline_parallel=2)
     (other,) = set(children(os.getpid())) - before
     os.kill(other, signal.SIGSTOP)
     for most in 20, 1:
@@ -125,6 +126,39 @@ def test_a_rank_that_stalls_ends_the_request_in_time(tmp_path, monkeypatch):
             parallel.generate([1, 2], max_new_tokens=3)
         assert time.monotonic() - start < most
     assert not is_alive(other)
+
+
+GENERATING = """
+import os, sys, time, tilewright as tw
+model = tw.load(sys.argv[1], tensor_parallel=2)
+if not (fork := os.fork()):
+    time.sleep(60)
+    os._exit(0)
+print(fork, flush=True)
+while True:
+    model.generate([1, 2], max_new_tokens=50, ignore_eos=True)
+"""
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_ranks_wait_for_a_suspended_parent_and_end_with_it(tmp_path, ending):
+    command = sys.executable, "-c", GENERATING, save_llama(tmp_path)
+    timeout = "2" if ending == signal.SIGKILL else "100"
+    environment = os.environ | {"TILEWRIGHT_RANK_TIMEOUT": timeout}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as parent:
+        fork = int(parent.stdout.readline())
+        (rank,) = set(children(parent.pid)) - {fork}
+        try:
+            time.sleep(0.5)
+            os.kill(parent.pid if ending == signal.SIGKILL else rank, signal.SIGSTOP)
+            time.sleep(3)
+            assert is_alive(rank)
+            parent.send_signal(ending)
+            parent.wait(20)
+            wait_for(lambda: not is_alive(rank), 10)
+        finally:
+            for each in filter(is_alive, (parent.pid, fork, rank)):
+                os.kill(each, signal.SIGKILL)
 
 
 def test_a_server_reports_a_dead_rank_and_leaves_no_orphan(tmp_path):
@@ -176,13 +210,13 @@ def test_two_hosts_under_torchrun():
         ({"tensor_parallel": 0}, "tensor_parallel is 0, but must be a positive integer"),
         ({"expert_parallel": True}, "spreads experts over tensor_parallel ranks"),
         ({"pipeline_parallel": 2}, "pipeline_parallel is 2, but the model has 1 layers"),
+        ({"tensor_parallel": 64}, r"is 64, but the model has \d+ attention heads"),
     ],
 )
-def test_what_cannot_be_cut_so_is_refused_by_name(tmp_path, settings, message):
-    before = set(children(os.getpid()))
+def test_what_cannot_be_cut_so_is_refused_by_name(tmp_path, settings, message, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("started a rank"))
     with pytest.raises(tw.InputError, match=message):
         tw.load(save_llama(tmp_path, num_hidden_layers=1), **settings)
-    assert set(children(os.getpid())) == before
 
 
 def test_every_rank_gets_heads_of_whole_groups_or_of_one():
@@ -192,5 +226,3 @@ def test_every_rank_gets_heads_of_whole_groups_or_of_one():
             for start, stop in zip(bounds, bounds[1:], strict=False):  # noqa: RUF007
                 assert start < stop
                 assert start // each == (stop - 1) // each or start % each == stop % each == 0
-    with pytest.raises(tw.InputError, match="is 7, but the model has 6 attention heads"):
-        _head_bounds(6, 2, 7)

@@ -31,8 +31,9 @@ def chat(model: str, system: str | None, **shared: Any) -> None:
     from tilewright.api.conversation import Conversation
 
     options = generation_options(shared)
-    if "logprobs" in options:
-        raise InputError("--logprobs needs `tilewright generate`, with --json or --input")
+    for name in options.keys() & {"logprobs", "prompt_logprobs"}:
+        flag = name.replace("_", "-")
+        raise InputError(f"--{flag} needs `tilewright generate`, with --json or --input")
     follow_if_later_rank(model, shared)
     loaded = load_model(model, shared)
     if "generate" in loaded.abilities and not loaded.has_chat_template:
@@ -75,6 +76,9 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _answer(model: Model, conversation: Conversation, question: str, options: Options) -> None:
+    from tilewright.api.text import check_unicode
+
+    check_unicode(question, "the message")
     if dropped := conversation.make_room(question):
         notify(f"[the context is full: dropped {counted(dropped, 'old turn')}]")
     shown: list[str] = []

@@ -1,5 +1,7 @@
 """`tilewright quantize`."""
 
+import signal
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ def quantize(model: str, precision: str, out: Path, **shared: Any) -> None:
     """Write a model in a lower precision, as a folder that opens on any processor."""
     from tilewright.api.saving import quantize  # late, so that --help needs no compiler
 
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it tidies up
     with closing(ProgressDisplay()) as progress:
         summary = quantize(model, precision, out, progress, **given(shared, arg.LOADING))
     notify(f"[wrote {out}: {summary}]")

@@ -13,7 +13,6 @@ import numpy as np
 from tilewright.compiler.fusion import last_in_epilogue
 from tilewright.distributed.operations import all_gather
 from tilewright.distributed.rewriting import Shards, is_cache, rebuilt
-from tilewright.errors import InputError
 from tilewright.ir.graph import Graph, Node, apply, can_view, users_of
 from tilewright.ir.ops import REDUCTIONS, Kind
 from tilewright.ir.types import Shape, known
@@ -99,8 +98,6 @@ def _kv_heads(count: int, ranks: int, rank: int) -> range:
 
 
 def _head_bounds(heads: int, kv_heads: int, ranks: int) -> list[int]:
-    if heads < ranks:
-        raise InputError(f"tensor_parallel is {ranks}, but the model has {heads} attention heads")
     each, firsts = heads // kv_heads, [_kv_heads(kv_heads, ranks, r).start for r in range(ranks)]
     starts = (
         first * each + each * (rank - firsts.index(first)) // firsts.count(first)

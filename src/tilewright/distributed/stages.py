@@ -11,7 +11,6 @@ import numpy as np
 
 from tilewright.distributed.operations import receive, send
 from tilewright.distributed.rewriting import is_cache, rebuilt
-from tilewright.errors import InputError
 from tilewright.ir.graph import Graph, Node, users_of
 from tilewright.ir.ops import Kind
 from tilewright.lang.tensor import constant
@@ -39,8 +38,6 @@ def divide_layers(graph: Graph, stages: int) -> list[int]:
     """Each layer's stage, so that the stages have about equal shares of the weights."""
     cached, packed = _layers(graph)
     count = max((cached or packed).values()) + 1
-    if stages > count:
-        raise InputError(f"pipeline_parallel is {stages}, but the model has {count} layers")
     weights = np.zeros(count + 1)
     for node, layer in _homes(graph, cached or packed, count).items():
         weights[layer] += node.type.byte_count({}) if node.type.layout else 0

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 STORE_VARIABLE = "TILEWRIGHT_RANKS_FILE"  # for local ranks, in place of a store on the network
 TIMEOUT_VARIABLE = "TILEWRIGHT_RANK_TIMEOUT"
-MEETING_SECONDS, TRAINING_SECONDS = 300, 1800
+MEETING_SECONDS, TRAINING_SECONDS, LONGEST_SECONDS = 300, 1800, 10**8 - 1
 _LOOPBACK = None, "localhost", "127.0.0.1", "::1"  # without an address, ranks meet in a file
 
 
@@ -37,7 +37,7 @@ def world_size() -> int:
 def timeout(default: float) -> float:
     """The seconds for which a rank waits for another."""
     setting = os.environ.get(TIMEOUT_VARIABLE, "").strip()
-    if setting and not (setting.isdecimal() and 0 < int(setting) < 10**8):
+    if setting and not (setting.isdecimal() and 0 < int(setting) <= LONGEST_SECONDS):
         raise InputError(f"{TIMEOUT_VARIABLE} must be a whole number of seconds, not {setting!r}")
     return int(setting or default)
 
@@ -89,6 +89,11 @@ class World:
             self._store: Any = dist.HashStore()
         elif path := variables.get(STORE_VARIABLE):
             self._store = dist.FileStore(path, -1)
+        elif missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in variables]:
+            raise RankError(
+                f"WORLD_SIZE is {self.size}, but {missing[0]} is not set: "
+                "start the ranks with torchrun, or unset WORLD_SIZE"
+            )
         else:
             self._store, _, _ = next(dist.rendezvous("env://", self.rank, self.size))
         self._session = self._meet(watch)

@@ -22,6 +22,8 @@ class Family(ABC):
 
     vocabulary: int
     context: int  # the most tokens in a sequence
+    layers: int  # of the decoder, where there is an encoder too
+    heads: int
     dropout = Dropout()  # fine-tuning puts the checkpoint's in its place
     attention_dropout: Setting = "attention_dropout", 0.0
 
@@ -37,7 +39,6 @@ class Family(ABC):
 class Generator(Family):
     """A family that writes tokens, and so has a KV cache."""
 
-    layers: int
     kv_heads: int
     head_size: int
     first_token: object = None  # what a document starts with, as the config has it

@@ -29,7 +29,6 @@ class Stack(Decoder):
     defaults = Config({})  # for settings that config.json leaves out
 
     width: int
-    heads: int
     windows: list[int | None]  # how many positions each layer sees; None for all
     scale: float | None = None  # on attention's scores, if not 1 / sqrt(head size)
 

@@ -51,7 +51,8 @@ class T5(EncoderDecoder):
         config.require("feed_forward_proj", *forms)
         self.vocabulary, self.context = config.integer("vocab_size"), CONTEXT
         self.width, self.hidden = config.integer("d_model"), config.integer("d_ff")
-        self.kv_heads, self.head_size = config.integer("num_heads"), config.integer("d_kv")
+        self.heads = self.kv_heads = config.integer("num_heads")
+        self.head_size = config.integer("d_kv")
         self.encoder_layers = layer_count(config, "num_layers")
         has_own_depth = config.get("num_decoder_layers") is not None
         self.layers = layer_count(config, "num_decoder_layers" if has_own_depth else "num_layers")

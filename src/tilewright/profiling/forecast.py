@@ -142,7 +142,7 @@ class Inference:
     def layouts(self, product: Product) -> Iterator[Arrangement]:
         """Those that fit, with the fewest devices first. Stages start where a host is full."""
         family, most = self._family, 1 if self.precision in UNSHARDED_PRECISIONS else product.most
-        heads, layers = (getattr(family, name, 1) for name in ("heads", "layers"))
+        heads, layers = family.heads, family.layers
         widest = 1 << min(product.in_host, heads, most).bit_length() - 1
         wanted = [Arrangement(1 << n) for n in range(widest.bit_length())]
         wanted += [Arrangement(widest, n) for n in range(2, min(layers, most // widest) + 1)]
@@ -173,7 +173,7 @@ class Inference:
             host += times * (STEP_SECONDS + LOGIT_SECONDS * logits * (not hardware.is_gpu))
             size = 4 * step.sizes["rows"] * getattr(family, "width", 0)
             gather = LINK_SECONDS + 1.7 * size * (split - 1) / split / product.link
-            gathers = GATHERS * getattr(family, "layers", 1) * (split > 1)
+            gathers = GATHERS * family.layers * (split > 1)
             links += times * (gathers * gather + (stages - 1) * (LINK_SECONDS + size / NETWORK))
         seconds = work.seconds(hardware, split)
         return seconds._replace(latency=seconds.latency + host, links=links)

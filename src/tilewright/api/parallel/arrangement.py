@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.api.options import is_integer
 from tilewright.errors import InputError
-from tilewright.models.base import Generator
+from tilewright.models.base import Family, Generator
 
 MOST_RANKS = 1024
 UNSHARDED_PRECISIONS = ("float8",)
@@ -39,6 +39,16 @@ class Arrangement:
     @property
     def ranks(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel
+
+    def check(self, family: Family) -> None:
+        if (count := self.tensor_parallel) > family.heads:
+            raise InputError(
+                f"tensor_parallel is {count}, but the model has {family.heads} attention heads"
+            )
+        if (count := self.pipeline_parallel) > family.layers:
+            raise InputError(
+                f"pipeline_parallel is {count}, but the model has {family.layers} layers"
+            )
 
     def kv_share(self, family: Generator) -> float:
         """Of each page, on the rank that has the most. Ranks that share a head each copy it."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import shutil
 import subprocess
 import sys
@@ -22,14 +23,28 @@ from tilewright.api.load import opened, plan
 from tilewright.api.model import Model
 from tilewright.api.parallel.arrangement import Arrangement
 from tilewright.api.parallel.shards import rounded
-from tilewright.distributed.world import STORE_VARIABLE, World, own_world, world_size
+from tilewright.distributed.world import (
+    LONGEST_SECONDS,
+    STORE_VARIABLE,
+    TIMEOUT_VARIABLE,
+    World,
+    own_world,
+    world_size,
+)
 from tilewright.errors import InputError, RankError, TilewrightError, require_extra
+from tilewright.models.checkpoint import Checkpoint
+from tilewright.models.families import family_for
+
+# A started rank leaves time limits to its parent, which may be suspended with Ctrl-Z.
+_PATIENT = {TIMEOUT_VARIABLE: str(LONGEST_SECONDS)}
 
 
 def load_on_ranks(arrangement: Arrangement, prefix_bytes: int, **settings: Any) -> Model:
     """Under torchrun, every rank but the first serves until that one is done, and then exits."""
     require_extra("torch", "a model on several ranks", "torch")
     if world_size() == 1:
+        # Each rank takes hundreds of megabytes, so a mistyped count must not start them.
+        arrangement.check(family_for(Checkpoint(settings["name"]).config))
         with _followers(arrangement, settings) as (world, end):
             return joined(world, arrangement, prefix_bytes, settings, end)
     if world_size() != arrangement.ranks:
@@ -48,7 +63,7 @@ def joined(
     arrangement: Arrangement,
     prefix_bytes: int,
     settings: Mapping[str, Any],
-    end: Callable[[], None] = lambda: None,
+    end: Callable[[], None] | None = None,
 ) -> Model:
     """The first rank returns the model. The others return once that has been dropped."""
     from tilewright.api.parallel.team import Team
@@ -84,6 +99,7 @@ def joined(
 
     def prepare() -> int:
         chosen, weights, _, pages, *_ = held["plan"] = held.get("plan") or plan(**settings)
+        arrangement.check(chosen.family)
         if chosen.rounded:
             rounded(chosen, weights)
         return int(pages)
@@ -154,7 +170,7 @@ def _followers(
                     [sys.executable, "-P", "-m", __name__],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
-                    env=os.environ | job | {"RANK": rank, "LOCAL_RANK": rank},
+                    env=os.environ | job | _PATIENT | {"RANK": rank, "LOCAL_RANK": rank},
                     start_new_session=True,  # Ctrl-C is for the first rank
                 )
                 processes.append(process)
@@ -175,13 +191,15 @@ def _as_json(value: Any) -> Any:
 
 
 def _follow() -> None:
-    """A started rank's whole life, which ends when its parent's end of the pipe closes."""
+    """A started rank's whole life, which ends with its parent's."""
     arrangement, settings, is_file = json.loads(sys.stdin.readline())
     if is_file:
         settings["calibration"] = Path(settings["calibration"])
 
-    def end_with_parent() -> None:
-        os.read(0, 1)
+    def end_with_parent(parent: int = os.getppid()) -> None:
+        # A fork of the parent would keep the pipe open.
+        while not select.select([0], [], [], 1)[0] and os.getppid() == parent:
+            pass
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()

@@ -29,10 +29,10 @@ class Team(Device):
     """
 
     def __init__(
-        self, world: World, arrangement: Arrangement, device: Device, end: Callable[[], None]
+        self, world: World, arrangement: Arrangement, device: Device, end: Callable[[], None] | None
     ) -> None:
-        """`end` stops any processes that this one started."""
-        self._device, self._end, self._process = device, end, os.getpid()
+        """`end` stops the other ranks, if this one started them."""
+        self._device, self._end, self._process = device, end or (lambda: None), os.getpid()
         self.name, self.depth = device.name, arrangement.pipeline_parallel
         self.step_tokens, self.encoder_step_tokens = device.step_tokens, device.encoder_step_tokens
         self.generation_defaults = device.generation_defaults
@@ -48,6 +48,9 @@ class Team(Device):
         self.failure: str | None = None
         if world.rank == 0:
             self.close = weakref.finalize(self, _dismiss, self.control, end, self._process)
+        if end:
+            # Python joins the executors before it runs `atexit`, and they may wait for a hung rank.
+            threading._register_atexit(self.close)  # type: ignore[attr-defined]
 
     @property
     def key(self) -> str:
@@ -128,12 +131,15 @@ def _await_end(control: Group, other: int, reference: weakref.ref[Team]) -> None
         team.failure = team.failure or f"another rank has ended: rank {other}. Load the model again"
 
 
-def _dismiss(control: Group, end: Callable[[], None], process: int) -> None:
-    if os.getpid() == process:
-        for other in range(1, control.size):
-            with suppress(RankError):
-                control.post(None, other)
+def _dismiss(control: Group, end: Callable[[], None] | None, process: int) -> None:
+    if os.getpid() != process:
+        return
+    if end:
         end()
+        return
+    for other in range(1, control.size):
+        with suppress(RankError):
+            control.post(None, other)
 
 
 class _Program:
