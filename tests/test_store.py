@@ -267,9 +267,10 @@ def test_eviction_takes_the_least_recently_used_and_only_our_files(cache, monkey
     store.write("d", noise(100_000))
     assert names(cache) == ["a", "c", "d", "thesis"]
     monkeypatch.setattr(store, "_warned", False)
-    with pytest.warns(UserWarning, match=r"weights would take 1\.0 MiB.*TILEWRIGHT_CACHE_SIZE"):
-        assert not store.write("oversized", noise(MIB), "weights")
-    assert names(cache) == ["a", "c", "d", "thesis"]
+    with pytest.warns(UserWarning, match=r"keep weights \(1\.0 MiB.*TILEWRIGHT_CACHE_SIZE"):
+        assert store.write("oversized", noise(MIB), "weights") and store.read("oversized")
+    store.write("e", {})
+    assert names(cache) == ["a", "c", "d", "e", "thesis"]
 
 
 def test_a_full_cache_stays_under_its_limit_with_few_scans(cache, monkeypatch):

@@ -115,24 +115,31 @@ def write(key: str, arrays: Mapping[str, np.ndarray], about: str = "arrays") -> 
     header = json.dumps({"about": about, "source": source_digest(), "arrays": layout}).encode()
     parts = [np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8), *arrays.values()]
     size = _round_up(sum(_round_up(part.nbytes, _ALIGNMENT) for part in parts), _BLOCK)
-    if size + _CHECKSUM_SIZE > size_limit():  # it would push out all others, and go with the next
-        _warn(f"{about} would take {format_size(size)}", "raise TILEWRIGHT_CACHE_SIZE")
-        return False
     try:
         path = made_folder() / (key + _ENTRY)
-        _make_room(path, size + _CHECKSUM_SIZE)
+        if size + _CHECKSUM_SIZE <= size_limit():
+            _make_room(path, size + _CHECKSUM_SIZE)
+        else:  # other ranks may need it now, but it is the first to go
+            _warn(
+                f"the cache cannot keep {about} ({format_size(size)})",
+                "raise TILEWRIGHT_CACHE_SIZE",
+            )
+            _allowance.clear()
         _publish(path, key, size, _packed_chunks(parts, size))
     except OSError as error:
-        _warn(error, "set TILEWRIGHT_CACHE to a writable folder with free space")
+        _warn(
+            f"cannot write to the cache ({error})",
+            "set TILEWRIGHT_CACHE to a writable folder with free space",
+        )
         return False
     return True
 
 
-def _warn(cause: object, remedy: str) -> None:
+def _warn(cause: str, remedy: str) -> None:
     global _warned
     if not _warned:
         _warned = True
-        problem = f"cannot write to the cache ({cause}), so each start repeats its preparation"
+        problem = f"{cause}, so each start repeats its preparation"
         warnings.warn(f"{problem}: {remedy}", stacklevel=3)
 
 
@@ -309,7 +316,7 @@ def _make_room(path: Path, incoming: int) -> None:
     if _allowance[place] >= 0:
         return
     others = [
-        (status.st_mtime_ns, status.st_size, other)
+        (0 if status.st_size > limit else status.st_mtime_ns, status.st_size, other)
         for other, status in _swept(path.parent)
         if other.name != path.name
     ]

@@ -179,10 +179,10 @@ def test_a_model_with_no_cache_does_not_depend_on_its_checkpoint(folder, tmp_pat
 def test_nothing_is_cached_of_a_file_that_differs_from_the_hubs(folder, monkeypatch):
     monkeypatch.setattr(hub, "fetch_small_files", lambda name: folder)
     monkeypatch.setattr(hub, "fetch_files", lambda *_: None)
-    monkeypatch.setattr(hub, "checksums", lambda _: {"model.safetensors": "0" * 64})
-    for _ in range(2):
+    monkeypatch.setattr(hub, "checksums", lambda *_: {"model.safetensors": "0" * 64})
+    for load in tw.load, tw.load, tw.load_trainable:
         with pytest.raises(tw.ModelError, match="differs from the file on the Hub"):
-            tw.load("owner/tiny")
+            load("owner/tiny")
 
 
 def test_a_model_refuses_to_be_pickled_before_copying_anything(folder):

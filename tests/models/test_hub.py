@@ -71,7 +71,7 @@ class Handler(BaseHTTPRequestHandler):
         elif path.startswith("/api/"):
             self.reply(200, json.dumps({"id": "owner/tiny", "sha": commit}).encode(), {})
         elif (content := files.get(path.split("/", 5)[-1])) is not None:
-            etag = hashlib.sha1(content).hexdigest()
+            etag = hashlib.new("sha256" if "safetensors" in path else "sha1", content).hexdigest()
             self.reply(200, content, {"X-Repo-Commit": commit, "ETag": etag})
         else:
             self.reply(404, b"", {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"})
@@ -244,6 +244,8 @@ def test_a_file_that_differs_from_the_hubs_is_refused(hub):
     blob = (hub.snapshot / "b.safetensors").resolve()
     blob.write_bytes(blob.read_bytes()[:-8] + bytes(8))
     assert f"differs from the file on the Hub: delete {blob}" in hub.load(after=verify)["error"]
+    shutil.rmtree(hub.repository / "trees")  # as transformers leaves it
+    assert "differs from the file" in hub.load(after=verify)["error"]
     blob.unlink()
     assert "error" not in hub.load(after=verify)
 
@@ -251,7 +253,7 @@ def test_a_file_that_differs_from_the_hubs_is_refused(hub):
 def test_generation_settings_that_another_client_left_out_are_fetched(hub):
     hub.commits[FIRST] |= {"generation_config.json": b'{"repetition_penalty": 1.5}'}
     hub.load()
-    for file in "generation_config.json", "tokenizer.json":
+    for file in "generation_config.json", "tokenizer.json", "chat_template.jinja":
         hub.remove(file)
     hub.commits[FIRST]["tokenizer.json"] = Tokenizer(models.BPE()).to_str().encode()
     (hub.snapshot / "tokenizer.json").write_bytes(hub.commits[FIRST]["tokenizer.json"])
@@ -259,6 +261,16 @@ def test_generation_settings_that_another_client_left_out_are_fetched(hub):
     before = "from tilewright.api.generating import TextSettings"
     after = "report['defaults'] = TextSettings.fetch(checkpoint).defaults"
     assert hub.load(before=before, after=after)["defaults"]["repetition_penalty"] == 1.5
+    assert "error" not in hub.load(before=before, after=after, HF_HUB_OFFLINE="1")
+
+
+def test_one_file_is_preferred_to_shards_unless_they_are_here(hub):
+    hub.commits[FIRST] |= {"model.safetensors": safetensors.numpy.save({"c": np.ones(1, "f")})}
+    assert hub.load()["tensors"] == ["c"]
+    hub.remove("model.safetensors")
+    for name, content in SHARDS.items():
+        (hub.snapshot / name).write_bytes(content)
+    assert hub.load(HF_HUB_OFFLINE="1")["tensors"] == ["a", "b"]
 
 
 @pytest.mark.parametrize(

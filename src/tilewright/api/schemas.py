@@ -64,7 +64,8 @@ def _require_tag(part: Schema) -> None:
     """A tag that has a default is optional, and then llguidance cannot tell the cases apart."""
     match part:
         case {"discriminator": {"propertyName": str(tag)}, "oneOf": list()}:
-            part.setdefault("required", [tag])
+            if type(required := part.setdefault("required", [])) is list and tag not in required:
+                required.append(tag)
 
 
 def _move_bounds_inward(part: Schema) -> None:

@@ -48,6 +48,7 @@ class Trainable:
             else TextSettings.fetch(checkpoint)
         ).tokenizer
         self._weights, self._tree = checkpoint.weights(family.rename), family.parameters()
+        self._weights.verify()
         trees.flatten(self._tree, lambda x: isinstance(x, Weight), leaves := list[Weight]())
         self.parameters: dict[str, np.ndarray] = {}
         self._names: dict[Weight, str] = {}

@@ -77,9 +77,8 @@ def _table(entries: Iterable[Entry]) -> str:
     """Like entries share a row, since there may be thousands of kernels."""
     groups = defaultdict(list)
     for entry in entries:
-        groups[printable(entry.about) + ("" if entry.current else " (another version)")].append(
-            entry
-        )
+        about = printable(entry.about) + ("" if entry.current else " (another version)")
+        groups[about].append(entry)
     sizes = {about: sum(entry.nbytes for entry in group) for about, group in groups.items()}
     lines = [f"{'size':>10}  entries  last used   what"]
     for about in sorted(sizes, key=lambda about: -sizes[about]):

@@ -31,8 +31,8 @@ def chat(model: str, system: str | None, **shared: Any) -> None:
     from tilewright.api.conversation import Conversation
 
     options = generation_options(shared)
-    for name in options.keys() & {"logprobs", "prompt_logprobs"}:
-        flag = name.replace("_", "-")
+    if unshown := options.keys() & {"logprobs", "prompt_logprobs"}:
+        flag = min(unshown).replace("_", "-")
         raise InputError(f"--{flag} needs `tilewright generate`, with --json or --input")
     follow_if_later_rank(model, shared)
     loaded = load_model(model, shared)

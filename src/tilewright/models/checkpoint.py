@@ -140,7 +140,7 @@ class Checkpoint:
                 f"{self.name} has neither {hub.WEIGHTS} nor {hub.INDEX}, and Tilewright reads only "
                 "safetensors: save the model again with transformers' save_pretrained"
             )
-        checksums = hub.checksums(self.folder) if self._on_hub else {}
+        checksums = hub.checksums(self.folder, files) if self._on_hub else {}
         shards = {file: _Shard(self.folder / file, checksums.get(file)) for file in files}
         return Weights(self.name, shards, homes, rename, precision)
 
@@ -156,7 +156,7 @@ class Checkpoint:
         Saving one file over a sharded checkpoint can leave the old ones behind, so it comes first,
         as in transformers.
         """
-        if self._offers(hub.WEIGHTS) or not self._has(hub.INDEX):
+        if self._has(hub.WEIGHTS) or not self._has(hub.INDEX):
             return {}
         index = self.folder / hub.INDEX
         homes = read_json(index).get("weight_map")
@@ -166,7 +166,8 @@ class Checkpoint:
             # Judged by name, not by where it resolves: the Hub's cache is made of links.
             if not isinstance(file, str) or file.startswith("/") or ".." in file.split("/"):
                 raise ModelError(f"{index} names {file!r}, which is not a file inside its folder")
-        return homes
+        is_unbegun = not any(map(self._has, set(homes.values())))
+        return {} if is_unbegun and self._offers(hub.WEIGHTS) else homes
 
 
 class Weights:

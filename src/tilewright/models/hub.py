@@ -10,6 +10,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,8 @@ def fetch_files(name: str, snapshot: Path, files: Sequence[str]) -> None:
         and (not (refused / file).exists() if listing is None else file in listing)
     ]
     if missing:
-        _download(name, snapshot, missing, missing[0])
+        # Once the listing is known, a later load would miss any of the usual files too.
+        _download(name, snapshot, [*missing, *SMALL_FILES], missing[0])
 
 
 def offered(snapshot: Path) -> set[str]:
@@ -76,6 +78,7 @@ def offered(snapshot: Path) -> set[str]:
     return set(_listing(snapshot) or (path.name for path in snapshot.iterdir()))
 
 
+@cache
 def weights_metadata(name: str, snapshot: Path, file: str) -> dict[str, str]:
     """From its header alone."""
     with _explained(name, file):
@@ -84,10 +87,15 @@ def weights_metadata(name: str, snapshot: Path, file: str) -> dict[str, str]:
         return parse_safetensors_file_metadata(name, file, revision=snapshot.name).metadata
 
 
-def checksums(snapshot: Path) -> dict[str, str]:
-    """The SHA-256 of each large file, as far as it has been recorded."""
-    files = (_listing(snapshot) or {}).items()
-    return {file: facts["lfs_sha256"] for file, facts in files if "lfs_sha256" in facts}
+def checksums(snapshot: Path, files: Sequence[str]) -> dict[str, str | None]:
+    """The SHA-256 of large files: from the listing, or else from the name of the model's blob."""
+
+    def in_name(blob: Path) -> str | None:
+        return blob.name if blob.parent.name == "blobs" and len(blob.name) == 64 else None
+
+    if listing := _listing(snapshot):
+        return {file: listing.get(file, {}).get("lfs_sha256") for file in files}
+    return {file: in_name((snapshot / file).resolve()) for file in files}
 
 
 def fetch_weights(name: str, snapshot: Path, files: list[str], progress: Progress) -> None:

@@ -102,6 +102,8 @@ def joined(
         arrangement.check(chosen.family)
         if chosen.rounded:
             rounded(chosen, weights)
+        elif not world.local_rank:
+            weights.verify()
         return int(pages)
 
     def shard(pages: int) -> tuple[str, str]:
