@@ -30,6 +30,7 @@ _PATTERNS = [
     r"test_other_precisions_survive.*\[(int4|int16)",
     r"test_an_int8_llama\[avxvnni",
     r"test_dropout_acts_where.*\[(distilbert|mpnet|mistral)",
+    r"test_queries_that_are_stored_first.*\[None",
     r"test_widths_of_no_round_size\[int4",
 ]
 is_slow = re.compile("|".join(_PATTERNS)).search

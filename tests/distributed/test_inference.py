@@ -129,7 +129,8 @@ def test_a_rank_that_stalls_ends_the_request_in_time(tmp_path, monkeypatch):
 
 
 GENERATING = """
-import os, sys, time, tilewright as tw
+import os, signal, sys, time, tilewright as tw
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
 model = tw.load(sys.argv[1], tensor_parallel=2)
 if not (fork := os.fork()):
     time.sleep(60)

@@ -74,7 +74,7 @@ def _passages(model: Model, text: str, tokens: int) -> list[list[int]]:
         raise InputError(f"{model.name} is already in {model.precision}: give the original model")
     length = min(WINDOW, model.max_context, tokens)
     if length < FEWEST_TOKENS:
-        raise InputError(f"the context is {length} tokens, but eval needs {FEWEST_TOKENS}")
+        raise InputError(f"the context is {length} tokens, but eval needs at least {FEWEST_TOKENS}")
     passages = windows(text, model.tokenizer, tokens // length, length)
     if (most := max(map(len, passages))) < FEWEST_TOKENS:
         raise InputError(f"the text has {most} tokens, but needs at least {FEWEST_TOKENS}")

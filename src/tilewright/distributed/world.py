@@ -89,13 +89,11 @@ class World:
             self._store: Any = dist.HashStore()
         elif path := variables.get(STORE_VARIABLE):
             self._store = dist.FileStore(path, -1)
-        elif missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in variables]:
-            raise RankError(
-                f"WORLD_SIZE is {self.size}, but {missing[0]} is not set: "
-                "start the ranks with torchrun, or unset WORLD_SIZE"
-            )
         else:
-            self._store, _, _ = next(dist.rendezvous("env://", self.rank, self.size))
+            try:
+                self._store, _, _ = next(dist.rendezvous("env://", self.rank, self.size))
+            except ValueError as error:  # a variable is missing
+                raise RankError(f"{error}: use torchrun, or unset WORLD_SIZE") from None
         self._session = self._meet(watch)
 
     def _meet(self, watch: Callable[[], None]) -> str:
