@@ -96,10 +96,11 @@ class Checkpoint:
 
     def stored_precision(self) -> str | None:
         """If the folder is one that `tilewright quantize` wrote."""
-        has_original = self._offers(hub.WEIGHTS) or self._offers(hub.INDEX)
-        if not self._offers(QUANTIZED) or (has_original and self._on_hub):
+        if not self._offers(QUANTIZED):
             return None
-        if has_original:
+        if self._offers(hub.WEIGHTS) or self._offers(hub.INDEX):
+            if self._on_hub:
+                return None
             raise ModelError(
                 f"{self.name} has both original weights and {QUANTIZED}: move one away"
             )
